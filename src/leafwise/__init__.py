@@ -1,0 +1,55 @@
+"""attrs classes as JAX pytrees that are fast and never silently wrong."""
+
+from leafwise import lax, tree
+from leafwise._grad import filter_grad, filter_value_and_grad
+from leafwise._jit import filter_jit
+from leafwise.tree import (
+    Enum,
+    Packed,
+    Partial,
+    PyTreeProxy,
+    StaticFieldError,
+    Structure,
+    array,
+    auto,
+    define,
+    field,
+    frozen,
+    frozen_static,
+    is_data,
+    pack,
+    partial,
+    ravel,
+    register_fieldz,
+    register_generic,
+    replace,
+    static,
+)
+
+__all__ = [
+    "Enum",
+    "Packed",
+    "Partial",
+    "PyTreeProxy",
+    "StaticFieldError",
+    "Structure",
+    "array",
+    "auto",
+    "define",
+    "field",
+    "filter_grad",
+    "filter_jit",
+    "filter_value_and_grad",
+    "frozen",
+    "frozen_static",
+    "is_data",
+    "lax",
+    "pack",
+    "partial",
+    "ravel",
+    "register_fieldz",
+    "register_generic",
+    "replace",
+    "static",
+    "tree",
+]

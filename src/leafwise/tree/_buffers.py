@@ -1,0 +1,207 @@
+"""Join many arrays into one, and cut it up again.
+
+XLA compiles one kernel per static slice, which takes seconds for a thousand leaves.
+So outside of a trace, small arrays in host memory are moved with NumPy, and others by
+slices whose offsets are run-time arguments. Inside a trace the slices are static, so
+that they fuse with their users and transpose to one concatenation.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.tree._arrays import is_jax_array, is_traced
+
+Shape = tuple[int, ...]
+
+_HOST_BYTES = 1 << 22
+_CALL_WIDTH = 1024
+_CONCATENATE_WIDTH = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """The shapes and dtypes of the arrays that share one vector."""
+
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[Any, ...]
+    dtype: Any
+
+    @functools.cached_property
+    def offsets(self) -> tuple[int, ...]:
+        """Where each array starts, and then where the last one ends."""
+        return (0, *itertools.accumulate(map(math.prod, self.shapes)))
+
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return self.offsets[-1]
+
+    @functools.cached_property
+    def _is_small(self) -> bool:
+        return bool(
+            self.size * self.dtype.itemsize <= _HOST_BYTES + 4096 * len(self.shapes)
+        )
+
+    @functools.cached_property
+    def _cuts(self) -> list[tuple[slice, Shape | None]]:
+        spans = itertools.starmap(slice, itertools.pairwise(self.offsets))
+        return [
+            (span, None if len(shape) == 1 else shape)
+            for span, shape in zip(spans, self.shapes, strict=True)
+        ]
+
+    @functools.cached_property
+    def _chunks(self) -> list["Buffer"]:
+        pairs = zip(
+            _chunked(self.shapes, _CALL_WIDTH),
+            _chunked(self.dtypes, _CALL_WIDTH),
+            strict=True,
+        )
+        return [
+            Buffer(tuple(shapes), tuple(dtypes), self.dtype) for shapes, dtypes in pairs
+        ]
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.shapes, self.dtypes, self.dtype))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def join(self, arrays: Sequence[Any], *, placed: bool, uniform: bool) -> jax.Array:
+        """Give the vector of `arrays`.
+
+        `placed` says that one is traced or committed to devices, and `uniform` that all
+        are JAX arrays of the vector's dtype.
+        """
+        if not arrays:
+            return jnp.zeros(0, self.dtype)
+        if not placed and self._is_small and jax.default_backend() == "cpu":
+            return _to_device(self._join_on_host(arrays, uniform))
+        if not uniform:
+            arrays = [
+                array if is_jax_array(array) else _numpy(array, self.dtype)
+                for array in arrays
+            ]
+        if any(map(is_traced, arrays)):
+            return concatenate(arrays, self.dtype)
+        parts = [
+            _concatenate_eagerly(chunk, self.dtype)
+            for chunk in _chunked(arrays, _CALL_WIDTH)
+        ]
+        return parts[0] if len(parts) == 1 else _concatenate_eagerly(parts, self.dtype)
+
+    def _join_on_host(self, arrays: Sequence[Any], uniform: bool) -> np.ndarray:
+        if uniform and self.dtype.kind in "iufc":
+            try:
+                return np.frombuffer(b"".join(arrays), self.dtype)
+            except TypeError:  # One is deleted or on another backend, as NumPy will say.
+                pass
+        return np.concatenate([_numpy(array, self.dtype) for array in arrays], axis=None)
+
+    def split(self, vector: Any) -> list[jax.Array]:
+        """Cut up the last axis of `vector`, and give each array its shape and dtype."""
+        if not self.shapes:
+            return []
+        if is_traced(vector):
+            sizes = list(map(math.prod, self.shapes))
+            return self._finish(jax.lax.split(_whole(vector), sizes, axis=vector.ndim - 1))
+        on_host = not (is_jax_array(vector) and vector.committed) and vector.ndim == 1
+        if on_host and self._is_small and jax.default_backend() == "cpu":
+            return self._split_on_host(vector)
+        vector = jnp.asarray(vector)
+        starts = _chunked(np.array(self.offsets[:-1]), _CALL_WIDTH)
+        pairs = zip(self._chunks, starts, strict=True)
+        return [
+            array
+            for chunk, offsets in pairs
+            for array in _split_eagerly(chunk, vector, offsets)
+        ]
+
+    def _split_on_host(self, vector: Any) -> list[jax.Array]:
+        # JAX may adopt the memory of a NumPy array, and SciPy reuses its vectors.
+        private = np.array(vector)
+        views = [
+            private[span] if shape is None else private[span].reshape(shape)
+            for span, shape in self._cuts
+        ]
+        pairs = zip(self._chunks, _chunked(views, _CALL_WIDTH), strict=True)
+        return [array for chunk, part in pairs for array in _adopt(chunk, *part)]
+
+    def split_at(self, vector: jax.Array, offsets: jax.Array) -> list[jax.Array]:
+        """Like `split`, with the offsets as an array. Quick to compile; slow to transpose."""
+        vector = _whole(vector)
+        starts = jnp.unstack(offsets)
+        return self._finish(
+            [
+                jax.lax.dynamic_slice_in_dim(
+                    vector, start, math.prod(shape), -1, allow_negative_indices=False
+                )
+                for start, shape in zip(starts, self.shapes, strict=True)
+            ]
+        )
+
+    def _finish(self, pieces: Sequence[jax.Array]) -> list[jax.Array]:
+        return [
+            _cast(jax.lax.reshape(piece, piece.shape[:-1] + shape), dtype)
+            for piece, shape, dtype in zip(pieces, self.shapes, self.dtypes, strict=True)
+        ]
+
+
+def concatenate(arrays: Sequence[Any], dtype: Any) -> jax.Array:
+    """Join `arrays` inside a trace, a few at a time, which keeps compile time linear."""
+    parts = [
+        jax.lax.convert_element_type(_whole(array), dtype).reshape(-1) for array in arrays
+    ]
+    while len(parts) > 1:
+        parts = [
+            jax.lax.concatenate(chunk, 0) for chunk in _chunked(parts, _CONCATENATE_WIDTH)
+        ]
+    return parts[0]
+
+
+def _chunked(items: Any, width: int) -> Iterator[Any]:
+    return (items[start : start + width] for start in range(0, len(items), width))
+
+
+def _numpy(array: Any, dtype: Any) -> np.ndarray:
+    array = np.asarray(array)
+    if array.dtype == jax.dtypes.float0:  # The gradient of an integer.
+        return np.zeros(array.shape, dtype)
+    return array.astype(dtype, copy=False)
+
+
+def _whole(array: Any) -> Any:
+    """Replicate an array with explicitly sharded axes, which JAX would refuse to reshape."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+
+
+def _cast(array: jax.Array, dtype: Any) -> jax.Array:
+    if array.dtype == dtype:
+        return array
+    if not jnp.issubdtype(dtype, jnp.complexfloating):
+        array = array.real
+    if not jnp.issubdtype(dtype, jnp.inexact) and jnp.issubdtype(array.dtype, jnp.floating):
+        array = jnp.rint(array)
+    return array.astype(dtype)
+
+
+_to_device = jax.jit(lambda array: array)
+_concatenate_eagerly = jax.jit(concatenate, static_argnums=1)
+_split_eagerly = jax.jit(Buffer.split_at, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _adopt(buffer: Buffer, *views: jax.Array) -> list[jax.Array]:
+    return list(map(_cast, views, buffer.dtypes))

@@ -1,0 +1,67 @@
+"""Which leaves are parameters, and within which bounds."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from leafwise.tree._flatten import Form
+from leafwise.tree._layout import Field, layout_of
+from leafwise.tree._nodes import TreeDef, path_text, step_of
+from leafwise.tree._paths import Path, Steps, steps_of
+from leafwise.tree._selector import select
+
+
+class Setting(NamedTuple):
+    """What the fields above a leaf, and the user's selection, say about it."""
+
+    path: Path
+    free: bool
+    bounds: tuple[tuple[Any, Any], ...]
+
+
+def free_steps(tree: Any, free: Any) -> frozenset[Steps] | None:
+    """Resolve a `free=` argument. `None` stays `None`, which means the default."""
+    if free is None:
+        return None
+    places = select(tree, free)[0]
+    for place in places:
+        if place.role is False and callable(free):
+            raise ValueError(
+                f"free= selects {path_text(place.path)}, which is static. "
+                "Declare it with array(), or give an auto() field an array."
+            )
+    return frozenset(steps_of(place.path) for place in places)
+
+
+def settings_of(form: Form, selected: Collection[Steps] | None) -> list[Setting]:
+    """Give the setting of each leaf.
+
+    The innermost choice wins: selecting a place frees it even if it is marked
+    `trainable=False`, but leaves the marked fields below it fixed.
+    """
+    paths = form.paths()
+    settings: list[Setting] = []
+    everything = selected is None or () in selected
+    pending: list[tuple[TreeDef, int, Steps, bool, tuple[Any, ...]]] = [
+        (form.treedef, 0, (), everything, ())
+    ]
+    while pending:
+        node, first, steps, free, bounds = pending.pop()
+        node_data = node.node_data()
+        if node_data is None:
+            settings.append(Setting(paths[first], free, bounds))
+            continue
+        layout = layout_of(node_data[0])
+        fields: dict[Any, Field] = {f.name: f for f in layout.fields} if layout else {}
+        below = []
+        for child in node.children():
+            if not child.num_leaves:
+                continue
+            inner = (*steps, step_of(paths[first][len(steps)]))
+            field = fields.get(inner[-1])
+            is_free = free and (field is None or field.trainable)
+            is_free = is_free or (selected is not None and inner in selected)
+            limits = (*bounds, field.bounds) if field and field.bounds else bounds
+            below.append((child, first, inner, is_free, limits))
+            first += child.num_leaves
+        pending += reversed(below)
+    return settings

@@ -1,0 +1,47 @@
+"""Pickles and copies that keep the pinned roles of auto fields."""
+
+import copyreg
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from leafwise.tree._auto import keep_role, pinned_roles
+from leafwise.tree._filters import Role
+from leafwise.tree._layout import layout_of
+
+
+def keep_roles_in_copies(cls: type) -> None:
+    """Make `pickle` and `copy` carry the pinned roles of instances of `cls`."""
+    previous = copyreg.dispatch_table.get(cls)
+
+    def reduce(obj: Any) -> Any:
+        recipe = previous(obj) if previous else obj.__reduce_ex__(4)
+        roles = pinned_roles(obj, lambda name: getattr(obj, name, None))
+        if not roles or isinstance(recipe, str):
+            return recipe  # With no pins, the pickle does not mention leafwise.
+        create, arguments, state = (*recipe, None)[:3]
+        return unpickle_with_roles, (create, arguments, state, roles)
+
+    copyreg.pickle(cls, reduce)
+
+
+def unpickle_with_roles(
+    create: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    state: Any,
+    roles: dict[Hashable, Role],
+) -> Any:
+    """Rebuild an instance as `pickle` would, then pin its roles.
+
+    Stored pickles call this as `leafwise.tree.unpickle_with_roles`.
+    """
+    obj = create(*arguments)
+    if state is not None and hasattr(obj, "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        for part in state if isinstance(state, tuple) else (state,):
+            for name, value in (part or {}).items():
+                object.__setattr__(obj, name, value)
+    if layout := layout_of(type(obj)):
+        for name, role in roles.items():
+            keep_role(obj, name, getattr(obj, str(name)), role, layout.role_of)
+    return obj

@@ -1,0 +1,171 @@
+"""Where each leaf of a tree goes when it is raveled."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from leafwise.tree._arrays import dtype_name, is_traced
+from leafwise.tree._buffers import Buffer
+from leafwise.tree._flatten import Form, flatten
+from leafwise.tree._mixed import CHILD
+from leafwise.tree._nodes import is_enum, path_text
+from leafwise.tree._parameters import Setting, settings_of
+from leafwise.tree._partition import entries_of
+from leafwise.tree._paths import Steps
+from leafwise.tree._slots import array_slot, array_slots, check_exact
+from leafwise.tree._static import thaw
+
+
+@dataclasses.dataclass(frozen=True)
+class Flattened:
+    """A tree's leaves, with enums kept whole, and what a plan needs to know of them."""
+
+    leaves: list[Any]
+    form: Form
+    slots: tuple[Any, ...]
+    """Per leaf: its `array_slot`, the class of an enum in a tuple, or its static key."""
+    concrete: bool
+    """Whether every leaf is a concrete JAX array."""
+
+    @classmethod
+    def of(cls, tree: Any) -> "Flattened":
+        """Flatten `tree`."""
+        leaves, form = flatten(tree, is_enum)
+        slots, concrete = array_slots(leaves)
+        if not concrete and None in slots:
+            entries = entries_of(
+                leaves, form, lambda x: is_enum(x) or array_slot(x) is not None
+            )
+            slots = [
+                slot or ((type(leaf),) if entry is CHILD else entry)
+                for leaf, slot, entry in zip(leaves, slots, entries, strict=True)
+            ]
+        return cls(leaves, form, tuple(slots), concrete)
+
+
+def is_array_slot(slot: Any) -> bool:
+    """Tell an array's slot from an enum's or a static leaf's."""
+    return type(slot) is tuple and len(slot) == 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The part of a `Structure` that does not change with the tree's values."""
+
+    form: Form
+    slots: tuple[Any, ...]
+    free: tuple[int, ...]
+    """The positions of the leaves that are in the vector."""
+
+    @functools.cached_property
+    def held(self) -> tuple[int, ...]:
+        """The positions of the arrays, keys and enums that are left out."""
+        free = set(self.free)
+        return tuple(
+            i for i, slot in enumerate(self.slots) if type(slot) is tuple and i not in free
+        )
+
+    @functools.cached_property
+    def settings(self) -> list[Setting]:
+        """The path and bounds of every leaf."""
+        return settings_of(self.form, None)
+
+    @functools.cached_property
+    def buffer(self) -> Buffer:
+        """The layout of the vector."""
+        shapes = tuple(self.slots[index][0] for index in self.free)
+        dtypes = tuple(self.slots[index][1] for index in self.free)
+        return Buffer(shapes, dtypes, self._common_dtype(dtypes))
+
+    @functools.cached_property
+    def shardings(self) -> dict[int, Any]:
+        """The sharding of each committed leaf, by its place among those in the vector."""
+        placed = ((n, self.slots[index][2]) for n, index in enumerate(self.free))
+        return {n: sharding for n, sharding in placed if sharding is not None}
+
+    @functools.cached_property
+    def _free_slots(self) -> tuple[Any, ...]:
+        return tuple(self.slots[index] for index in self.free)
+
+    @functools.cached_property
+    def _is_uniform(self) -> bool:
+        return set(self.buffer.dtypes) <= {self.buffer.dtype}
+
+    def _common_dtype(self, dtypes: Sequence[Any]) -> Any:
+        common = dtypes[0] if dtypes else jnp.result_type(float)
+        for dtype in dict.fromkeys(dtypes):
+            try:
+                with jax.numpy_dtype_promotion("standard"):
+                    common = jnp.result_type(common, dtype)
+            except ValueError as error:
+                path = self.settings[self.free[dtypes.index(dtype)]].path
+                raise TypeError(
+                    f"{path_text(path)} is {dtype_name(dtype)}, which shares no dtype with "
+                    f"{dtype_name(common)}. Cast one of them, or leave it out with free=."
+                ) from error
+        return common
+
+    def vector(self, tree: Flattened) -> jax.Array:
+        """Join the free leaves of a tree that matches this plan."""
+        leaves, dtype = tree.leaves, self.buffer.dtype
+        arrays = leaves if len(self.free) == len(leaves) else [leaves[i] for i in self.free]
+        slots = (
+            tree.slots if arrays is leaves else tuple([tree.slots[i] for i in self.free])
+        )
+        if tree.concrete and self._is_uniform and slots == self._free_slots:
+            return self.buffer.join(arrays, placed=bool(self.shardings), uniform=True)
+        placed = False
+        for index, array in zip(self.free, arrays, strict=True):
+            slot = tree.slots[index]
+            own = slot[1] if is_array_slot(slot) else dtype
+            if own != dtype or not isinstance(array, jax.Array):
+                check_exact(
+                    array, (own, dtype), functools.partial(self.form.leaf_name, index)
+                )
+            placed = (
+                placed or is_traced(array) or (is_array_slot(slot) and slot[2] is not None)
+            )
+        return self.buffer.join(arrays, placed=placed, uniform=False)
+
+    def tree(self, free: Sequence[Any], held: Sequence[Any]) -> Any:
+        """Rebuild the tree from the leaves in the vector and those left out."""
+        if len(free) == len(self.slots):
+            return self.form.unflatten(free)
+        leaves = list(map(thaw, self.slots))
+        for index, leaf in zip((*self.free, *self.held), (*free, *held), strict=True):
+            leaves[index] = leaf
+        return self.form.unflatten(leaves)
+
+
+def plan_for(
+    tree: Flattened, selected: frozenset[Steps] | None, *, inexact_only: bool = False
+) -> Plan:
+    """Give the plan that ravels the `selected` leaves, or by default the trainable ones."""
+    return _cached_plan(tree.form, tree.slots, selected, inexact_only)
+
+
+@functools.lru_cache(maxsize=128)
+def _cached_plan(
+    form: Form,
+    slots: tuple[Any, ...],
+    selected: frozenset[Steps] | None,
+    inexact_only: bool,
+) -> Plan:
+    def is_wanted(slot: Any) -> bool:
+        if not is_array_slot(slot) or jnp.issubdtype(slot[1], jax.dtypes.extended):
+            return False
+        return not inexact_only or jnp.issubdtype(slot[1], jnp.inexact)
+
+    settings = settings_of(form, selected)
+    free = [i for i, slot in enumerate(slots) if settings[i].free and is_wanted(slot)]
+    # Only the shape of a left-out array is fixed: its dtype and place may change.
+    kept = set(free)
+    slots = tuple(
+        (slot[0], None, None) if is_array_slot(slot) and i not in kept else slot
+        for i, slot in enumerate(slots)
+    )
+    return Plan(form, slots, tuple(free))

@@ -1,0 +1,172 @@
+"""A transparent wrapper that makes any object a pytree."""
+
+import copy
+import dataclasses
+import enum
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.tree_util as jtu
+import wrapt
+
+from leafwise.tree._arrays import is_array
+from leafwise.tree._auto import Rule, forget_role, join, keep_role, pinned_roles, split
+from leafwise.tree._filters import Role, role_of
+from leafwise.tree._flatten import flatten
+from leafwise.tree._instances import attributes, build, is_plain_class
+from leafwise.tree._mixed import CHILD, stored_key
+from leafwise.tree._nodes import Key, is_node, open_node, step_of
+from leafwise.tree._repr import brief
+
+_WHOLE = "__wrapped__"
+
+
+class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignore]
+    """Behaves as `value`, and shows JAX its arrays while the rest stays static.
+
+    ```python
+    import types
+    import jax
+    import jax.numpy as jnp
+    import leafwise as lw
+
+    mesh = lw.PyTreeProxy(types.SimpleNamespace(points=jnp.ones(3), name="cube"))
+    moved = jax.tree.map(lambda points: points + 1, mesh)
+    assert moved.name == "cube" and moved.points[0] == 2
+    ```
+
+    For an object that is no pytree, each attribute is treated like an `auto()` field.
+    The object itself is `proxy.__wrapped__`.
+    """
+
+    def __new__(cls, value: Any) -> Any:
+        return super().__new__(
+            _CallableProxy if cls is PyTreeProxy and callable(value) else cls
+        )
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+
+    def __init_subclass__(cls) -> None:
+        jtu.register_pytree_node(cls, _flatten, _unflatten, _flatten_with_keys)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        forget_role(self, name)
+
+    def __repr__(self) -> str:
+        return f"PyTreeProxy({brief(self.__wrapped__, 400)})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        items = _items(self)
+        roles = pinned_roles(self, lambda step: items.get(step))
+        cls = PyTreeProxy if type(self) is _CallableProxy else type(self)
+        return cls, (self.__wrapped__,), roles or None
+
+    def __setstate__(self, roles: dict[Hashable, Role]) -> None:
+        if _WHOLE in roles:
+            keep_role(self, _WHOLE, self.__wrapped__, roles[_WHOLE], role_of)
+        items = _items(self)
+        for step, role in roles.items():
+            keep_role(self, step, items[step], role, _open(self)[3])
+
+    def __copy__(self) -> Any:
+        return self._copy_with(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._copy_with(copy.deepcopy(self.__wrapped__, memo))
+
+    def _copy_with(self, value: Any) -> Any:
+        cls, _, roles = self.__reduce_ex__(4)
+        proxy = cls(value)
+        proxy.__setstate__(roles or {})
+        return proxy
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attributes:
+    """Rebuilds an object from its attributes, as a treedef would."""
+
+    cls: type
+    names: tuple[str, ...]
+
+    def unflatten(self, values: Sequence[Any]) -> Any:
+        return build(self.cls, dict(zip(self.names, values, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Whole:
+    """Rebuilds a value that has no parts."""
+
+    def unflatten(self, values: Sequence[Any]) -> Any:
+        return values[0]
+
+
+def _arrays_only(value: Any) -> Role:
+    """Make children of the arrays in `value`, at any depth, and of nothing else."""
+    leaves = flatten(value)[0]
+    if not is_node(value):
+        return is_array(value)
+    return all(map(is_array, leaves)) or tuple(map(_arrays_only, open_node(value)[1]))
+
+
+def _open(proxy: Any) -> tuple[list[Key], list[Any], Any, Rule]:
+    value = proxy.__wrapped__
+    whole = [jtu.GetAttrKey(_WHOLE)], [value], _Whole(), role_of
+    # A pin means that the value is a placeholder for an array.
+    if is_array(value) or _WHOLE in pinned_roles(proxy, lambda _: value):
+        return whole
+    if is_node(value):
+        return *open_node(value), _arrays_only
+    cls = type(value)
+    if is_plain_class(cls) and not isinstance(value, (enum.Enum, types.ModuleType)):
+        found = dict(sorted(attributes(value).items()))
+        if found:
+            keys = list(map(jtu.GetAttrKey, found))
+            return keys, list(found.values()), _Attributes(cls, tuple(found)), role_of
+    return whole
+
+
+def _items(proxy: Any) -> dict[Hashable, Any]:
+    keys, items, *_ = _open(proxy)
+    return dict(zip(map(step_of, keys), items, strict=True))
+
+
+def _flatten_with_keys(proxy: Any) -> tuple[list[tuple[Key, Any]], Any]:
+    keys, items, builder, rule = _open(proxy)
+    steps = tuple(map(step_of, keys))
+    entries, children = [], []
+    for key, step, item in zip(keys, steps, items, strict=True):
+        entry, child = split(proxy, step, item, rule, f"PyTreeProxy{key}")
+        entries.append(entry)
+        if entry is CHILD:
+            children.append((stored_key(key), child))
+    return children, (type(proxy), builder, steps, tuple(entries), rule)
+
+
+def _flatten(proxy: Any) -> tuple[list[Any], Any]:
+    keyed, aux = _flatten_with_keys(proxy)
+    return [child for _, child in keyed], aux
+
+
+def _unflatten(aux: Any, children: Any) -> Any:
+    cls, builder, steps, entries, rule = aux
+    proxy = wrapt.ObjectProxy.__new__(cls)
+    remaining = iter(children)
+    items = [
+        join(proxy, step, entry, next(remaining) if entry is CHILD else None, rule)
+        for step, entry in zip(steps, entries, strict=True)
+    ]
+    wrapt.ObjectProxy.__init__(proxy, builder.unflatten(items))
+    return proxy
+
+
+jtu.register_pytree_node(PyTreeProxy, _flatten, _unflatten, _flatten_with_keys)
+
+
+class _CallableProxy(PyTreeProxy):
+    """Only the proxy of a callable is callable, since Optax and others test for that."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)

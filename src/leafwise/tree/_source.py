@@ -1,0 +1,15 @@
+"""Compile generated source so that tracebacks and `inspect` can show it."""
+
+import itertools
+import linecache
+import types
+
+_serial = itertools.count()
+
+
+def compile_source(source: str, label: str) -> types.CodeType:
+    """Compile `source` as a module, under a file name of its own."""
+    filename = f"<leafwise generated {next(_serial)} {label!a}>"
+    code = compile(source, filename, "exec", dont_inherit=True)
+    linecache.cache[filename] = len(source), None, source.splitlines(True), filename
+    return code

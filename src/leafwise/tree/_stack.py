@@ -1,0 +1,88 @@
+"""Turn a list of trees into one batched tree, and back."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from leafwise.tree._arrays import describe, is_array
+from leafwise.tree._columns import Column, map_columns
+from leafwise.tree._flatten import flatten_with_paths
+from leafwise.tree._nodes import path_text
+
+T = TypeVar("T")
+
+
+def stack(trees: Iterable[T], axis: int = 0) -> T:
+    """Stack the numeric leaves of matching trees along a new axis.
+
+    ```python
+    from leafwise import tree
+
+    batch = tree.stack([{"x": 1.0, "unit": "m"}, {"x": 2.0, "unit": "m"}])
+    assert batch["x"].shape == (2,) and batch["unit"] == "m"
+    ```
+
+    Arrays, Python numbers, enums and keys are stacked. All else must be equal.
+    """
+    members = list(trees)
+    if not members:
+        raise ValueError("There is nothing to stack. Give at least one tree.")
+    names = [f"trees[{index}]" for index in range(len(members))]
+    compute = functools.partial(_stack_leaves, axis)
+    return map_columns(members, names, compute, lambda _: False)
+
+
+def _stack_leaves(axis: int, columns: list[Column]) -> list[Any]:
+    # One call per leaf: those of equal shapes share their compilation.
+    return [_stack_leaf(axis, column) for column in columns]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _stack_leaf(axis: int, column: Column) -> jax.Array:
+    for index, leaf in enumerate(column):
+        if leaf.shape != column[0].shape:
+            raise ValueError(
+                f"trees[0] has {describe(column[0])} and trees[{index}] has "
+                f"{describe(leaf)}. Pad them to one shape."
+            )
+    return jnp.stack(column, axis)
+
+
+def unstack(tree: T, axis: int = 0) -> list[T]:
+    """Split a batched tree along an axis of its arrays. Other leaves are repeated.
+
+    ```python
+    import jax.numpy as jnp
+    from leafwise import tree
+
+    first, second = tree.unstack({"x": jnp.array([1.0, 2.0]), "unit": "m"})
+    assert second == {"x": 2.0, "unit": "m"}
+    ```
+    """
+    paths, leaves, treedef = flatten_with_paths(tree)
+    arrays = [
+        (path, leaf) for path, leaf in zip(paths, leaves, strict=True) if is_array(leaf)
+    ]
+    if not arrays:
+        raise ValueError("The tree holds no array, so it has no axis to unstack.")
+    first_path, first = arrays[0]
+    for path, leaf in arrays:
+        if not -leaf.ndim <= axis < leaf.ndim:
+            raise ValueError(
+                f"{path_text(path)} is {describe(leaf)}, which has no axis {axis}. "
+                "Give every array the batch axis."
+            )
+        if leaf.shape[axis] != first.shape[axis]:
+            raise ValueError(
+                f"{path_text(first_path)} is {describe(first)} but {path_text(path)} is "
+                f"{describe(leaf)}. Their sizes along axis {axis} must agree."
+            )
+    count = first.shape[axis]
+    columns = [
+        jnp.unstack(jnp.asarray(leaf), axis=axis) if is_array(leaf) else [leaf] * count
+        for leaf in leaves
+    ]
+    return [treedef.unflatten(row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,25 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Several devices, for the sharding tests. This must precede the first array.
+jax.config.update("jax_num_cpu_devices", 4)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

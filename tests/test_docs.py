@@ -1,0 +1,74 @@
+"""Every example in the README, the docs and the docstrings runs.
+
+The Python blocks of a page run as one script. A `text` block right after one is its output.
+"""
+
+import ast
+import importlib.util
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import ROOT
+
+_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
+_OPTIONAL = ("torch", "transformers", "warp")
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SOURCES = sorted((ROOT / "src").rglob("*.py"))
+
+
+def with_examples(files):
+    found = [file for file in files if "```python" in file.read_text()]
+    return pytest.mark.parametrize(
+        "file", found, ids=lambda file: str(file.relative_to(ROOT))
+    )
+
+
+def skip_without_extras(code):
+    for name in _OPTIONAL:
+        used = re.search(rf"^\s*(import|from) .*\b{name}\b", code, re.M)
+        if used and not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed")
+
+
+def run(code, folder):
+    skip_without_extras(code)
+    script = folder / "example.py"
+    script.write_text(code)
+    done = subprocess.run(
+        [sys.executable, script], capture_output=True, text=True, cwd=folder
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@with_examples(PAGES)
+def test_page(file, tmp_path):
+    blocks = _BLOCK.findall(file.read_text())
+    assert len(blocks) == file.read_text().count("```python")
+    printed = run("\n".join(textwrap.dedent(code) for _, code, _ in blocks), tmp_path)
+    for _, _, output in blocks:
+        assert output in printed
+
+
+@with_examples(SOURCES)
+def test_docstrings(file, tmp_path):
+    kinds = ast.Module, ast.ClassDef, ast.FunctionDef
+    nodes = [
+        node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, kinds)
+    ]
+    texts = [f"{ast.get_docstring(node)}\n" for node in nodes]
+    examples = [
+        textwrap.dedent(code) for text in texts for _, code, _ in _BLOCK.findall(text)
+    ]
+    assert len(examples) == file.read_text().count("```python")
+    for code in examples:
+        # The bridges register classes for good, and Warp reads a kernel from its file.
+        if any(name in file.parts or name in code for name in (*_OPTIONAL, "export")):
+            run(code, tmp_path)
+        else:
+            exec(compile(code, str(file), "exec"), {"__name__": __name__})

@@ -1,0 +1,48 @@
+import importlib
+import pkgutil
+
+import pytest
+
+import leafwise
+from leafwise._extras import needs_extra
+from tests.support import run_python
+
+
+def test_import_and_class_definitions_start_no_backend_and_load_no_extra():
+    code = """
+        import enum, sys
+        import leafwise as lw
+
+        class Phase(lw.Enum):
+            START = enum.auto()
+
+        @lw.define
+        class State:
+            x: object = lw.array(default=[0.0, 1.0], bounds=(0, 1))
+            phase: Phase = lw.array(default=Phase.START)
+            other: Phase = Phase.START
+            mode: Phase = lw.static(default=Phase.START)
+            extra: object = lw.auto(default=(Phase.START, 1))
+
+        assert not {"warp", "torch", "matplotlib", "tqdm", "scipy.optimize"} & set(sys.modules)
+    """
+    # Starting a backend fails when the platform is unknown.
+    run_python(code, env={"JAX_PLATFORMS": "none"})
+
+
+def test_every_public_module_lists_its_names():
+    for found in pkgutil.walk_packages(leafwise.__path__, "leafwise.", lambda _: None):
+        if "._" not in found.name:
+            try:
+                module = importlib.import_module(found.name)
+            except ModuleNotFoundError:
+                continue
+            assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_a_missing_extra_says_how_to_install_it():
+    with (
+        pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[plot\]"'),
+        needs_extra("plot", "Plotting"),
+    ):
+        importlib.import_module("a_module_that_is_absent")

@@ -1,0 +1,64 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import leafwise as lw
+from leafwise.testing import check_pytree
+from tests.support import COPIERS, S, paths
+
+ONES = np.ones(2, np.float32)
+
+
+class Mesh:
+    __slots__ = ("name", "points")
+
+    def __init__(self, points):
+        self.points, self.name = points, "mesh"
+
+    def __call__(self, scale):
+        return scale * self.points.sum()
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ((ONES, "static"), ["[0]"]),
+        ({"a": [1, S("text", 2), S(ONES, 2)]}, ["['a'][2].x"]),
+        (types.SimpleNamespace(a=ONES, n=3), [".a"]),
+        (Mesh(ONES), [".points"]),
+        (ONES, [".__wrapped__"]),
+        ("text", []),
+        ({1, 2}, []),
+        (len, []),
+        (None, []),
+    ],
+)
+def test_arrays_show_and_the_rest_is_static(value, expected):
+    proxy = lw.PyTreeProxy(value)
+    assert paths(proxy) == expected
+    check_pytree(proxy)
+    result = jax.jit(lambda p: p)(proxy)
+    assert isinstance(result, lw.PyTreeProxy)
+    for copier in COPIERS:
+        assert jax.tree.structure(copier(proxy)) == jax.tree.structure(proxy)
+        zeros = jax.tree.map(lambda _: 1e3, proxy)
+        assert jax.tree.structure(copier(zeros)) == jax.tree.structure(proxy)
+
+
+def test_it_is_transparent():
+    mesh = Mesh(jnp.ones(2))
+    proxy = lw.PyTreeProxy(mesh)
+    assert isinstance(proxy, Mesh)
+    assert proxy.__wrapped__ is mesh
+    assert jax.grad(lambda p: p(3.0))(proxy).points.tolist() == [3, 3]
+    proxy.name = "renamed"
+    assert mesh.name == "renamed"
+
+
+def test_only_a_callable_gives_a_callable_proxy():
+    assert lw.PyTreeProxy(len)("ab") == 2
+    assert lw.PyTreeProxy(lambda: 1)() == 1
+    assert not callable(lw.PyTreeProxy([1]))

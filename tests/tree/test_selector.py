@@ -1,0 +1,102 @@
+import collections
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import leafwise as lw
+from leafwise import tree
+from tests.support import Layer, Model, model
+
+
+def selected(value, selector):
+    mask = tree.mask(value, selector)
+    return [
+        jax.tree_util.keystr(path) for path, on in jax.tree.leaves_with_path(mask) if on
+    ]
+
+
+@lw.frozen
+class Stack:
+    layers: list
+
+    @property
+    def head(self):
+        return self.layers[-1]
+
+    def __getitem__(self, index):
+        return self.layers[index]
+
+    def __call__(self):
+        pass
+
+
+@jax.tree_util.register_pytree_node_class
+class Keyless:
+    def __init__(self, a, b):
+        self.a, self.b = a, b
+
+    def tree_flatten(self):
+        return (self.a, self.b), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        (lambda s: s.head, [".layers[1]"]),
+        (lambda s: s[0].w, [".layers[0].w"]),
+        (
+            lambda s: [each.w for each in s.layers if isinstance(each, Layer)],
+            [".layers[0].w"],
+        ),
+        (lambda s: (s.layers[i] for i in range(1, len(s.layers))), [".layers[1]"]),
+        (Stack([False, True]), [".layers[1]"]),
+        (lambda s: (), []),
+    ],
+)
+def test_what_a_selector_may_do(selector, expected):
+    assert selected(Stack([Layer(1.0, 2.0), 3.0]), selector) == expected
+
+
+def test_dicts_named_tuples_and_nodes_without_keys():
+    pair = collections.namedtuple("Pair", "a b")(1, {"x": 2, "y": 3})
+    assert selected(pair, lambda p: (p[0], [v for k, v in p.b.items() if k != "x"])) == [
+        ".a",
+        ".b['y']",
+    ]
+    assert tree.update(Keyless(1, [2]), lambda k: k.b[0], 5).b == [5]
+
+
+@pytest.mark.parametrize(
+    ("selector", "error", "message"),
+    [
+        (
+            lambda m: m.layers[0].activaton,
+            AttributeError,
+            r"\.layers\[0\] has no field 'activaton'\. Did you mean 'activation'",
+        ),
+        (lambda m: m.layers[2], IndexError, r"\.layers has no item 2"),
+        (lambda m: m.layers[0].w[0], LookupError, r"\.layers\[0\]\.w is a leaf"),
+        (lambda m: m.rate * 2, TypeError, r"value at \.rate"),
+        (lambda m: m.rate if m.name == "a" else m.scale, TypeError, r"value at \.name"),
+        (lambda m: jnp.ones(1), TypeError, "no part of the tree"),
+        (lambda m: None, TypeError, "no part of the tree"),
+        ("rate", TypeError, "prefix tree of bools"),
+        (Model(True), TypeError, r"bools, got .* at \.rate"),
+        ({"rat": True}, ValueError, "Did you mean 'rate'"),
+        ({"rate": True}, ValueError, r"lacks \.layers"),
+        (Model([True], True, True), ValueError, r"lacks \.layers\[1\]"),
+    ],
+)
+def test_errors_name_the_path(selector, error, message):
+    with pytest.raises(error, match=message):
+        tree.mask(model(), selector)
+
+
+def test_a_misspelt_key_gets_a_suggestion():
+    with pytest.raises(LookupError, match="Did you mean 'weight'"):
+        tree.update({"weight": 1}, lambda d: d["wieght"], 2)

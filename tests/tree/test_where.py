@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from leafwise import tree
+from leafwise.testing import assert_equal
+from tests.support import P, S
+
+MASK = np.array([True, False])
+
+
+def test_numpy_broadcasting_is_the_default():
+    assert tree.where(MASK, [jnp.ones((2, 2))], [0.0])[0].tolist() == [[1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_axis_lines_the_mask_up_with_leading_axes(transform):
+    keys = jax.random.split(jax.random.key(0), (2, 2))
+    x = {"m": jnp.ones((2, 2)), "v": jnp.ones(2), "p": P.B, "k": keys[0]}
+    y = {"m": jnp.zeros(2), "v": jnp.zeros(2), "p": P.A, "k": keys[1]}
+    expected = {
+        "m": jnp.array([[1.0, 1], [0, 0]]),
+        "v": jnp.array([1.0, 0]),
+        "p": P(jnp.array([1, 0])),
+        "k": jnp.stack([keys[0, 0], keys[1, 1]]),
+    }
+    assert_equal(transform(lambda x, y: tree.where(MASK, x, y, axis=0))(x, y), expected)
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_other_axes(axis):
+    result = tree.where(MASK, jnp.ones((1, 2, 3)), jnp.zeros((1, 2, 3)), axis=axis)
+    assert result[0, :, 0].tolist() == [1, 0]
+
+
+def test_equal_leaves_that_are_no_arrays_pass_through():
+    result = tree.where(MASK, ["a", len, 3, 1.0], ["a", len, 3, 2.0])
+    assert result[:3] == ["a", len, 3]
+    assert result[3].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "axis", "message"),
+    [
+        ({"k": "a"}, {"k": "b"}, None, r"\['k'\], x has 'a' and y has 'b'"),
+        ({"k": np.ones(2)}, {"k": "b"}, None, r"\['k'\]"),
+        ([S(1.0, "a")], [S(1.0, "b")], None, r"\[0\]\.s: static value differs"),
+        ({"k": 1}, {"j": 1}, None, r"\['k'\]: structure"),
+        ({"k": np.ones((2, 3))}, {"k": np.ones((2, 3))}, None, r"\['k'\].*axis=0"),
+        ({"k": np.ones(2)}, {"k": np.ones(3)}, None, r"At \['k'\]"),
+        ({"k": np.ones(2)}, {"k": np.ones(2)}, 1, r"\['k'\].*no room"),
+    ],
+)
+def test_a_mismatch_names_its_path(x, y, axis, message):
+    with pytest.raises(ValueError, match=message):
+        tree.where(MASK, x, y, axis=axis)
+
+
+def test_select_takes_the_first_that_holds():
+    x = jnp.arange(3)
+    assert tree.select([x < 1, x < 2], [S(1, "s"), S(2, "s")], S(3, "s")).x.tolist() == [
+        1,
+        2,
+        3,
+    ]
+    assert tree.select([], [], S(3, "s")) == S(3, "s")
+    with pytest.raises(ValueError, match="one choice for each"):
+        tree.select([x < 1], [], 0)
+
+
+def test_many_leaves_keep_their_order():
+    result = tree.where(False, [np.zeros(())] * 600, list(np.arange(600.0)))
+    assert list(map(int, result)) == list(range(600))
