@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from leafwise.tree._arrays import dtype_name, is_traced
 from leafwise.tree._buffers import Buffer
@@ -18,6 +19,8 @@ from leafwise.tree._partition import entries_of
 from leafwise.tree._paths import Steps
 from leafwise.tree._slots import array_slot, array_slots, check_exact
 from leafwise.tree._static import thaw
+
+_WIDE = ("float64", "complex128", "int64", "uint64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +99,12 @@ class Plan:
         return set(self.buffer.dtypes) <= {self.buffer.dtype}
 
     def _common_dtype(self, dtypes: Sequence[Any]) -> Any:
-        common = dtypes[0] if dtypes else jnp.result_type(float)
+        common = dtypes[0] if dtypes else np.dtype(np.float32)
+        # A plan is cached, so it must not depend on JAX's modes at its first use.
+        wide = any(dtype.name in _WIDE for dtype in set(dtypes))
         for dtype in dict.fromkeys(dtypes):
             try:
-                with jax.numpy_dtype_promotion("standard"):
+                with jax.numpy_dtype_promotion("standard"), jax.enable_x64(wide):
                     common = jnp.result_type(common, dtype)
             except ValueError as error:
                 path = self.settings[self.free[dtypes.index(dtype)]].path
@@ -108,6 +113,48 @@ class Plan:
                     f"{dtype_name(common)}. Cast one of them, or leave it out with free=."
                 ) from error
         return common
+
+    def names(self, index: int) -> list[str]:
+        """Name each element of the array at position `index`."""
+        path = jax.tree_util.keystr(self.settings[index].path)
+        places = np.ndindex(self.slots[index][0])
+        return [f"{path}[{','.join(map(str, at))}]" if at else path for at in places]
+
+    def bounds(
+        self, index: int, given: tuple[Any, Any] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give an array's bounds in its shape: those `given`, or else those of its fields."""
+        (path, _, declared), shape = self.settings[index], self.slots[index][0]
+        low, high = np.full(shape, -np.inf), np.full(shape, np.inf)
+        for least, most in declared if given is None else [given]:
+            try:
+                np.maximum(low, least, out=low)
+                np.minimum(high, most, out=high)
+            except ValueError:
+                raise ValueError(
+                    f"The bounds of {path_text(path)} have the shapes {least.shape} and "
+                    f"{most.shape}. They must broadcast to its shape {shape}."
+                ) from None
+            if np.any(low > high):
+                raise ValueError(
+                    f"The bounds of the fields above {path_text(path)} exclude each other. "
+                    "Widen one of them."
+                )
+        return low, high
+
+    def placed(self, leaves: list[Any], batch_axes: int) -> list[Any]:
+        """Give the leaves in the vector their shardings back, in place."""
+        for n, sharding in self.shardings.items():
+            named = isinstance(sharding, jax.NamedSharding)
+            if named and batch_axes:
+                sharding = sharding.update(spec=jax.P(*[None] * batch_axes, *sharding.spec))
+            if not is_traced(leaves[n]):
+                leaves[n] = jax.device_put(leaves[n], sharding)
+            elif named and sharding.mesh.explicit_axes:
+                leaves[n] = jax.sharding.reshard(leaves[n], sharding)
+            elif named:
+                leaves[n] = jax.lax.with_sharding_constraint(leaves[n], sharding)
+        return leaves
 
     def vector(self, tree: Flattened) -> jax.Array:
         """Join the free leaves of a tree that matches this plan."""

@@ -96,38 +96,13 @@ class Structure(Generic[T]):
     @property
     def names(self) -> list[str]:
         """A name for each entry of the vector: `[".rate", ".w[0,0]", ...]`."""
-        plan = self._plan
-        return [
-            jtu.keystr(plan.settings[index].path)
-            + (f"[{','.join(map(str, at))}]" if at else "")
-            for index, shape in zip(plan.free, plan.buffer.shapes, strict=True)
-            for at in np.ndindex(shape)
-        ]
+        return [name for index in self._plan.free for name in self._plan.names(index)]
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Give the low and the high bound of each entry, as the fields declare them."""
-        plan, offsets = self._plan, self._plan.buffer.offsets
-        low, high = np.full(self.size, -np.inf), np.full(self.size, np.inf)
-        for n, index in enumerate(plan.free):
-            span, shape = slice(offsets[n], offsets[n + 1]), plan.buffer.shapes[n]
-            path, _, declared = plan.settings[index]
-            for least, most in declared:
-                try:
-                    low[span] = np.maximum(low[span], np.broadcast_to(least, shape).ravel())
-                    high[span] = np.minimum(
-                        high[span], np.broadcast_to(most, shape).ravel()
-                    )
-                except ValueError:
-                    raise ValueError(
-                        f"The bounds of {path_text(path)} have the shapes {least.shape} and "
-                        f"{most.shape}. They must broadcast to its shape {shape}."
-                    ) from None
-            if declared and np.any(low[span] > high[span]):
-                raise ValueError(
-                    f"The bounds of the fields above {path_text(path)} exclude each other. "
-                    "Widen one of them."
-                )
-        return low, high
+        limits = [self._plan.bounds(index) for index in self._plan.free]
+        low, high = ([np.empty(0), *(pair[side] for pair in limits)] for side in (0, 1))
+        return np.concatenate(low, axis=None), np.concatenate(high, axis=None)
 
     def ravel(self, tree: Any) -> jax.Array:
         """Give the vector of a tree with the same structure, statics and shapes.
@@ -168,10 +143,7 @@ class Structure(Generic[T]):
                 f"The vector is {describe(vector)}, but the leaves are real. "
                 "Pass its real part, or dtype=complex."
             )
-        leaves = buffer.split(vector)
-        if plan.shardings:
-            _restore_shardings(leaves, plan.shardings, vector.ndim - 1)
-        return plan.tree(leaves, held)
+        return plan.tree(plan.placed(buffer.split(vector), vector.ndim - 1), held)
 
     def _is_own_leaf(self, array: Any) -> bool:
         slots = self._plan.slots
@@ -293,21 +265,6 @@ class Structure(Generic[T]):
 
     def __copy__(self) -> "Structure[T]":
         return self
-
-
-def _restore_shardings(
-    leaves: list[Any], shardings: dict[int, Any], batch_axes: int
-) -> None:
-    for n, sharding in shardings.items():
-        named = isinstance(sharding, jax.NamedSharding)
-        if named and batch_axes:
-            sharding = sharding.update(spec=jax.P(*[None] * batch_axes, *sharding.spec))
-        if not is_traced(leaves[n]):
-            leaves[n] = jax.device_put(leaves[n], sharding)
-        elif named and sharding.mesh.explicit_axes:
-            leaves[n] = jax.sharding.reshard(leaves[n], sharding)
-        elif named:
-            leaves[n] = jax.lax.with_sharding_constraint(leaves[n], sharding)
 
 
 jtu.register_pytree_node(Structure, lambda node: (node._held, node._plan), Structure)

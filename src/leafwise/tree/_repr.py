@@ -44,9 +44,14 @@ def treescope_repr(self: Any, path: str | None, subtree_renderer: Any) -> Any:
     )
 
 
+def pretty(value: Any) -> str:
+    """Give any value as a field of an instance is shown."""
+    return _format(value, _items(value), 0)
+
+
 def brief(value: Any, limit: int = 60) -> str:
     """Give `value` on one short line, for messages and tables."""
-    text = " ".join(line.strip() for line in _format(value, _items(value), 0).splitlines())
+    text = " ".join(line.strip() for line in pretty(value).splitlines())
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 

@@ -1,0 +1,15 @@
+"""Fit any pytree with SciPy, with exact derivatives from JAX."""
+
+from leafwise._extras import needs_extra
+
+with needs_extra("optimize", "leafwise.optimize"):
+    from leafwise.optimize._least_squares import least_squares
+    from leafwise.optimize._minimize import minimize
+    from leafwise.optimize._problem import Problem
+    from leafwise.optimize._result import FitResult
+    from leafwise.optimize._root import root
+
+__all__ = ["FitResult", "Problem", "least_squares", "minimize", "root"]
+
+# Pickles name it by this module, which stays when the private ones move.
+FitResult.__module__ = __name__

@@ -1,0 +1,293 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from scipy.optimize import LinearConstraint, NonlinearConstraint
+
+import leafwise as lw
+from leafwise.optimize import minimize
+from leafwise.optimize._methods import METHODS
+from tests.support import P
+
+
+@lw.frozen
+class Params:
+    a: float
+    b: float
+
+
+def rosenbrock(p):
+    return (1 - p.a) ** 2 + 5 * (p.b - p.a**2) ** 2 + 1
+
+
+def bowl(p):
+    return (p.a - 3) ** 2 + (p.b + 1) ** 2
+
+
+def values(fit):
+    return [float(fit.params.a), float(fit.params.b)]
+
+
+def test_the_table_has_every_method_of_scipy():
+    listed = scipy.optimize.show_options("minimize", disp=False).lower().splitlines()
+    titles = {title for title, rule in itertools.pairwise(listed) if rule.startswith("==")}
+    assert titles
+    assert titles <= set(METHODS)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("method", [None, *METHODS])
+def test_every_method(method, x64):
+    seen = []
+    fit = minimize(
+        rosenbrock, Params(-0.5, 0.0), method=method, x64=x64, callback=seen.append
+    )
+    assert fit.success, fit.message
+    close = 1e-2 if method == "cobyla" else 1e-5 if x64 else 5e-3
+    assert values(fit) == pytest.approx([1, 1], abs=close)
+    assert type(seen[-1]) is Params
+
+
+@pytest.mark.parametrize(
+    "method", [None, *(name for name in METHODS if METHODS[name].bounds)]
+)
+def test_bounds(method):
+    fit = minimize(bowl, Params(0.5, 0.5), method=method, bounds=Params((0, 2), None))
+    assert fit.success, fit.message
+    assert values(fit) == pytest.approx([2, -1], abs=2e-3)
+
+
+@pytest.mark.parametrize("method", [None, "SLSQP", "trust-constr", "COBYLA", "COBYQA"])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"type": "eq", "fun": lambda p, total: p.a + p.b - total, "args": (0.0,)},
+        [{"type": "ineq", "fun": lambda p: {"sum": -p.a - p.b, "loose": 100 - p.a**2}}],
+        NonlinearConstraint(lambda p: jnp.exp(p.a + p.b), -np.inf, 1),
+        LinearConstraint([[1, 1]], -np.inf, 0),
+    ],
+    ids=["eq", "ineq", "nonlinear", "linear"],
+)
+def test_constraints_see_trees(method, constraint):
+    fit = minimize(bowl, Params(0.0, -1.0), method=method, constraints=constraint)
+    assert fit.success, fit.message
+    assert values(fit) == pytest.approx([2, -2], abs=5e-3)
+    assert minimize(bowl, Params(2.0, -2.0), constraints=constraint).success
+
+
+def test_a_custom_method():
+    def newton(fun, x0, jac, hess, **_):
+        return scipy.optimize.OptimizeResult(
+            x=x0 - np.linalg.solve(hess(x0), jac(x0)), success=True
+        )
+
+    assert values(minimize(bowl, Params(0.0, 0.0), method=newton)) == [3, -1]
+
+
+def test_only_free_floats_move():
+    key, counter, fixed = jax.random.key(0), jnp.int32(7), np.ones(2)
+    start = {
+        "z": 0j,
+        "h": jnp.float16(0),
+        "key": key,
+        "n": counter,
+        "phase": P.C,
+        "s": "text",
+        "fixed": fixed,
+    }
+
+    def loss(p):
+        return abs(p["z"] - (1 + 2j)) ** 2 + (p["h"] - p["n"]) ** 2, {
+            "phase": p["phase"],
+            "s": p["s"],
+        }
+
+    fit = minimize(
+        loss, start, has_aux=True, free=lambda p: [p[k] for k in ("z", "h", "key", "phase")]
+    )
+    assert fit.params["z"] == pytest.approx(1 + 2j, abs=1e-2)
+    assert (round(float(fit.params["h"]), 1), fit.params["h"].dtype) == (7, np.float16)
+    assert all(
+        fit.params[name] is start[name] for name in ("key", "n", "phase", "s", "fixed")
+    )
+    assert fit.aux == {"phase": P.C, "s": "text"}
+
+
+def test_many_leaves():
+    targets = np.arange(300.0)
+    fit = minimize(
+        lambda p, t: jnp.sum((jnp.concatenate(p) - t) ** 2), [np.zeros(3)] * 100, (targets,)
+    )
+    np.testing.assert_allclose(np.concatenate(fit.params), targets, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["BFGS", "trust-exact"])
+def test_a_loss_without_reverse_mode(method):
+    def loss(x):
+        return (
+            jax.lax.while_loop(
+                lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + x), (0, 0.0)
+            )[1]
+            - 4
+        ) ** 2
+
+    assert minimize(loss, 0.0, method=method).params == pytest.approx(2)
+
+
+def test_a_callback_may_take_the_intermediate_result_and_stop():
+    def stop(intermediate_result):
+        assert intermediate_result.fun == pytest.approx(
+            rosenbrock(intermediate_result.params)
+        )
+        raise StopIteration
+
+    fit = minimize(rosenbrock, Params(-0.5, 0.0), callback=stop)
+    assert (fit.success, fit.nit) == (False, 1)
+
+
+def test_options_reach_scipy():
+    fit = minimize(rosenbrock, Params(-0.5, 0.0), options={"maxiter": 2})
+    assert (fit.success, fit.nit) == (False, 2)
+    assert "NOT converged" in fit.summary()
+
+
+class TestPrecision:
+    def test_float32_with_l_bfgs_b_converges(self):
+        fit = minimize(bowl, Params(jnp.float32(100), jnp.float32(100)), method="L-BFGS-B")
+        assert values(fit) == pytest.approx([3, -1], abs=1e-4)
+
+    @pytest.mark.parametrize("method", METHODS)
+    @pytest.mark.parametrize(
+        "loss",
+        [
+            lambda p: 1e-12 * bowl(p),
+            lambda p: 1e12 + bowl(p),
+            lambda p: -jnp.exp(-100 * bowl(p)),
+        ],
+        ids=["tiny", "drowned", "underflowed"],
+    )
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
+    def test_never_success_at_an_unmoved_start(self, method, loss):
+        fit = minimize(loss, Params(1.0, 1.0), method=method)
+        assert not fit.success or values(fit) != pytest.approx([1, 1], abs=1e-4)
+
+    @pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "Nelder-Mead"])
+    def test_a_start_at_the_minimum_is_a_success(self, method):
+        assert minimize(bowl, Params(3.0, -1.0), method=method).success
+        first = minimize(rosenbrock, Params(-0.5, 0.0), method=method)
+        assert minimize(rosenbrock, first.params, method=method).success
+
+    def test_a_start_at_a_bound_that_holds_it_is_a_success(self):
+        fit = minimize(lambda x: -x, jnp.float32(0.1), bounds=(0, 0.1))
+        assert fit.success
+        assert "at upper bound" in fit.summary()
+
+
+class TestCompilation:
+    def test_a_second_fit_with_new_data_traces_nothing(self):
+        traces = []
+
+        def loss(p, data, weight, power):
+            traces.append(1)
+            return weight * jnp.sum((p["x"] + p["fixed"] - data["y"]) ** power)
+
+        for y, fixed, weight in [(1.0, 0.0, 1.0), (5.0, 1.0, 2.0)]:
+            start = {"x": 0.0, "fixed": fixed}
+            fit = minimize(
+                loss, start, ({"y": np.full(3, y)}, weight, 2), free=lambda p: p["x"]
+            )
+            assert fit.params["x"] == pytest.approx(y - fixed, abs=1e-4)
+        assert len(traces) == 1
+
+    def test_data_that_the_loss_closes_over_is_never_stale(self):
+        class Holder:
+            def loss(self, x):
+                return (x - self.y) ** 2
+
+        def distance(x):
+            return x - rebound - mutated[0] - table["y"]
+
+        def loss(x):
+            return distance(x) ** 2
+
+        holder, rebound, mutated, table = Holder(), 0, np.zeros(1), {"y": jnp.zeros(())}
+        bound = functools.partial(loss)
+        for step in range(4):
+            rebound += step == 1
+            mutated[0] += step == 2
+            table["y"] = jnp.ones(()) if step == 3 else table["y"]
+            holder.y = float(step)
+            for function in (loss, bound, holder.loss):
+                assert minimize(function, 9.0).params == pytest.approx(step, abs=1e-4)
+
+    def test_a_callable_pytree_passes_its_arrays_as_arguments(self):
+        traces = []
+
+        def loss(y, x):
+            traces.append(1)
+            return (x - y) ** 2
+
+        assert [
+            minimize(lw.partial(loss, jnp.float32(y)), 0.0).params for y in (1, 2)
+        ] == pytest.approx([1, 2])
+        assert len(traces) == 1
+
+
+def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
+    with pytest.warns(
+        UserWarning, match=r"\.a is an int.*write 1\.0.*static\(\)"
+    ) as caught:
+        fit = minimize(bowl, Params(a=1, b=2.5))
+    assert caught[0].filename == __file__
+    assert values(fit) == pytest.approx([1, -1], abs=1e-4)
+    assert minimize(bowl, Params(a=1, b=2.5), free=lambda p: p.b).success
+
+
+@pytest.mark.parametrize(
+    ("loss", "start", "options", "message"),
+    [
+        (bowl, Params(1, 2), {}, r"nothing to optimize.*\.a, \.b is an int"),
+        (bowl, Params(1.0, 2.0), {"free": False}, "nothing to optimize"),
+        (
+            bowl,
+            Params(1.0, np.array([0.0, 2.0])),
+            {"bounds": (0, 1)},
+            r"\.b\[1\] starts at 2, outside",
+        ),
+        (bowl, Params(1.0, np.nan), {}, r"\.b is not finite"),
+        (bowl, Params(1.0, 2.0), {"bounds": {"c": (0, 1)}}, r"has \['c'\]"),
+        (bowl, Params(1.0, 2.0), {"bounds": {"a": (3, 1)}}, r"bounds= at \.a"),
+        (
+            bowl,
+            Params(1.0, 2.0),
+            {"bounds": {"a": (np.zeros(2), 5)}},
+            r"bounds of \.a .*broadcast",
+        ),
+        (bowl, Params(1.0, 2.0), {"bounds": (0, 5), "method": "BFGS"}, r"\.a has bounds"),
+        (
+            bowl,
+            Params(1.0, 2.0),
+            {"constraints": {"type": "eq", "fun": bowl}, "method": "CG"},
+            "ignore",
+        ),
+        (bowl, Params(1.0, 2.0), {"constraints": bowl}, r"constraints\[0\]"),
+        (bowl, Params(1.0, 2.0), {"method": "LBFGSB"}, "Did you mean 'l-bfgs-b'"),
+        (bowl, Params(1.0, np.ones(2)), {}, r"real scalar, but is f32\[2\]"),
+        (lambda p: (p.a, 1), Params(1.0, 2.0), {}, "has_aux=True"),
+        (lambda p: 1j * p.a, Params(1.0, 2.0), {}, "real part"),
+        (lambda p: jnp.log(-p.a), Params(1.0, 2.0), {}, "loss is nan"),
+        (lambda p: p.a + jnp.sqrt(p.b), Params(1.0, 0.0), {}, r"derivative by \.b"),
+    ],
+)
+def test_errors(loss, start, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        minimize(loss, start, **options)
+
+
+def test_a_fit_inside_jit_is_refused():
+    with pytest.raises(TypeError, match="inside jit"):
+        jax.jit(lambda x: minimize(jnp.square, x).params)(1.0)

@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+
+import leafwise as lw
+from leafwise.optimize import Problem
+
+
+@lw.frozen
+class Point:
+    x: object = lw.array(bounds=(-4, 4))
+    label: str = lw.static(default="p")
+
+
+def rosenbrock(x):
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def wells(p):
+    return jnp.sum((p.x - 1) ** 2 - 3 * jnp.cos(5 * (p.x - 1)))
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_derivatives_match_those_of_scipy(count):
+    problem = Problem(lambda p: rosenbrock(jnp.stack(p)), [0.5] * count, x64=True)
+    x, p = np.random.default_rng(0).normal(size=(2, count))
+    assert type(problem.fun(x)) is float
+    assert problem.fun(x) == pytest.approx(scipy.optimize.rosen(x), rel=1e-12)
+    np.testing.assert_allclose(problem.jac(x), scipy.optimize.rosen_der(x), rtol=1e-10)
+    np.testing.assert_allclose(
+        problem.hessp(x, p), scipy.optimize.rosen_hess_prod(x, p), rtol=1e-10
+    )
+
+
+def test_results_are_float64_and_belong_to_the_caller():
+    problem = Problem(wells, Point(jnp.zeros(2)))
+    x = problem.x0
+    gradient = problem.jac(x)
+    assert (x.dtype, gradient.dtype) == (np.float64, np.float64)
+    expected = gradient.copy()
+    gradient *= 0
+    assert problem.jac(x).tolist() == expected.tolist()
+    x += 1
+    assert problem.fun(x) == -6
+    assert problem.x0.tolist() == [0, 0]
+
+
+def test_global_solvers():
+    problem = Problem(wells, Point(jnp.full(2, -3.0)))
+    evolved = scipy.optimize.differential_evolution(problem.fun, problem.bounds, rng=0)
+    options = {"jac": problem.jac, "bounds": problem.bounds}
+    hopped = scipy.optimize.basinhopping(
+        problem.fun, problem.x0, stepsize=2, minimizer_kwargs=options, rng=0
+    )
+    for found in (evolved, hopped):
+        np.testing.assert_allclose(problem.unravel(found.x).x, 1, atol=1e-2)
+    assert problem.unravel(evolved.population).x.shape == evolved.population.shape
+    assert problem.names == [".x[0]", ".x[1]"]
+
+
+def test_a_loss_without_derivatives_has_values():
+    problem = Problem(lambda x: jax.pure_callback(np.abs, x, x), -2.0)
+    assert problem.fun([-3.0]) == 3
+    with pytest.raises(ValueError, match="JVP"):
+        problem.jac([1.0])
+
+
+def test_errors():
+    with pytest.raises(TypeError, match="real scalar"):
+        Problem(lambda p: p, np.ones(2))
+    with pytest.raises(ValueError, match="length 2"):
+        Problem(wells, Point(jnp.zeros(2))).fun(np.zeros(3))
