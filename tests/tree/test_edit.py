@@ -42,6 +42,10 @@ class TestReplace:
         with pytest.raises(TypeError, match=r"no field 'mas'\. Did you mean 'mass'"):
             lw.replace(Body(1.0), mas=1)
 
+    def test_an_unset_field_can_be_given(self):
+        cls = lw.frozen(type("C", (), {"x": lw.array(init=False)}))
+        assert lw.replace(cls(), x=1).x == 1
+
     def test_a_static_field_refuses_an_array(self):
         with pytest.raises(lw.StaticFieldError, match=r"S\.s"):
             lw.replace(S(1, 2), s=jnp.ones(1))

@@ -82,6 +82,18 @@ class TestRoundTrip:
         )
         assert result[3] is P.B
 
+    @pytest.mark.parametrize("other", [[], [0.0]])
+    def test_a_float64_vector_keeps_the_digits_of_integers(self, other):
+        structure = lw.ravel([jnp.zeros(2, int), *other])[1]
+        vector = np.array([2**30 + 1.2, 1e30, *other])
+        assert structure.unravel(vector)[0].tolist() == [2**30 + 1, 2**31 - 1]
+        assert structure.unravel(vector[None])[0].tolist() == [[2**30 + 1, 2**31 - 1]]
+
+    def test_a_list_of_vectors_is_a_batch_and_a_matching_list_is_the_tree(self):
+        structure = lw.ravel([jnp.ones(2), jnp.ones(2)])[1]
+        assert structure.unravel([np.ones(4), np.ones(4)])[0].shape == (2, 2)
+        assert structure.unravel([np.ones(2), np.ones(2)])[0].shape == (2,)
+
     def test_dtype_gives_all_leaves_one_dtype(self):
         structure = lw.ravel([jnp.zeros((), int), 0.0])[1]
         assert_equal(
@@ -159,6 +171,10 @@ class TestRefusals:
         structure = lw.ravel({"a": np.ones(2), "b": np.ones(3), "s": 1})[1]
         with pytest.raises(ValueError, match=message):
             structure.ravel(given)
+
+    def test_floats_for_a_vector_of_integers(self):
+        with pytest.raises(ValueError, match=r"\[0\] was raveled as i32"):
+            lw.ravel([jnp.ones(1, int)])[1].ravel([jnp.array([2.7])])
 
     def test_other_statics(self):
         with pytest.raises(ValueError, match=r"\.s: static value differs"):

@@ -51,6 +51,10 @@ class Buffer:
         )
 
     @functools.cached_property
+    def _has_integers(self) -> bool:
+        return any(dtype.kind in "iu" for dtype in self.dtypes)
+
+    @functools.cached_property
     def _cuts(self) -> list[tuple[slice, Shape | None]]:
         spans = itertools.starmap(slice, itertools.pairwise(self.offsets))
         return [
@@ -93,6 +97,8 @@ class Buffer:
             ]
         if any(map(is_traced, arrays)):
             return concatenate(arrays, self.dtype)
+        if placed:
+            arrays = _on_common_devices(arrays)
         parts = [
             _concatenate_eagerly(chunk, self.dtype)
             for chunk in _chunked(arrays, _CALL_WIDTH)
@@ -114,6 +120,10 @@ class Buffer:
         if is_traced(vector):
             sizes = list(map(math.prod, self.shapes))
             return self._finish(jax.lax.split(_whole(vector), sizes, axis=vector.ndim - 1))
+        if self._has_integers and vector.dtype != jax.dtypes.canonicalize_dtype(
+            vector.dtype
+        ):
+            return self._split_wide(np.asarray(vector))
         on_host = not (is_jax_array(vector) and vector.committed) and vector.ndim == 1
         if on_host and self._is_small and jax.default_backend() == "cpu":
             return self._split_on_host(vector)
@@ -126,6 +136,23 @@ class Buffer:
             for array in _split_eagerly(chunk, vector, offsets)
         ]
 
+    def _split_wide(self, vector: np.ndarray) -> list[jax.Array]:
+        """Round the integers first: JAX would narrow a 64-bit vector, and lose digits."""
+        pieces = []
+        for (span, _), shape, dtype in zip(
+            self._cuts, self.shapes, self.dtypes, strict=True
+        ):
+            piece = vector[..., span].reshape(vector.shape[:-1] + shape).copy()
+            if dtype.kind in "iu":
+                limits = np.iinfo(dtype)
+                piece = (
+                    np.nan_to_num(np.rint(piece.real))
+                    .clip(limits.min, limits.max)
+                    .astype(dtype)
+                )
+            pieces.append(piece)
+        return self._adopted(pieces)
+
     def _split_on_host(self, vector: Any) -> list[jax.Array]:
         # JAX may adopt the memory of a NumPy array, and SciPy reuses its vectors.
         private = np.array(vector)
@@ -133,6 +160,9 @@ class Buffer:
             private[span] if shape is None else private[span].reshape(shape)
             for span, shape in self._cuts
         ]
+        return self._adopted(views)
+
+    def _adopted(self, views: list[np.ndarray]) -> list[jax.Array]:
         pairs = zip(self._chunks, _chunked(views, _CALL_WIDTH), strict=True)
         return [array for chunk, part in pairs for array in _adopt(chunk, *part)]
 
@@ -170,6 +200,25 @@ def concatenate(arrays: Sequence[Any], dtype: Any) -> jax.Array:
 
 def _chunked(items: Any, width: int) -> Iterator[Any]:
     return (items[start : start + width] for start in range(0, len(items), width))
+
+
+def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Move arrays to the devices of the most widely spread one: a call has one set."""
+    own = [a.sharding if is_jax_array(a) and a.committed else None for a in arrays]
+    widest = max(
+        dict.fromkeys(filter(None, own)), key=lambda each: each.num_devices, default=None
+    )
+    if widest is None:
+        return arrays
+    target = (
+        widest.update(spec=jax.P()) if isinstance(widest, jax.NamedSharding) else widest
+    )
+    return [
+        array
+        if each is None or each.device_set == widest.device_set
+        else jax.device_put(array, target)
+        for array, each in zip(arrays, own, strict=True)
+    ]
 
 
 def _numpy(array: Any, dtype: Any) -> np.ndarray:

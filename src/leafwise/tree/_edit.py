@@ -42,7 +42,7 @@ def replace(obj: T, /, **changes: Any) -> T:
     """
     cls = type(obj)
     fields = {field.name: field for field in declared_fields(cls)}
-    known = {step_of(part.key) for part in editable_parts(obj, True) or ()}.union(fields)
+    known = set(fields) or {step_of(part.key) for part in editable_parts(obj, True) or ()}
     aliases = {getattr(field, "alias", name): name for name, field in fields.items()}
     values: dict[Any, Any] = {}
     for given, value in changes.items():

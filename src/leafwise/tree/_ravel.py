@@ -14,6 +14,7 @@ from leafwise.tree._arrays import (
     describe,
     dtype_name,
     is_array,
+    is_inexact,
     is_jax_array,
     is_numeric,
     is_traced,
@@ -152,17 +153,26 @@ class Structure(Generic[T]):
     def _is_tree(self, value: Any) -> bool:
         if is_numeric(value):
             return self._is_own_leaf(value) and np.shape(value) != (self.size,)
-        leaves, form = flatten(value, is_enum)
         if type(value) in (list, tuple):
-            flat = len(leaves) == len(value) == self.size
-            if flat and all(is_numeric(leaf) and not np.ndim(leaf) for leaf in leaves):
-                return False
-            return bool(form == self._plan.form or not all(map(is_numeric, leaves)))
+            return self._is_tree_of_lists(value)
         return not (
             hasattr(value, "__array__")
             or isinstance(value, (range, memoryview))
             or hasattr(value, "buffer_info")
         )
+
+    def _is_tree_of_lists(self, value: Any) -> bool:
+        """Tell a tree from a vector, or a batch of them, that is written as lists."""
+        leaves, form = flatten(value, is_enum)
+        if not all(map(is_numeric, leaves)):
+            return True
+        shapes = list(map(np.shape, leaves))
+        if form != self._plan.form or (
+            shapes == [()] * self.size and len(value) == self.size
+        ):
+            return False
+        own = [slot[0] if is_array_slot(slot) else () for slot in self._plan.slots]
+        return shapes == own or set(shapes) != {(self.size,)}
 
     def _checked_vector(self, vector: Any, *, batches: bool) -> Any:
         if not is_jax_array(vector):
@@ -194,8 +204,9 @@ class Structure(Generic[T]):
                 fits = (is_array_slot(theirs) or hasattr(leaf, "dtype")) and np.shape(
                     leaf
                 ) == ours[0]
-                if fits and ours[1] is not None and np.iscomplexobj(leaf):
-                    fits = self.dtype.kind == "c"
+                if fits and ours[1] is not None and is_inexact(leaf):
+                    kind = jnp.complexfloating if np.iscomplexobj(leaf) else jnp.inexact
+                    fits = jnp.issubdtype(self.dtype, kind)
                 expected = (
                     f"{dtype_name(ours[1] or 'an array')}[{','.join(map(str, ours[0]))}]"
                 )
