@@ -6,6 +6,7 @@ beside the instances, so that no class needs a slot for them.
 """
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -22,6 +23,7 @@ pins: dict[int, dict[Hashable, tuple[Any, Role]]] = {}
 _watchers: dict[int, weakref.ref[Any]] = {}
 _held: dict[int, Any] = {}
 _next_sweep = 64
+_sweeping = threading.Lock()
 
 
 def current_role(owner: Any, name: Hashable, value: Any, rule: Rule) -> Role:
@@ -97,12 +99,16 @@ def _watch(owner: Any) -> None:
 def _sweep() -> None:
     """Release the owners without weak references that only this module holds."""
     global _next_sweep
-    if len(_held) < _next_sweep:
+    # A second sweep could free an `id` for reuse while this one is about to drop its pins.
+    if len(_held) < _next_sweep or not _sweeping.acquire(blocking=False):
         return
-    probe = {0: object()}
-    alone = sys.getrefcount(probe.get(0))
-    for key in list(_held):
-        if sys.getrefcount(_held.get(key)) <= alone:
-            pins.pop(key, None)
-            _held.pop(key, None)
-    _next_sweep = 2 * len(_held) + 64
+    try:
+        probe = {0: object()}
+        alone = sys.getrefcount(probe.get(0))
+        for key in list(_held):
+            if sys.getrefcount(_held.get(key)) <= alone:
+                pins.pop(key, None)
+                _held.pop(key, None)
+        _next_sweep = 2 * len(_held) + 64
+    finally:
+        _sweeping.release()
