@@ -14,7 +14,10 @@ CHILD = ...
 
 
 class Mixed:
-    """Stands in for `[array, "relu"]` between a flatten and an unflatten callback."""
+    """Stands in for `[array, "relu"]` between a flatten and an unflatten callback.
+
+    Stored treedefs name it `leafwise.tree.Mixed`, and hold its aux data.
+    """
 
     __slots__ = ("aux", "children")
 
@@ -24,6 +27,15 @@ class Mixed:
 
     def __repr__(self) -> str:
         return repr(from_child(self)[0])
+
+
+class Entries(tuple[Any, ...]):
+    """The entries of a `Mixed`. Errors name `where`, which is neither compared nor stored."""
+
+    where: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
 def stored_key(key: Key) -> Key:
@@ -44,7 +56,9 @@ def to_child(value: Any, role: Role, where: str) -> Any:
             entries.append(CHILD)
             children.append(to_child(item, item_role, f"{where}{key}"))
             shown.append(stored_key(key))
-    return Mixed((treedef, tuple(entries), tuple(shown)), children)
+    named = Entries(entries)
+    named.where = where
+    return Mixed((treedef, named, tuple(shown)), children)
 
 
 def from_child(child: Any) -> tuple[Any, Role]:

@@ -1,20 +1,29 @@
-"""Pickles and copies that keep the pinned roles of auto fields."""
+"""Pickles and copies that keep the pinned roles of auto fields, and no cached hash."""
 
 import copyreg
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from leafwise.tree._attrs_internals import CACHED_HASH, cached, caches_hash
 from leafwise.tree._auto import keep_role, pinned_roles
 from leafwise.tree._filters import Role
-from leafwise.tree._layout import layout_of
+from leafwise.tree._layout import FieldType, Layout, layout_of
 
 
-def keep_roles_in_copies(cls: type) -> None:
-    """Make `pickle` and `copy` carry the pinned roles of instances of `cls`."""
+def prepare_pickles(layout: Layout) -> None:
+    """Make `pickle` and `copy` carry pinned roles, and leave out a cached hash."""
+    cls = layout.cls
+    # attrs' own `__hash__` needs the attribute, and ours does not.
+    drops_hash = caches_hash(cls) and cls.__hash__.__module__ == cached.__module__
+    if not (drops_hash or layout.names(FieldType.AUTO)):
+        return
     previous = copyreg.dispatch_table.get(cls)
 
     def reduce(obj: Any) -> Any:
         recipe = previous(obj) if previous else obj.__reduce_ex__(4)
+        if drops_hash and type(recipe) is tuple and type((*recipe, None)[2]) is dict:
+            kept = {name: value for name, value in recipe[2].items() if name != CACHED_HASH}
+            recipe = *recipe[:2], kept, *recipe[3:]
         roles = pinned_roles(obj, lambda name: getattr(obj, name, None))
         if not roles or isinstance(recipe, str):
             return recipe  # With no pins, the pickle does not mention leafwise.

@@ -1,7 +1,6 @@
 """A transparent wrapper that makes any object a pytree."""
 
 import copy
-import dataclasses
 import enum
 import types
 from collections.abc import Hashable, Sequence
@@ -20,6 +19,9 @@ from leafwise.tree._nodes import Key, is_node, open_node, step_of
 from leafwise.tree._repr import brief
 
 _WHOLE = "__wrapped__"
+
+_Form = tuple[str, Any]
+"""How to rebuild a value: a kind, and a class or treedef. Pickled treedefs hold it."""
 
 
 class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignore]
@@ -42,7 +44,7 @@ class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignor
 
     def __new__(cls, value: Any) -> Any:
         return super().__new__(
-            _CallableProxy if cls is PyTreeProxy and callable(value) else cls
+            CallableProxy if cls is PyTreeProxy and callable(value) else cls
         )
 
     def __init__(self, value: Any) -> None:
@@ -61,7 +63,7 @@ class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignor
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         items = _items(self)
         roles = pinned_roles(self, lambda step: items.get(step))
-        cls = PyTreeProxy if type(self) is _CallableProxy else type(self)
+        cls = PyTreeProxy if type(self) is CallableProxy else type(self)
         return cls, (self.__wrapped__,), roles or None
 
     def __setstate__(self, roles: dict[Hashable, Role]) -> None:
@@ -69,7 +71,7 @@ class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignor
             keep_role(self, _WHOLE, self.__wrapped__, roles[_WHOLE], role_of)
         items = _items(self)
         for step, role in roles.items():
-            keep_role(self, step, items[step], role, _open(self)[3])
+            keep_role(self, step, items[step], role, _rule(_open(self)[2]))
 
     def __copy__(self) -> Any:
         return self._copy_with(copy.copy(self.__wrapped__))
@@ -84,23 +86,16 @@ class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignor
         return proxy
 
 
-@dataclasses.dataclass(frozen=True)
-class _Attributes:
-    """Rebuilds an object from its attributes, as a treedef would."""
-
-    cls: type
-    names: tuple[str, ...]
-
-    def unflatten(self, values: Sequence[Any]) -> Any:
-        return build(self.cls, dict(zip(self.names, values, strict=True)))
+def _rule(form: _Form) -> Rule:
+    """Give the rule for the parts of a value, by the form that `_open` gave."""
+    return _arrays_only if form[0] == "pytree" else role_of
 
 
-@dataclasses.dataclass(frozen=True)
-class _Whole:
-    """Rebuilds a value that has no parts."""
-
-    def unflatten(self, values: Sequence[Any]) -> Any:
-        return values[0]
+def _rebuild(form: _Form, steps: Sequence[Any], items: Sequence[Any]) -> Any:
+    kind, builder = form
+    if kind == "attributes":
+        return build(builder, dict(zip(steps, items, strict=True)))
+    return builder.unflatten(items) if kind == "pytree" else items[0]
 
 
 def _arrays_only(value: Any) -> Role:
@@ -111,38 +106,39 @@ def _arrays_only(value: Any) -> Role:
     return all(map(is_array, leaves)) or tuple(map(_arrays_only, open_node(value)[1]))
 
 
-def _open(proxy: Any) -> tuple[list[Key], list[Any], Any, Rule]:
+def _open(proxy: Any) -> tuple[list[Key], list[Any], _Form]:
     value = proxy.__wrapped__
-    whole = [jtu.GetAttrKey(_WHOLE)], [value], _Whole(), role_of
+    whole = [jtu.GetAttrKey(_WHOLE)], [value], ("whole", None)
     # A pin means that the value is a placeholder for an array.
     if is_array(value) or _WHOLE in pinned_roles(proxy, lambda _: value):
         return whole
     if is_node(value):
-        return *open_node(value), _arrays_only
+        keys, items, treedef = open_node(value)
+        return keys, items, ("pytree", treedef)
     cls = type(value)
     if is_plain_class(cls) and not isinstance(value, (enum.Enum, types.ModuleType)):
         found = dict(sorted(attributes(value).items()))
         if found:
             keys = list(map(jtu.GetAttrKey, found))
-            return keys, list(found.values()), _Attributes(cls, tuple(found)), role_of
+            return keys, list(found.values()), ("attributes", cls)
     return whole
 
 
 def _items(proxy: Any) -> dict[Hashable, Any]:
-    keys, items, *_ = _open(proxy)
+    keys, items, _ = _open(proxy)
     return dict(zip(map(step_of, keys), items, strict=True))
 
 
 def _flatten_with_keys(proxy: Any) -> tuple[list[tuple[Key, Any]], Any]:
-    keys, items, builder, rule = _open(proxy)
-    steps = tuple(map(step_of, keys))
+    keys, items, form = _open(proxy)
+    steps, rule = tuple(map(step_of, keys)), _rule(form)
     entries, children = [], []
     for key, step, item in zip(keys, steps, items, strict=True):
         entry, child = split(proxy, step, item, rule, f"PyTreeProxy{key}")
         entries.append(entry)
         if entry is CHILD:
             children.append((stored_key(key), child))
-    return children, (type(proxy), builder, steps, tuple(entries), rule)
+    return children, (type(proxy), form, steps, tuple(entries))
 
 
 def _flatten(proxy: Any) -> tuple[list[Any], Any]:
@@ -151,21 +147,21 @@ def _flatten(proxy: Any) -> tuple[list[Any], Any]:
 
 
 def _unflatten(aux: Any, children: Any) -> Any:
-    cls, builder, steps, entries, rule = aux
+    cls, form, steps, entries = aux
     proxy = wrapt.ObjectProxy.__new__(cls)
-    remaining = iter(children)
+    remaining, rule = iter(children), _rule(form)
     items = [
         join(proxy, step, entry, next(remaining) if entry is CHILD else None, rule)
         for step, entry in zip(steps, entries, strict=True)
     ]
-    wrapt.ObjectProxy.__init__(proxy, builder.unflatten(items))
+    wrapt.ObjectProxy.__init__(proxy, _rebuild(form, steps, items))
     return proxy
 
 
 jtu.register_pytree_node(PyTreeProxy, _flatten, _unflatten, _flatten_with_keys)
 
 
-class _CallableProxy(PyTreeProxy):
+class CallableProxy(PyTreeProxy):
     """Only the proxy of a callable is callable, since Optax and others test for that."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

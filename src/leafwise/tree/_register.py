@@ -15,14 +15,13 @@ from leafwise.tree._fields import declared_fields, read_field
 from leafwise.tree._filters import is_data
 from leafwise.tree._instances import check_buildable
 from leafwise.tree._layout import (
-    FieldType,
     Layout,
     has_layout,
     layout_of,
     listed_layout,
     record_layout,
 )
-from leafwise.tree._pickling import keep_roles_in_copies
+from leafwise.tree._pickling import prepare_pickles
 
 ClassT = TypeVar("ClassT", bound=type)
 Reader = Callable[[type], Layout]
@@ -143,8 +142,7 @@ def register(cls: type, read: Reader) -> None:
             _Callbacks(cls)
         record_layout(cls, layout)
         _readers[cls] = read
-    if layout.names(FieldType.AUTO):
-        keep_roles_in_copies(cls)
+    prepare_pickles(layout)
     _watch_subclasses(cls)
 
 
@@ -174,8 +172,7 @@ def _adopt(cls: type) -> None:
         def read_late() -> Layout:
             layout = read(cls)
             check_buildable(layout)
-            if layout.names(FieldType.AUTO):
-                keep_roles_in_copies(cls)
+            prepare_pickles(layout)
             return layout
 
         _adopted[cls] = _Callbacks(cls)

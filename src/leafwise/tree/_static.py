@@ -61,7 +61,7 @@ class Static:
         return repr(self.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return freeze, (self.value,)
+        return unpickle_static, (self.value,)
 
 
 recent: dict[int, Static] = {}
@@ -84,6 +84,11 @@ def freeze(value: Any, where: str = "A static value") -> Any:
             recent.clear()
         recent[id(value)] = entry
     return entry
+
+
+def unpickle_static(value: Any) -> Any:
+    """Rebuild an entry. Stored treedefs call this as `leafwise.tree.unpickle_static`."""
+    return freeze(value)
 
 
 def thaw(entry: Any) -> Any:
