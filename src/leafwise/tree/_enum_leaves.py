@@ -41,7 +41,8 @@ def register_enum(cls: Any, *, resolve: bool) -> None:
 
 def _flatten_to_numpy(instance: Any) -> tuple[tuple[Any], None]:
     value = instance._value_
-    return (value if instance._name_ is UNKNOWN else np.int32(value),), None
+    # An array, since Orbax refuses a NumPy scalar in the target of a restore.
+    return (value if instance._name_ is UNKNOWN else np.array(value, _INT32),), None
 
 
 def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[tuple[Any], None]]:

@@ -125,20 +125,21 @@ def _flatten(bound: Partial[Any]) -> tuple[list[Any], Any]:
         to_child(part.value, part.role, "A partial's argument ") for part in (args, kwargs)
     ]
     if func.role is False:
-        return [*children, None], freeze(func.value, "A partial's function")
+        # No placeholder child: Orbax would replace a `None`, and expect it to stay so.
+        return children, freeze(func.value, "A partial's function")
     return [*children, func.value], CHILD
 
 
 def _flatten_with_keys(bound: Partial[Any]) -> tuple[list[Any], Any]:
     children, aux = _flatten(bound)
-    return list(zip(_KEYS, children, strict=True)), aux
+    return list(zip(_KEYS, children, strict=False)), aux
 
 
 def _unflatten(aux: Any, children: Any) -> Partial[Any]:
-    (args, args_role), (kwargs, kwargs_role), (func, _) = map(from_child, children)
+    (args, args_role), (kwargs, kwargs_role), *func = map(from_child, children)
     bound: Partial[Any] = object.__new__(Partial)
     roles = args_role, kwargs_role, aux is CHILD
-    bound.__setstate__((args, kwargs, func if aux is CHILD else thaw(aux), roles))
+    bound.__setstate__((args, kwargs, func[0][0] if func else thaw(aux), roles))
     return bound
 
 
