@@ -1,0 +1,251 @@
+"""Make leafwise classes serializable by `jax.export`. Needs the extra `export`."""
+
+import enum
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, overload
+
+import jax.export
+import jax.tree_util as jtu
+
+from leafwise._encoding import dumps, loads
+from leafwise._encoding._names import declare, declared_class, declared_name
+from leafwise._encoding._records import record_fields, tuple_fields
+from leafwise._extras import needs_extra
+from leafwise.tree import AuxData, Enum, Packed, Partial, PyTreeProxy, Structure
+from leafwise.tree._layout import FieldType, Layout, layout_of
+from leafwise.tree._mixed import CHILD, Mixed, stored_key
+from leafwise.tree._nodes import open_node
+from leafwise.tree._proxy import CallableProxy
+from leafwise.tree._static import freeze, thaw
+
+with needs_extra("export", "leafwise.export"):
+    import flatbuffers  # noqa: F401  JAX imports it only once a program is serialized.
+
+__all__ = ["register"]
+
+ClassT = TypeVar("ClassT", bound=type)
+
+_REPAIRS: dict[type, str] = {
+    AuxData: "Close over it, and pass only the leaves.",
+    CallableProxy: "Wrap the value inside the exported function.",
+    Packed: "Pass the tree itself, and pack it inside the exported function.",
+    PyTreeProxy: "Wrap the value inside the exported function.",
+    Structure: "Close over it, and pass only the vector.",
+}
+
+_lock = threading.Lock()
+_serializable: set[type] = set()
+
+
+@overload
+def register(cls: ClassT, *, name: str | None = None) -> ClassT: ...
+@overload
+def register(*, name: str | None = None) -> Callable[[ClassT], ClassT]: ...
+def register(cls: type | None = None, *, name: str | None = None) -> Any:
+    """Make a class or an enum serializable by `jax.export`. Returns the class.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+    import leafwise as lw
+    import leafwise.export
+
+    @lw.export.register
+    @lw.frozen
+    class Spring:
+        length: jax.Array
+        unit: str = lw.static(default="m")
+
+    stretch = jax.jit(lambda spring: lw.replace(spring, length=2 * spring.length))
+    stored = jax.export.export(stretch)(Spring(jnp.ones(2))).serialize()
+    loaded = jax.export.deserialize(stored)
+    assert loaded.call(Spring(jnp.ones(2))) == Spring(jnp.full(2, 2.0))
+    ```
+
+    Register each class among the arguments and results, nested ones and subclasses too,
+    both where you save and where you load. Registering a class again does nothing.
+
+    Args:
+        cls: A class that leafwise made a pytree, an enum, a named tuple, or a frozen
+            record that serves as a static value.
+        name: The name to store, in place of `"module:Class"`. Give one to a class that
+            may move, or that is defined in `__main__`.
+    """
+    if cls is None:
+        return functools.partial(register, name=name)
+    if not isinstance(cls, type):
+        raise TypeError(f"Expected a class, got {cls!r}. Give a name as name=.")
+    if name is not None and not (type(name) is str and name):
+        raise TypeError(
+            f"The name of {cls.__name__} must be a non-empty str, not {name!r}."
+        )
+    if cls in _REPAIRS:
+        _refuse(cls)
+    with _lock:
+        name = _free_name(cls, name)
+        if cls not in _serializable:
+            _register(cls, name)
+        declare(cls, name)
+    return cls
+
+
+def _free_name(cls: type, name: str | None) -> str:
+    if known := declared_name(cls):
+        if name not in (None, known):
+            raise ValueError(
+                f"{cls.__name__} is already registered as {known!r}, so it can't be "
+                f"{name!r} too. Give the name where it is first registered."
+            )
+        return known
+    name = name or _default_name(cls)
+    if other := declared_class(name):
+        raise ValueError(
+            f"{cls.__name__} can't be registered as {name!r}: that names another class, "
+            f"{_default_name(other)}, and JAX can't release a name. Pass another name=, "
+            "or restart Python if you have redefined the class."
+        )
+    return name
+
+
+def _default_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _register(cls: type, name: str) -> None:
+    if layout := layout_of(cls):
+        _add(cls, name, lambda aux: _save(layout, aux), lambda data: _load(layout, data))
+    elif issubclass(cls, Enum) and jtu.is_tree_node(cls):
+        _add(cls, name, lambda _: _members(cls), lambda data: _check_members(cls, data))
+    elif (fields := tuple_fields(cls)) is not None:
+        _add(
+            cls,
+            name,
+            lambda _: fields,
+            lambda stored: _check_same(cls, "fields", stored, fields),
+            lambda _, children: tuple.__new__(cls, children),
+        )
+    elif jtu.is_tree_node(cls):
+        raise TypeError(
+            f"{cls.__name__} was not made a pytree by leafwise, so its metadata is unknown. "
+            "Use jax.export.register_pytree_node_serialization."
+        )
+    elif not issubclass(cls, enum.Enum) and record_fields(cls) is None:
+        raise TypeError(
+            f"{cls.__name__} is not a pytree. Put @register above @leafwise.define, or call "
+            "it after register_generic."
+        )
+
+
+def _add(
+    cls: type,
+    name: str,
+    save: Callable[[Any], Any],
+    load: Callable[[Any], Any],
+    from_children: Any = None,
+) -> None:
+    """Tell JAX of `cls`. `save` turns its aux data into a static value, and `load` back."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=name,
+        serialize_auxdata=lambda aux: dumps(save(aux), cls.__name__).encode(),
+        deserialize_auxdata=lambda stored: load(loads(stored.decode(errors="replace"))),
+        from_children=from_children,
+    )
+    _serializable.add(cls)
+
+
+def _encodable(value: Any, where: str) -> Any:
+    """Give `value`, unless it is refused: here, where its field is still known."""
+    dumps(value, where)
+    return value
+
+
+def _with_entries(layout: Layout) -> list[str]:
+    return [field.name for field in layout.fields if field.type is not FieldType.DATA]
+
+
+def _save(layout: Layout, aux: tuple[Any, ...]) -> dict[str, Any]:
+    statics = {
+        name: _encodable(thaw(entry), f"{layout.cls.__name__}.{name}")
+        for name, entry in zip(_with_entries(layout), aux, strict=True)
+        if entry is not CHILD
+    }
+    children = [field.name for field in layout.fields if field.name not in statics]
+    return {"children": children, "static": statics}
+
+
+def _load(layout: Layout, stored: dict[str, Any]) -> tuple[Any, ...]:
+    # JAX matches children by position, so reordered fields would swap their values.
+    statics = stored["static"]
+    own = [
+        field.name
+        for field in layout.fields
+        if field.type is FieldType.META
+        or (field.type is FieldType.AUTO and field.name in statics)
+    ]
+    children = [field.name for field in layout.fields if field.name not in own]
+    _check_same(layout.cls, "children", stored["children"], children)
+    _check_same(layout.cls, "static fields", sorted(statics), sorted(own))
+    return tuple(
+        freeze(statics[name]) if name in statics else CHILD
+        for name in _with_entries(layout)
+    )
+
+
+def _members(cls: type[Enum]) -> dict[str, int]:
+    return {member.name: member.value for member in cls}
+
+
+def _check_members(cls: type[Enum], stored: dict[str, int]) -> None:
+    # The program holds the members' values as constants.
+    _check_same(cls, "members", stored, _members(cls))
+
+
+def _check_same(cls: type, what: str, stored: Any, own: Any) -> None:
+    if stored != own:
+        raise ValueError(
+            f"{cls.__name__} was exported with the {what} {stored}, but has {own} here. "
+            "Load the program with the definition that wrote it, or export it again."
+        )
+
+
+def _save_mixed(aux: tuple[Any, ...]) -> dict[str, Any]:
+    treedef, entries, _ = aux
+    container = treedef.unflatten([None if e is CHILD else thaw(e) for e in entries])
+    return {
+        "children": [n for n, entry in enumerate(entries) if entry is CHILD],
+        "container": _encodable(container, getattr(entries, "where", "A container")),
+    }
+
+
+def _load_mixed(stored: dict[str, Any]) -> tuple[Any, ...]:
+    keys, items, treedef = open_node(stored["container"])
+    children = stored["children"]
+    entries = tuple(CHILD if n in children else freeze(x) for n, x in enumerate(items))
+    return treedef, entries, tuple(stored_key(keys[n]) for n in children)
+
+
+def _save_partial(aux: Any) -> Any:
+    return None if aux is CHILD else _encodable(thaw(aux), "A partial's function")
+
+
+def _load_partial(function: Any) -> Any:
+    return CHILD if function is None else freeze(function)
+
+
+def _refuse(cls: type, _: object = None) -> NoReturn:
+    raise TypeError(f"A {cls.__name__} can't be serialized by jax.export. {_REPAIRS[cls]}")
+
+
+def _register_own_classes() -> None:
+    _add(Mixed, _default_name(Mixed), _save_mixed, _load_mixed)
+    _add(Partial, _default_name(Partial), _save_partial, _load_partial)
+    for cls in _REPAIRS:
+        # JAX's own error would advise registering them.
+        refuse = functools.partial(_refuse, cls)
+        _add(cls, _default_name(cls), refuse, refuse)
+
+
+_register_own_classes()
