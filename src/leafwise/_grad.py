@@ -87,6 +87,7 @@ def filter_grad(
 
     The gradient is a tree like the argument, which Optax takes as it is. Ints, enums
     and `trainable=False` fields get zeros; typed keys and other leaves get `None`.
+    Weight decay moves a leaf even so: spare them with `optax.masked` and `tree.mask`.
 
     Args:
         fun: A function with a real scalar result.

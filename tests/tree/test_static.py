@@ -17,6 +17,10 @@ class Config:
     scale: object
 
 
+class Meters(float):
+    pass
+
+
 Pair = collections.namedtuple("Pair", "a b")
 
 
@@ -30,6 +34,7 @@ def test_the_type_of_a_static_reaches_the_result():
     ("first", "second"),
     [
         (0.0, -0.0),
+        (Meters(0.0), Meters(-0.0)),
         ((2,), (2.0,)),
         (1, True),
         ([1], (1,)),

@@ -7,7 +7,7 @@ import jax
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise.tree._arrays import is_jax_array, why_unreadable
+from leafwise.tree._arrays import is_jax_array, is_traced, why_unreadable
 
 UNKNOWN = "<unknown>"
 
@@ -58,9 +58,10 @@ def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[tuple[Any], None]]:
         if array is None or array.is_deleted():
             with jax.ensure_compile_time_eval():
                 array = jax.device_put(np.int32(value))
-            # An array made under a mesh would tie later calls to that mesh.
-            if not isinstance(array.sharding, jax.NamedSharding):
-                arrays[value] = array
+            # An array made under a mesh or `shard_map` would tie later calls to that.
+            if is_traced(array) or isinstance(array.sharding, jax.NamedSharding):
+                return _flatten_to_numpy(instance)
+            arrays[value] = array
         return (array,), None
 
     return flatten
@@ -87,8 +88,7 @@ def _resolver(cls: Any) -> Callable[[None, Any], Any]:
 
 
 def _is_concrete(leaf: Any) -> bool:
-    if is_jax_array(leaf) and issubclass(type(leaf), jax.Array):
-        if not isinstance(leaf, jax.core.Tracer):
-            _concrete_types.add(type(leaf))
-            return True
+    if is_jax_array(leaf) and not is_traced(leaf):
+        _concrete_types.add(type(leaf))
+        return True
     return False

@@ -201,7 +201,7 @@ class _Scan:
             self.mutable |= issubclass(cls, (np.ndarray, np.void))
             mask = np.asarray(getattr(value, "mask", False)).tobytes()
             return cls, value.dtype, value.shape, value.tobytes(), mask
-        if cls is float or cls is complex:
+        if issubclass(cls, (float, complex)) and not getattr(value, "__dict__", None):
             return cls, _DOUBLES.pack(value.real, value.imag)
         parts = self._parts(value)
         if parts is None:

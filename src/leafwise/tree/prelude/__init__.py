@@ -4,15 +4,6 @@ A method's owner is its child, keyed `__self__`, if the owner is a pytree. Other
 method has no leaves, and is compared by its owner's identity. A Warp array is an opaque
 handle with no leaves, compared by identity; Warp is not imported for this.
 
-JAX has one registry, so methods stop being leaves for other libraries too. A method of a
-pytree shows them its owner's leaves, and these uses raise:
-
-- a method as an Optax mask, or as an Equinox filter spec or `in_axes`;
-- a tree of methods mapped with a tree of values;
-- `self.f = self.g` or `self.f = self.part.g` in a Flax NNX module.
-
-A `lambda` around the method repairs each.
-
 A type that another library has registered is left alone. Set `LEAFWISE_PRELUDE=0`
 before the import to register neither.
 """
