@@ -1,0 +1,14 @@
+"""Move trees between JAX and NVIDIA Warp, and call Warp from `jit`.
+
+This needs the extra `leafwise[warp]`.
+"""
+
+from leafwise._extras import needs_extra
+
+with needs_extra("warp", "leafwise.warp"):
+    import warp  # noqa: F401
+
+from leafwise.warp._convert import to_jax, to_warp
+from leafwise.warp._wrappers import jax_callable, jax_kernel
+
+__all__ = ["jax_callable", "jax_kernel", "to_jax", "to_warp"]

@@ -1,0 +1,239 @@
+"""Convert the arrays of a tree between JAX and Warp."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import warp as wp
+
+from leafwise.tree._arrays import (
+    describe,
+    dtype_name,
+    is_array,
+    is_jax_array,
+    is_key,
+    is_traced,
+    why_unreadable,
+)
+from leafwise.tree._flatten import flatten
+from leafwise.tree._nodes import is_enum, path_text
+from leafwise.tree._paths import Steps, steps_of
+from leafwise.tree._repr import brief
+from leafwise.tree._selector import prefix_places
+from leafwise.warp import _dtypes
+
+# A kernel takes no array without axes, so a lone element gets one, until `to_jax`.
+_padded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+_WHEN_UNREADABLE = {
+    "traced": "Convert it outside of jit, or call Warp through jax_kernel or jax_callable.",
+    "deleted": "Convert it before it is donated.",
+    "distributed": "Convert its addressable_shards one by one.",
+}
+
+
+def to_warp(array: Any, dtype: Any = None) -> Any:
+    """Give an array as a Warp array, or a tree with each of its arrays converted.
+
+    ```python
+    import jax.numpy as jnp
+    import warp as wp
+    from leafwise.warp import to_warp
+
+    points = to_warp(jnp.zeros((5, 3)), (-1, None))
+    assert points.dtype is wp.vec3f and points.shape == (5,)
+
+    state = to_warp({"x": jnp.zeros((5, 3)), "mass": jnp.ones(5)}, {"x": wp.vec3})
+    assert state["x"].dtype is wp.vec3f and state["mass"].dtype is wp.float32
+    ```
+
+    The result shares the memory of a JAX array, so `wp.clone` it before writing to it.
+    Classes, statics, enums, PRNG keys and Python numbers stay as they are.
+
+    Args:
+        array: A JAX, NumPy or Warp array, or any pytree.
+        dtype: The element type. `None` or `typing.Any` keeps the array's scalars.
+            `(length, scalar)` is a vector and `(rows, columns, scalar)` a matrix, where
+            a size of -1 is read from the trailing axes and a scalar of `None` from the
+            array. A Warp type is taken as it is. For a tree, give one for all arrays,
+            or a prefix tree of them, in which a dict may stand for a class.
+
+    Raises:
+        TypeError: If `dtype` can't hold every value of the array's own dtype.
+    """
+    wp.init()
+    settings: dict[Steps, Any] = {(): dtype}
+    if not (_is_setting(dtype) or _is_convertible(array)):
+        places = prefix_places(array, dtype, _is_setting, "Warp dtypes", partial=True)
+        settings = {steps_of(place.path): setting for place, setting in places}
+
+    def convert(leaf: Any, steps: Steps, where: str) -> Any:
+        above = (steps[:length] for length in range(len(steps) + 1))
+        setting = next((settings[root] for root in above if root in settings), None)
+        return _array_to_warp(leaf, setting, where)
+
+    # Warp has 64-bit types whatever JAX's mode is.
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        return _map(array, _is_convertible, convert)
+
+
+def to_jax(array: Any) -> Any:
+    """Give a Warp array as a JAX array, or a tree with each of its Warp arrays converted.
+
+    ```python
+    import warp as wp
+    from leafwise.warp import to_jax
+
+    state = to_jax({"x": wp.zeros(5, dtype=wp.vec3), "name": "dust"})
+    assert state["x"].shape == (5, 3) and state["name"] == "dust"
+    ```
+
+    Vectors and matrices become trailing axes. The result shares the memory of a
+    contiguous, aligned array, so convert a `wp.clone` if Warp is to write to it again.
+
+    Args:
+        array: A Warp array, or any pytree.
+
+    Raises:
+        TypeError: If JAX would narrow a 64-bit type, or is tracing a function.
+    """
+    # Even a constant is a tracer while `jit` records.
+    recording = is_traced(jax.lax.iota(np.int32, 1))
+
+    def convert(leaf: Any, _: Steps, where: str) -> jax.Array:
+        _dtypes.refuse_narrowing(_dtypes.jax_dtype(leaf.dtype, where), where)
+        if recording:
+            raise TypeError(
+                f"JAX is tracing, so compiled code would keep the present contents of {where} "
+                "for good. Call to_jax outside of jit, and pass the result as an argument."
+            )
+        return _array_to_jax(leaf, where)
+
+    return _map(array, _is_warp_array, convert)
+
+
+def _map(
+    tree: Any, wanted: Callable[[Any], bool], convert: Callable[[Any, Steps, str], Any]
+) -> Any:
+    # With the prelude, a Warp array is a node that JAX would pass over.
+    leaves, form = flatten(tree, lambda node: is_enum(node) or _is_warp_array(node))
+    return form.unflatten(
+        convert(leaf, steps_of(path), path_text(path) if path else "the array")
+        if wanted(leaf)
+        else leaf
+        for path, leaf in zip(form.paths(), leaves, strict=True)
+    )
+
+
+def _is_warp_array(value: Any) -> bool:
+    return isinstance(value, (wp.array, wp.indexedarray))
+
+
+def _is_convertible(value: Any) -> bool:
+    return _is_warp_array(value) or (is_array(value) and not is_key(value))
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) is tuple:
+        return bool(value) and isinstance(value[0], (int, np.integer))
+    return value is None or isinstance(value, (type, np.dtype))
+
+
+def _array_to_jax(array: Any, where: str) -> jax.Array:
+    inner = _dtypes.split(array.dtype)[1]
+    if not array.size:  # It has no pointer to share.
+        dtype = _dtypes.jax_dtype(array.dtype, where)
+        return jnp.zeros(
+            (*array.shape, *inner), dtype, device=wp.device_to_jax(array.device)
+        )
+    result: jax.Array = wp.to_jax(array.contiguous())
+    return result.reshape(inner) if array in _padded else result
+
+
+def _array_to_warp(array: Any, setting: Any, where: str) -> Any:
+    given = array
+    if _is_warp_array(given):
+        if setting is None or setting is Any:
+            return given
+        _dtypes.jax_dtype(given.dtype, where)
+        array = _array_to_jax(given, where)
+    element = _element_type(array, setting, where)
+    if _is_warp_array(given) and wp.types.types_equal(given.dtype, element):
+        return given
+    dtype = _dtypes.jax_dtype(element, where)
+    if not _dtypes.widens(array.dtype.newbyteorder("="), dtype):
+        raise TypeError(
+            f"{_dtypes.type_name(element)} can't hold every value of {where}, which is "
+            f"{describe(array)}. Cast it to {dtype_name(dtype)} first, or give None as the "
+            "scalar type."
+        )
+    axes = array.ndim - len(_dtypes.split(element)[1])
+    if axes > _dtypes.MAX_AXES:
+        raise ValueError(
+            f"A Warp array has at most {_dtypes.MAX_AXES} axes, but {where} is "
+            f"{describe(array)}. Reshape it, or ask for vectors or matrices."
+        )
+    array = _on_one_device(array, where).astype(dtype)
+    if not array.size:
+        device = wp.device_from_jax(array.device)
+        return wp.empty(array.shape[:axes], dtype=element, device=device)
+    result = wp.from_jax(array if axes else array[None], element)
+    if not axes:
+        _padded.add(result)
+    return result
+
+
+def _on_one_device(array: Any, where: str) -> Any:
+    """Give a JAX array in row-major order, whose one buffer Warp can take."""
+    if hasattr(array, "mask"):
+        raise TypeError(f"Warp has no masks, but {where} is a masked array. Use .filled().")
+    if not is_jax_array(array):
+        return jnp.asarray(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    if reason := why_unreadable(array):
+        raise TypeError(
+            f"Warp can't read {where}: it is {reason}. {_WHEN_UNREADABLE[reason]}"
+        )
+    if not array.is_fully_replicated:
+        raise ValueError(
+            f"A Warp array lives on one device, but {where} is split over "
+            f"{len(array.devices())}. Gather it with jax.device_put, or convert its shards."
+        )
+    array = array.addressable_data(0)
+    order = array.format.layout.major_to_minor
+    return array if list(order) == sorted(order) else array.ravel().reshape(array.shape)
+
+
+def _element_type(array: Any, setting: Any, where: str) -> Any:
+    """Fill in what `setting` leaves open from the array."""
+    *sizes, scalar = setting if type(setting) is tuple and setting else (setting,)
+    composite = _is_setting(scalar) and wp.types.type_is_composite(scalar)
+    if (
+        not _is_setting(setting)
+        or not (scalar is None or isinstance(scalar, (type, np.dtype)))
+        or len(sizes) > (0 if composite else 2)
+        or not all(isinstance(n, (int, np.integer)) and (n > 0 or n == -1) for n in sizes)
+    ):
+        raise TypeError(
+            f"{brief(setting)} is no dtype for {where}. Give a Warp type, (length, scalar) "
+            "or (rows, columns, scalar), with -1 and None for what the array decides."
+        )
+    own = _dtypes.warp_scalar(array.dtype, where)
+    if composite:
+        sizes = list(_dtypes.split(scalar)[1])
+    inner = array.shape[array.ndim - len(sizes) :]
+    if array.ndim < len(sizes) or not all(
+        found and size in (-1, found) for size, found in zip(sizes, inner, strict=True)
+    ):
+        raise ValueError(
+            f"The dtype needs the trailing axes {tuple(sizes)}, but {where} is "
+            f"{describe(array)}. Reshape it, or give each field its own dtype in a dict."
+        )
+    if composite:
+        return scalar
+    scalar = own if scalar is None or scalar is Any else _dtypes.split(scalar)[0]
+    if not (wp.types.type_is_scalar(scalar) or scalar is wp.bool):
+        scalar = _dtypes.warp_scalar(scalar, f"the result for {where}")
+    return _dtypes.compose(scalar, inner)

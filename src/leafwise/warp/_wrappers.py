@@ -1,0 +1,236 @@
+"""Warp kernels and functions as functions of JAX arrays."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, overload
+
+import jax
+import warp as wp
+
+from leafwise.tree._repr import brief
+from leafwise.warp._binding import Binder, Dims, OutputDims
+from leafwise.warp._call import Call, Target, apply
+from leafwise.warp._tape import has_adjoint
+
+Wrapped: TypeAlias = Callable[..., tuple[jax.Array, ...]]
+
+
+@overload
+def jax_kernel(
+    kernel: None = None,
+    *,
+    num_outputs: int = ...,
+    launch_dims: Dims | None = ...,
+    output_dims: OutputDims | None = ...,
+    in_out_argnames: Sequence[str] = ...,
+    vmap_method: str = ...,
+    enable_backward: bool = ...,
+    block_dim: int | None = ...,
+    **options: Any,
+) -> Callable[[wp.Kernel], Wrapped]: ...
+@overload
+def jax_kernel(
+    kernel: wp.Kernel,
+    *,
+    num_outputs: int = ...,
+    launch_dims: Dims | None = ...,
+    output_dims: OutputDims | None = ...,
+    in_out_argnames: Sequence[str] = ...,
+    vmap_method: str = ...,
+    enable_backward: bool = ...,
+    block_dim: int | None = ...,
+    **options: Any,
+) -> Wrapped: ...
+def jax_kernel(
+    kernel: Any = None,
+    *,
+    num_outputs: int = 1,
+    launch_dims: Dims | None = None,
+    output_dims: OutputDims | None = None,
+    in_out_argnames: Sequence[str] = (),
+    vmap_method: str = "sequential",
+    enable_backward: bool = True,
+    block_dim: int | None = None,
+    **options: Any,
+) -> Any:
+    """Make a Warp kernel a function of JAX arrays, for `jit`, `vmap` and `grad`.
+
+    ```python
+    from typing import Any
+    import jax
+    import jax.numpy as jnp
+    import warp as wp
+    from leafwise.warp import jax_kernel
+
+    @jax_kernel
+    @wp.kernel
+    def square(x: wp.array[Any], out: wp.array[Any]):
+        i = wp.tid()
+        out[i] = x[i] * x[i]
+
+    (out,) = jax.jit(square)(jnp.array([1.0, 3.0]))
+    assert out.tolist() == [1.0, 9.0]
+    assert jax.grad(lambda x: square(x)[0].sum())(out).tolist() == [2.0, 18.0]
+    ```
+
+    The function takes the kernel's inputs and gives a tuple of its outputs, which start
+    as zeros. A generic kernel gets the overload for the arguments' dtypes. A call may
+    give `launch_dims=` and `output_dims=` of its own.
+
+    Args:
+        kernel: The kernel, with its outputs last. Leave it out to get a decorator.
+        num_outputs: How many arrays it writes, counting `in_out_argnames`.
+        launch_dims: The grid of threads. The default is the shape of the first array.
+        output_dims: The shape of all outputs, or of some by name, without the axes of
+            vectors and matrices. The default is `launch_dims`.
+        in_out_argnames: The inputs that it also writes. They come first in the result.
+        vmap_method: `"sequential"` launches once per lane. `"broadcast_all"` joins the
+            lanes in one launch, which is right only for an elementwise kernel.
+        enable_backward: Whether to allow gradients.
+        block_dim: The number of threads in a block, as for `wp.launch`.
+        **options: Further options of `wp.jax_callable`, such as `has_side_effect`.
+    """
+
+    def decorate(given: Any) -> Wrapped:
+        if not isinstance(given, wp.Kernel):
+            raise TypeError(
+                f"Expected a Warp kernel, got {brief(given)}. Put @wp.kernel below "
+                "@jax_kernel, or use jax_callable for a function that launches kernels."
+            )
+        target = Target(
+            name=given.func.__name__,
+            module=given.module.name,
+            run=functools.partial(_launch, given, block_dim),
+            in_out=_names(in_out_argnames),
+            vmap_method=vmap_method,
+            enable_backward=enable_backward and has_adjoint(given),
+            options=options,
+        )
+        binder = Binder(target, given.func, given.adj.arg_types, num_outputs, given)
+        return _function(
+            binder, given.func, launch_dims=launch_dims, output_dims=output_dims
+        )
+
+    return decorate if kernel is None else decorate(kernel)
+
+
+@overload
+def jax_callable(
+    func: None = None,
+    *,
+    num_outputs: int = ...,
+    output_dims: OutputDims | None = ...,
+    in_out_argnames: Sequence[str] = ...,
+    vmap_method: str = ...,
+    enable_backward: bool = ...,
+    **options: Any,
+) -> Callable[[Callable[..., None]], Wrapped]: ...
+@overload
+def jax_callable(
+    func: Callable[..., None],
+    *,
+    num_outputs: int = ...,
+    output_dims: OutputDims | None = ...,
+    in_out_argnames: Sequence[str] = ...,
+    vmap_method: str = ...,
+    enable_backward: bool = ...,
+    **options: Any,
+) -> Wrapped: ...
+def jax_callable(
+    func: Any = None,
+    *,
+    num_outputs: int = 1,
+    output_dims: OutputDims | None = None,
+    in_out_argnames: Sequence[str] = (),
+    vmap_method: str = "sequential",
+    enable_backward: bool = True,
+    **options: Any,
+) -> Any:
+    """Make a Python function that launches Warp kernels a function of JAX arrays.
+
+    ```python
+    from typing import Any
+    import jax
+    import jax.numpy as jnp
+    import warp as wp
+    from leafwise.warp import jax_callable
+
+    @wp.kernel
+    def square(x: wp.array[Any], out: wp.array[Any]):
+        i = wp.tid()
+        out[i] = x[i] * x[i]
+
+    @jax_callable
+    def fourth_power(x: wp.array[Any], out: wp.array[Any]):
+        squares = wp.empty_like(x)
+        wp.launch(square, x.shape, [x, squares])
+        wp.launch(square, x.shape, [squares, out])
+
+    (out,) = jax.jit(fourth_power)(jnp.array([1.0, 2.0]))
+    assert out.tolist() == [1.0, 16.0]
+    ```
+
+    It is called like the result of [`jax_kernel`][leafwise.warp.jax_kernel]. For a
+    gradient, `func` runs again on a `wp.Tape`, and must keep to the tape's rules.
+
+    Args:
+        func: A function annotated like a kernel, with its outputs last. Leave it out to
+            get a decorator.
+        num_outputs: How many arrays it writes, counting `in_out_argnames`.
+        output_dims: The shape of all outputs, or of some by name, without the axes of
+            vectors and matrices. The default is the shape of the first array.
+        in_out_argnames: The inputs that it also writes. They come first in the result.
+        vmap_method: `"sequential"` calls it once per lane. `"broadcast_all"` joins the
+            lanes in one call, which is right only for an elementwise function.
+        enable_backward: Whether to allow gradients.
+        **options: Further options of `wp.jax_callable`, such as `graph_mode`.
+    """
+
+    def decorate(given: Any) -> Wrapped:
+        if not (inspect.isfunction(given) or inspect.ismethod(given)):
+            raise TypeError(
+                f"Expected an annotated Python function, got {brief(given)}. "
+                "For a Warp kernel, use jax_kernel."
+            )
+        target = Target(
+            name=given.__name__,
+            module=given.__module__,
+            run=lambda _, arguments: given(*arguments),
+            in_out=_names(in_out_argnames),
+            vmap_method=vmap_method,
+            enable_backward=enable_backward,
+            options=options,
+        )
+        enclosing = inspect.getclosurevars(given).nonlocals
+        annotations = inspect.get_annotations(given, locals=enclosing, eval_str=True)
+        binder = Binder(target, given, annotations, num_outputs, None)
+        return _function(binder, given, output_dims=output_dims)
+
+    return decorate if func is None else decorate(func)
+
+
+def _names(names: Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _launch(kernel: Any, block_dim: int | None, call: Call, arguments: list[Any]) -> None:
+    dims = call.launch_dims
+    if dims is None:
+        # Under "broadcast_all", only the arrays know the size of the joined lanes.
+        dims = next(each.shape for each in arguments if isinstance(each, wp.array))
+    wp.launch(kernel, dims, arguments, **({"block_dim": block_dim} if block_dim else {}))
+
+
+def _function(binder: Binder, model: Any, **defaults: Any) -> Wrapped:
+    def function(*args: Any, **kwargs: Any) -> tuple[jax.Array, ...]:
+        wp.init()
+        given = {name: kwargs.pop(name, None) for name in defaults}
+        dims = {name: defaults[name] if d is None else d for name, d in given.items()}
+        call, arrays = binder.bind(args, kwargs, **dims)
+        return apply(call, *arrays)
+
+    # Not `functools.wraps`: JAX would read the model's signature, outputs included.
+    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(function, name, getattr(model, name))
+    return function
