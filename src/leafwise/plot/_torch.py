@@ -1,0 +1,63 @@
+"""Show JAX the classes that only torch has registered, without importing torch."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import jax.tree_util as jtu
+
+from leafwise.tree._flatten import flatten
+from leafwise.tree._nodes import MAX_DEPTH, Key, is_enum, is_node
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TorchNode:
+    """Stands for an instance of such a class, opened by torch's flatten function."""
+
+    cls: type
+    context: Any
+    keys: list[Key]
+    children: list[Any]
+
+
+def with_torch_nodes(tree: Any, ancestors: tuple[Any, ...] = ()) -> Any:
+    """Give `tree` with a `TorchNode` in place of each such instance."""
+    pytree = sys.modules.get("torch.utils._pytree")
+    if pytree is None:
+        return tree
+    leaves, form = flatten(tree, is_enum)
+
+    def is_wanted(leaf: Any) -> bool:
+        return type(leaf) in pytree.SUPPORTED_NODES and not is_node(leaf)
+
+    if not any(map(is_wanted, leaves)):
+        return tree
+    for index, leaf in enumerate(leaves):
+        if not is_wanted(leaf):
+            continue
+        if len(ancestors) >= MAX_DEPTH or any(leaf is above for above in ancestors):
+            raise ValueError(
+                f"A {type(leaf).__name__} holds a cycle, or nests deeper than {MAX_DEPTH} "
+                "levels. A pytree must be finite: refer to a parent by name or index."
+            )
+        keys, children, context = _open(leaf, pytree)
+        children = with_torch_nodes(children, (*ancestors, leaf))
+        leaves[index] = TorchNode(type(leaf), context, keys, children)
+    return form.unflatten(leaves)
+
+
+def _open(node: Any, pytree: Any) -> tuple[list[Key], list[Any], Any]:
+    callbacks = pytree.SUPPORTED_NODES[type(node)]
+    if callbacks.flatten_with_keys_fn is None:
+        children, context = callbacks.flatten_fn(node)
+        return list(map(jtu.SequenceKey, range(len(children)))), list(children), context
+    keyed, context = callbacks.flatten_with_keys_fn(node)
+    # Torch's keys print as JAX's do.
+    return [key for key, _ in keyed], [child for _, child in keyed], context
+
+
+jtu.register_pytree_with_keys(
+    TorchNode,
+    lambda node: (list(zip(node.keys, node.children, strict=True)), node),
+    lambda node, children: dataclasses.replace(node, children=list(children)),
+)
