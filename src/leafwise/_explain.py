@@ -10,8 +10,9 @@ from typing import Any
 import jax
 
 from leafwise.tree._arrays import is_array
-from leafwise.tree._diff import Comparison, Difference, listing, same_static
+from leafwise.tree._diff import Comparison, Difference, listing
 from leafwise.tree._flatten import flatten, flatten_with_paths
+from leafwise.tree._leaf_diff import same_static
 from leafwise.tree._repr import brief
 
 _logger = logging.getLogger("leafwise")

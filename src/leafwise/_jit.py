@@ -10,19 +10,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 import jax.tree_util as jtu
 
+from leafwise._donation import Donated, distinct, donated_arguments, donated_leaves
 from leafwise._explain import Explainer
 from leafwise._per_function import per_function
-from leafwise.tree._arrays import JAX_TYPES, is_array, is_jax_array
+from leafwise.tree._arrays import JAX_TYPES, is_array
 from leafwise.tree._compare import diff
 from leafwise.tree._diff import listing
-from leafwise.tree._flatten import Form, flatten
+from leafwise.tree._flatten import flatten
 from leafwise.tree._mixed import CHILD
 from leafwise.tree._nodes import is_node
 from leafwise.tree._partition import Filtered, entries_of, merge
-from leafwise.tree._paths import suggestion
 from leafwise.tree._static import freeze
 
 P = ParamSpec("P")
@@ -30,7 +29,6 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 
 _Call = collections.namedtuple("_Call", "self args kwargs")
-_Donated = tuple[frozenset[int], frozenset[str]]
 
 
 @overload
@@ -90,7 +88,7 @@ def filter_jit(
         raise TypeError(
             f"filter_jit takes a callable, got {fun!r}. Give options by keyword."
         )
-    donated = _donated_arguments(fun, donate_argnums, donate_argnames)
+    donated = donated_arguments(fun, donate_argnums, donate_argnames)
     anchor = getattr(fun, "__func__", fun)
     name = getattr(fun, "__name__", type(fun).__name__)
     jitted = per_function(
@@ -101,34 +99,6 @@ def filter_jit(
         ),
     )
     return Jitted((jitted, donated), fun)
-
-
-def _donated_arguments(fun: Any, argnums: Any, argnames: Any) -> _Donated | None:
-    """Give each donated argument by position and by name, since a call may use either."""
-    positions = {argnums} if isinstance(argnums, int) else set(argnums)
-    names = {argnames} if isinstance(argnames, str) else set(argnames)
-    if not (positions or names):
-        return None
-    parameters = inspect.signature(fun).parameters.values()
-    kinds = {parameter.kind.name for parameter in parameters}
-    ordered = [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")]
-    for position in positions:
-        if position < 0 or (position >= len(ordered) and "VAR_POSITIONAL" not in kinds):
-            raise ValueError(
-                f"donate_argnums has {position}, but the positional arguments are {ordered}."
-            )
-    every = [parameter.name for parameter in parameters]
-    for name in names.difference(every):
-        if "VAR_KEYWORD" not in kinds:
-            raise ValueError(
-                f"donate_argnames has the unknown {name!r}. {suggestion(name, every)}"
-            )
-    chosen = [
-        (i, name) for i, name in enumerate(ordered) if i in positions or name in names
-    ]
-    return frozenset(positions.union(i for i, _ in chosen)), frozenset(
-        names.union(n for _, n in chosen)
-    )
 
 
 def _compile(function: Any, name: str, *, donates: bool, explain: bool) -> Any:
@@ -159,7 +129,7 @@ class Jitted(Generic[P, R]):
     """What `filter_jit` gives. It is a pytree, with the wrapped callable as its child."""
 
     def __init__(
-        self, options: tuple[Any, _Donated | None], fun: Any, bound: tuple[Any, ...] = ()
+        self, options: tuple[Any, Donated | None], fun: Any, bound: tuple[Any, ...] = ()
     ) -> None:
         self._jitted, self._donated = options
         self._fun = fun
@@ -194,14 +164,14 @@ class Jitted(Generic[P, R]):
                 entries = None
         if self._donated is None:
             return (form, entries, None), *arrays
-        gifts = _donated_leaves(form, sorted(kwargs), self._donated)
+        gifts = donated_leaves(form, sorted(kwargs), self._donated)
         if entries is not None:
             gifts = [
                 gift for gift, entry in zip(gifts, entries, strict=True) if entry is CHILD
             ]
         kept = [array for array, gift in zip(arrays, gifts, strict=True) if not gift]
         given = [array for array, gift in zip(arrays, gifts, strict=True) if gift]
-        return (form, entries, tuple(gifts)), _distinct(given, kept), *kept
+        return (form, entries, tuple(gifts)), distinct(given, kept), *kept
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -239,28 +209,6 @@ class Jitted(Generic[P, R]):
 
 def _is_array_or_abstract(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
-
-
-def _donated_leaves(form: Form, names: list[str], donated: _Donated) -> list[bool]:
-    owner, args, kwargs = form.treedef.children()
-    gifts = [False] * owner.num_leaves
-    for position, argument in enumerate(args.children()):
-        gifts += [position in donated[0]] * argument.num_leaves
-    for name, argument in zip(names, kwargs.children(), strict=True):
-        gifts += [name in donated[1]] * argument.num_leaves
-    return gifts
-
-
-def _distinct(given: list[Any], kept: list[Any]) -> list[Any]:
-    """Copy an array that is passed twice, as an enum member's is: JAX can't donate it."""
-    seen = set(map(id, kept))
-    distinct = []
-    for array in given:
-        distinct.append(
-            jnp.copy(array) if id(array) in seen and is_jax_array(array) else array
-        )
-        seen.add(id(array))
-    return distinct
 
 
 class Lowered:

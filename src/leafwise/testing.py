@@ -11,9 +11,10 @@ import numpy as np
 from leafwise._jit import filter_jit
 from leafwise.tree._arrays import is_array, is_jax_array
 from leafwise.tree._compare import diff
-from leafwise.tree._diff import listing, mismatch, same_static
+from leafwise.tree._diff import listing, mismatch
 from leafwise.tree._flatten import flatten, flatten_with_paths
 from leafwise.tree._instances import attributes
+from leafwise.tree._leaf_diff import same_static
 from leafwise.tree._nodes import (
     TreeDef,
     is_container,

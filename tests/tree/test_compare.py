@@ -47,7 +47,7 @@ def test_every_difference_is_listed(cls):
             [("", "static")],
         ),
         (lw.partial(max, "a"), lw.partial(max, "b"), [("._self_args[0]", "static")]),
-        (lw.partial(max), lw.partial(min), [("", "static")]),
+        (lw.partial(max), lw.partial(min), [(".__wrapped__", "static")]),
         (0.1, np.float32(0.1), []),
         (np.array([np.nan, np.inf]), np.array([np.nan, np.inf]), []),
         (jax.ShapeDtypeStruct((1,), "f4"), jax.ShapeDtypeStruct((1,), "f4"), []),

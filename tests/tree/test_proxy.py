@@ -58,6 +58,14 @@ def test_it_is_transparent():
     assert mesh.name == "renamed"
 
 
+def test_its_static_parts_can_be_listed_and_edited():
+    proxy = lw.PyTreeProxy(Mesh(ONES))
+    edited = lw.tree.update(proxy, lambda p: p.name, "new")
+    assert (edited.name, edited(1), proxy.name) == ("new", 2, "mesh")
+    assert [found.path for found in lw.tree.diff(proxy, edited)] == [".name"]
+    assert lw.tree.summary(proxy).endswith("1 static")
+
+
 def test_only_a_callable_gives_a_callable_proxy():
     assert lw.PyTreeProxy(len)("ab") == 2
     assert lw.PyTreeProxy(lambda: 1)() == 1

@@ -21,7 +21,7 @@ from leafwise.tree._nodes import is_enum, path_text
 from leafwise.tree._parameters import free_steps, settings_of
 from leafwise.tree._paths import Steps, steps_of
 from leafwise.tree._plan import Flattened, Plan, plan_for
-from leafwise.tree._selector import prefix_places
+from leafwise.tree._selector import covering, prefix_places
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -165,8 +165,7 @@ class Space:
         limits = []
         for index in self.plan.free:
             steps = steps_of(self.plan.settings[index].path) if given else ()
-            above = (given.get(steps[:n]) for n in range(len(steps) + 1))
-            limits.append(self.plan.bounds(index, next(filter(None, above), None)))
+            limits.append(self.plan.bounds(index, covering(given, steps)))
         low, high = ([pair[side] for pair in limits] for side in (0, 1))
         return self._real(low, _twice), self._real(high, _twice)
 

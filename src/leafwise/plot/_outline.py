@@ -8,17 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jax.tree_util as jtu
 
 from leafwise.plot._torch import TorchNode, with_torch_nodes
-from leafwise.tree._arrays import dtype_name, is_array, is_shaped
+from leafwise.tree._arrays import dtype_name, is_shaped
 from leafwise.tree._flatten import flatten
-from leafwise.tree._instances import attributes, is_plain_class
 from leafwise.tree._layout import layout_of
-from leafwise.tree._nodes import is_container, is_enum, is_node, open_node, step_of
+from leafwise.tree._nodes import is_container, is_enum, is_node, open_node
 from leafwise.tree._parameters import settings_of
-from leafwise.tree._partial import Partial
-from leafwise.tree._paths import Part, Path, Steps, Visit, parts_of, steps_of, walk
+from leafwise.tree._paths import Path, Steps, Visit, Wrapper, steps_of, walk
 from leafwise.tree._plan import Flattened, plan_for
 from leafwise.tree._proxy import PyTreeProxy
 from leafwise.tree._slots import array_slot
@@ -134,29 +131,13 @@ def _place(visit: Visit) -> Place:
         return Place(path, value, "static")
     if parts is None:
         return Place(path, value, "empty" if value is None else "left out")
-    shown = {step_of(part.key) for part in parts}
-    hidden = [part for part in _wrapped_parts(value) if step_of(part.key) not in shown]
-    if not (parts or hidden) and type(value) is not TorchNode:
+    if not parts and type(value) is not TorchNode:
         # Such as a Warp array, or a class that is static as a whole.
         return Place(path, value, "empty" if is_container(value) else "static")
     place = Place(path, value, "node")
     if (aux := _aux_data(value)) is not None:
         place.children.append(Place(path, aux, "static", is_aux=True))
-    place.children += [Place((*path, part.key), part.value, "static") for part in hidden]
     return place
-
-
-def _wrapped_parts(node: Any) -> list[Part]:
-    """List what a partial or a proxy wraps. The static parts of that are no children."""
-    if issubclass(type(node), Partial):
-        return [Part(jtu.GetAttrKey("__wrapped__"), node.__wrapped__, False)]
-    if not issubclass(type(node), PyTreeProxy) or is_array(node.__wrapped__):
-        return []
-    value = node.__wrapped__
-    if is_node(value):
-        return parts_of(value) or []
-    found = attributes(value) if is_plain_class(type(value)) else {}
-    return [Part(jtu.GetAttrKey(name), item, False) for name, item in found.items()]
 
 
 def _aux_data(node: Any) -> Any:
@@ -168,7 +149,7 @@ def _aux_data(node: Any) -> Any:
         return None if only_keys else node.context
     if layout_of(cls) or is_container(node) or dataclasses.is_dataclass(cls):
         return None
-    if issubclass(cls, (Partial, PyTreeProxy)):
+    if issubclass(cls, Wrapper):
         return None
     return open_node(node)[2].node_data()[1]
 

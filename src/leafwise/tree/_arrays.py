@@ -88,7 +88,8 @@ def why_unreadable(array: Any) -> str | None:
 
 def dtype_name(dtype: object) -> str:
     """Give the short name of a dtype, such as `f32`."""
-    name = "float0" if dtype == jax.dtypes.float0 else str(dtype).rpartition(".")[2]
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+    name = "float0" if dtype is jax.dtypes.float0 else name
     match = re.fullmatch(r"(b?float|u?int|complex)([1-9].*)", name)
     return _SHORT_KINDS[match[1]] + match[2] if match else name
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from leafwise.tree._arrays import JAX_TYPES, is_numeric
-from leafwise.tree._diff import mismatch, same_static
+from leafwise.tree._diff import mismatch
 from leafwise.tree._flatten import Form, flatten
+from leafwise.tree._leaf_diff import same_static
 from leafwise.tree._repr import brief
 
 Column = tuple[Any, ...]

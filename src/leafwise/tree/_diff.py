@@ -3,30 +3,25 @@
 import dataclasses
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from leafwise.tree._arrays import (
-    describe,
-    is_array,
-    is_jax_array,
-    is_key,
-    is_numeric,
-    is_shaped,
-    why_unreadable,
-)
 from leafwise.tree._filters import Role
 from leafwise.tree._layout import has_layout
+from leafwise.tree._leaf_diff import (
+    Found,
+    Kind,
+    LeafComparison,
+    UnreadableError,
+    defined_twice,
+    same_static,
+    static_differences,
+    type_detail,
+)
 from leafwise.tree._nodes import MAX_DEPTH, is_enum, is_node, open_node, path_text, step_of
 from leafwise.tree._paths import Part, Path, parts_of, refuse_endless
 from leafwise.tree._repr import brief
-from leafwise.tree._static import StaticFieldError, freeze
-
-Kind = Literal["type", "structure", "static", "shape", "dtype", "value"]
-_Found = Iterator[tuple[Kind, str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +41,9 @@ class Difference:
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class Comparison(LeafComparison):
     """How closely to compare two trees."""
 
-    rtol: float = 0.0
-    atol: float = 0.0
-    leaves: Literal["values", "types", "ignore"] = "values"
-    """How much of the leaves counts: all, the shapes and dtypes, or nothing."""
     parts: Callable[[Any, Role], list[Part] | None] = parts_of
     """Opens a node, or gives `None` to have it compared as a whole."""
 
@@ -79,14 +70,14 @@ class Comparison:
             try:
                 for kind, detail in self._at(left, right, pairs):
                     yield Difference(jax.tree_util.keystr(path), kind, detail)
-            except _UnreadableError as error:
+            except UnreadableError as error:
                 raise TypeError(
                     f"The array at {path_text(path)} is {error}, so its values can't be "
                     "compared. Compare concrete trees, or leaves with jnp.array_equal."
                 ) from None
             pending += [((*path, x.key), x, y) for x, y in reversed(pairs)]
 
-    def _at(self, left: Part, right: Part, pairs: list[tuple[Part, Part]]) -> _Found:
+    def _at(self, left: Part, right: Part, pairs: list[tuple[Part, Part]]) -> Found:
         """Yield the differences at one place, and add the places below it to `pairs`."""
         a, b = left.value, right.value
         if left.role is _MISSING or right.role is _MISSING:
@@ -94,21 +85,21 @@ class Comparison:
             yield "structure", f"only the {side} tree has it ({brief(value)})"
             return
         if left.role is False and right.role is False:
-            yield from _static_differences(a, b)
+            yield from static_differences(a, b)
             return
         if left.role is False or right.role is False:
             first, second = ("static", "data") if left.role is False else ("data", "static")
             yield "structure", f"{first} {brief(a)} != {second} {brief(b)}"
             return
         if not (is_node(a) or is_node(b)):
-            yield from self._leaf_differences(a, b)
+            yield from self.leaf_differences(a, b)
             return
         if type(a) is not type(b):
-            yield "type", _type_detail(a, b)
-            if not _defined_twice(type(a), type(b)):
+            yield "type", type_detail(a, b)
+            if not defined_twice(type(a), type(b)):
                 return
         if is_enum(a):
-            for kind, detail in self._leaf_differences(a.value, b.value):
+            for kind, detail in self.leaf_differences(a.value, b.value):
                 yield kind, f"{a!r} != {b!r}" if kind == "value" else detail
             return
         ours, theirs = self.parts(a, left.role), self.parts(b, right.role)
@@ -119,60 +110,6 @@ class Comparison:
         pairs += _paired(ours, theirs)
         if type(a) is type(b) and type(a) not in _NO_METADATA and not has_layout(type(a)):
             yield from _metadata_differences(a, b, pairs)
-
-    def _leaf_differences(self, a: Any, b: Any) -> _Found:
-        if self.leaves == "ignore":
-            return
-        both_python = not (is_shaped(a) or is_shaped(b))
-        if not (_is_arraylike(a) and _is_arraylike(b)):
-            if both_python and not (is_numeric(a) or is_numeric(b)):
-                yield from _static_differences(a, b)
-            elif a is not b:
-                yield "type", _type_detail(a, b)
-            return
-        if self.leaves == "values" and type(a) is not type(b):
-            if not (is_numeric(a) and is_numeric(b)):
-                yield "type", _type_detail(a, b)
-                return
-        exact = both_python and self.leaves == "values"
-        x, y = _as_array(a, exact=exact), _as_array(b, exact=exact)
-        if x.shape != y.shape:
-            yield "shape", f"{describe(x)} != {describe(y)}"
-        if x.dtype != y.dtype:
-            yield (
-                "dtype",
-                _type_detail(a, b) if exact else f"{describe(x)} != {describe(y)}",
-            )
-        if self.leaves == "values" and x.shape == y.shape and a is not b:
-            if not isinstance(a, jax.ShapeDtypeStruct) and is_key(a) == is_key(b):
-                # Concrete arrays must stay concrete when `jit` compares two instances.
-                with jax.ensure_compile_time_eval():
-                    detail = self._value_detail(x, y)
-                if detail:
-                    yield "value", f"{a!r} != {b!r}" if both_python else detail
-
-    def _value_detail(self, a: Any, b: Any) -> str | None:
-        x, y = _readable(a), _readable(b)
-        with np.errstate(all="ignore"):
-            same = (x == y) | ((x != x) & (y != y))
-            if same.all():
-                return None
-            x, y = _subtractable(x), _subtractable(y)
-            gap = abs(x - y)
-            if (self.rtol or self.atol) and not is_key(a):
-                same = same | ((gap <= self.atol + self.rtol * abs(y)) & (gap < np.inf))
-                if same.all():
-                    return None
-            if is_key(a):
-                return "the keys differ"
-            if a.shape == ():
-                return f"{brief(a)} != {brief(b)}"
-            count, total = int((~same).sum()), int(np.prod(a.shape))
-            return f"{count} of {total} entries, by up to {float(gap[~same].max()):.3g}"
-
-
-class _UnreadableError(Exception):
-    """An array's values are out of reach. The caller knows the path."""
 
 
 _MISSING: Role = (False,)
@@ -188,7 +125,7 @@ def _paired(ours: list[Part], theirs: list[Part]) -> list[tuple[Part, Part]]:
     return pairs + [(Part(part.key, None, _MISSING), part) for part in others.values()]
 
 
-def _metadata_differences(a: Any, b: Any, pairs: list[tuple[Part, Part]]) -> _Found:
+def _metadata_differences(a: Any, b: Any, pairs: list[tuple[Part, Part]]) -> Found:
     """Report aux data that differs although no part of the node shows it."""
     ours, theirs = open_node(a)[2], open_node(b)[2]
     if ours != theirs and not any(
@@ -204,79 +141,6 @@ def _metadata_differences(a: Any, b: Any, pairs: list[tuple[Part, Part]]) -> _Fo
                 "static",
                 f"{brief(ours.node_data()[1])} != {brief(theirs.node_data()[1])}",
             )
-
-
-def same_static(a: Any, b: Any) -> bool:
-    """Tell whether two values would share compiled code as static fields."""
-    if a is b:
-        return True
-    try:
-        return bool(freeze(a) == freeze(b))
-    except StaticFieldError:
-        return False
-
-
-def _static_differences(a: Any, b: Any) -> _Found:
-    if not same_static(a, b):
-        ours, theirs = brief(a), brief(b)
-        if _defined_twice(type(a), type(b)):
-            yield "type", _type_detail(a, b)
-        elif ours == theirs:
-            yield "static", f"two objects that are not equal both print as {ours}"
-        else:
-            yield "static", f"{ours} != {theirs}"
-
-
-def _defined_twice(ours: type, theirs: type) -> bool:
-    names = [(cls.__module__, cls.__qualname__) for cls in (ours, theirs)]
-    return ours is not theirs and names[0] == names[1]
-
-
-def _type_detail(a: Any, b: Any) -> str:
-    if _defined_twice(type(a), type(b)):
-        return (
-            f"the class {type(a).__name__} was defined twice, as when a notebook cell "
-            "runs again. Rebuild the older instance"
-        )
-    names = [
-        describe(x) if is_array(x) and not is_node(x) else type(x).__name__ for x in (a, b)
-    ]
-    return " != ".join("None" if name == "NoneType" else name for name in names)
-
-
-def _is_arraylike(value: Any) -> bool:
-    """Tell numbers and numeric arrays, torch's and abstract ones too, from the rest."""
-    return is_numeric(value) or (
-        is_shaped(value) and not isinstance(value, (np.ndarray, np.generic))
-    )
-
-
-def _as_array(value: Any, *, exact: bool) -> Any:
-    """Give a Python number the dtype that JAX would give it, or its own if `exact`."""
-    if is_shaped(value):
-        return value
-    if exact:
-        return np.asarray(value)
-    try:
-        with np.errstate(over="ignore"):
-            return np.asarray(value, jnp.result_type(type(value)))
-    except (OverflowError, TypeError):
-        return np.asarray(value)
-
-
-def _readable(array: Any) -> Any:
-    if reason := why_unreadable(array):
-        raise _UnreadableError(reason)
-    if is_key(array):
-        array = jax.random.key_data(array)
-    return np.asarray(array) if is_jax_array(array) else array
-
-
-def _subtractable(array: Any) -> Any:
-    """Widen, so that a difference neither wraps around nor overflows."""
-    if isinstance(array, (np.ndarray, np.generic)):
-        return np.asarray(array, complex if array.dtype.kind == "c" else float)
-    return array * 1.0
 
 
 def mismatch(heading: str, a: Any, b: Any) -> str:

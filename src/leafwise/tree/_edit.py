@@ -9,15 +9,14 @@ import attrs
 from leafwise.tree._arrays import is_inexact
 from leafwise.tree._auto import keep_role, pinned_roles
 from leafwise.tree._fields import declared_fields
-from leafwise.tree._filters import Role, role_of
+from leafwise.tree._filters import Role
 from leafwise.tree._flatten import flatten
 from leafwise.tree._instances import attributes, build
 from leafwise.tree._layout import FieldType, layout_of
-from leafwise.tree._mixed import fits, from_child, to_child
 from leafwise.tree._nodes import is_container, is_node, open_node, path_text, step_of
 from leafwise.tree._parameters import settings_of
-from leafwise.tree._paths import steps_of, suggestion
-from leafwise.tree._selector import Place, editable_parts, select
+from leafwise.tree._paths import Wrapper, steps_of, suggestion
+from leafwise.tree._selector import Place, covering, editable_parts, select
 from leafwise.tree._static import freeze
 
 T = TypeVar("T")
@@ -135,12 +134,8 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
                     f"{path_text(place.path)} is static, so a mask has no leaf for it. "
                     "Leave it out, or declare it with array()."
                 )
-        roots = {steps_of(place.path) for place in places}
-        lengths = set(map(len, roots))
-        chosen = [
-            any(steps[:n] in roots for n in lengths)
-            for steps in map(steps_of, form.paths())
-        ]
+        roots = {steps_of(place.path): True for place in places}
+        chosen = [covering(roots, steps_of(path)) for path in form.paths()]
     return form.unflatten([selected if each else rest for each in chosen])
 
 
@@ -182,15 +177,15 @@ def _with_parts(node: Any, values: Mapping[Any, Any], assigned: Any) -> Any:
         result = copy.copy(node)  # Unflatten would sort the keys.
         result.update(values)
         return result
+    if issubclass(type(node), Wrapper):
+        return node._self_with(values)
     if layout_of(type(node)) or not is_node(node):
         return _with_fields(node, values, assigned)
     keys, children, treedef = open_node(node)
     remaining = dict(values)
     for index, key in enumerate(keys):
         if step_of(key) in remaining:
-            value, own = remaining.pop(step_of(key)), from_child(children[index])[1]
-            own = own if fits(value, own) else role_of(value)
-            children[index] = to_child(value, own, str(key))
+            children[index] = remaining.pop(step_of(key))
     result = treedef.unflatten(children)
     if remaining and result is node:  # As `register_static` rebuilds.
         result = copy.copy(node)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import jax.tree_util as jtu
@@ -11,7 +11,7 @@ from leafwise.tree._equality import equal_parts, hash_parts
 from leafwise.tree._filters import Role, role_of
 from leafwise.tree._mixed import CHILD, fits, from_child, to_child
 from leafwise.tree._nodes import open_node
-from leafwise.tree._paths import Part
+from leafwise.tree._paths import Part, Wrapper
 from leafwise.tree._repr import brief
 from leafwise.tree._static import freeze, thaw
 
@@ -20,7 +20,7 @@ T_co = TypeVar("T_co", covariant=True)
 _KEYS = tuple(map(jtu.GetAttrKey, ("_self_args", "_self_kwargs", "__wrapped__")))
 
 
-class Partial(Generic[T_co]):
+class Partial(Wrapper, Generic[T_co]):
     """The pytree that [`partial`][leafwise.tree.partial] gives."""
 
     __slots__ = ("__weakref__", "__wrapped__", "_roles", "_self_args", "_self_kwargs")
@@ -65,20 +65,26 @@ class Partial(Generic[T_co]):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
-    def _parts(self) -> list[Part]:
+    def _self_parts(self) -> list[Part]:
         values = self._self_args, self._self_kwargs, self.__wrapped__
         return [
             Part(key, value, role if fits(value, role) else _roles(value))
             for key, value, role in zip(_KEYS, values, self._roles, strict=True)
         ]
 
+    def _self_with(self, values: Mapping[Any, Any]) -> Any:
+        args, kwargs, func = (
+            values.get(key.name, value) for key, value, _ in self._self_parts()
+        )
+        return Partial(func, *args, **kwargs)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Partial):
             return NotImplemented
-        return self is other or equal_parts(self._parts(), other._parts(), self)
+        return self is other or equal_parts(self._self_parts(), other._self_parts(), self)
 
     def __hash__(self) -> int:
-        return hash_parts(self._parts())
+        return hash_parts(self._self_parts())
 
     def __repr__(self) -> str:
         keywords = [f"{name}={brief(value)}" for name, value in self.keywords.items()]
@@ -120,7 +126,7 @@ def _roles(arguments: Any) -> Role:
 
 
 def _flatten(bound: Partial[Any]) -> tuple[list[Any], Any]:
-    args, kwargs, func = bound._parts()
+    args, kwargs, func = bound._self_parts()
     children = [
         to_child(part.value, part.role, "A partial's argument ") for part in (args, kwargs)
     ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.tree_util as jtu
@@ -11,7 +11,6 @@ from leafwise.tree._auto import current_role
 from leafwise.tree._filters import Role
 from leafwise.tree._instances import refuse_unset
 from leafwise.tree._layout import FieldType, layout_of
-from leafwise.tree._mixed import from_child
 from leafwise.tree._nodes import (
     MAX_DEPTH,
     Key,
@@ -44,6 +43,20 @@ class Visit(NamedTuple):
     parts: list[Part] | None
 
 
+class Wrapper:
+    """A node with static parts that no layout lists. The prefix is wrapt's for a proxy's own."""
+
+    __slots__ = ()
+
+    def _self_parts(self) -> list[Part]:
+        """List the parts, the static ones too."""
+        raise NotImplementedError
+
+    def _self_with(self, values: Mapping[Any, Any]) -> Any:
+        """Give a copy with new values for some parts, by their steps."""
+        raise NotImplementedError
+
+
 def steps_of(path: Path) -> Steps:
     """Give the bare names and indices of a path."""
     return tuple(map(step_of, path))
@@ -66,12 +79,12 @@ def parts_of(node: Any, role: Role = True) -> list[Part] | None:
                 own = current_role(node, field.name, value, layout.role_of)
             parts.append(Part(jtu.GetAttrKey(field.name), value, own))
         return parts
+    if issubclass(cls, Wrapper):
+        return node._self_parts()
     keys, children, _ = open_node(node)
     if isinstance(role, tuple):
         return list(map(Part, keys, children, role))
-    parts = [
-        Part(key, *from_child(child)) for key, child in zip(keys, children, strict=True)
-    ]
+    parts = [Part(key, child, True) for key, child in zip(keys, children, strict=True)]
     if dataclasses.is_dataclass(cls) and all(type(key) is jtu.GetAttrKey for key in keys):
         return _with_static_fields(node, parts)
     return parts

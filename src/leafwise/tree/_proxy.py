@@ -3,19 +3,28 @@
 import copy
 import enum
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax.tree_util as jtu
 import wrapt
 
 from leafwise.tree._arrays import is_array
-from leafwise.tree._auto import Rule, forget_role, join, keep_role, pinned_roles, split
+from leafwise.tree._auto import (
+    Rule,
+    current_role,
+    forget_role,
+    join,
+    keep_role,
+    pinned_roles,
+    split,
+)
 from leafwise.tree._filters import Role, role_of
 from leafwise.tree._flatten import flatten
 from leafwise.tree._instances import attributes, build, is_plain_class
 from leafwise.tree._mixed import CHILD, stored_key
 from leafwise.tree._nodes import Key, is_node, open_node, step_of
+from leafwise.tree._paths import Part, Wrapper
 from leafwise.tree._repr import brief
 
 _WHOLE = "__wrapped__"
@@ -24,7 +33,7 @@ _Form = tuple[str, Any]
 """How to rebuild a value: a kind, and a class or treedef. Pickled treedefs hold it."""
 
 
-class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignore]
+class PyTreeProxy(wrapt.ObjectProxy, Wrapper):  # type: ignore[type-arg,misc,unused-ignore]
     """Behaves as `value`, and shows JAX its arrays while the rest stays static.
 
     ```python
@@ -56,6 +65,17 @@ class PyTreeProxy(wrapt.ObjectProxy):  # type: ignore[type-arg,misc,unused-ignor
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         forget_role(self, name)
+
+    def _self_parts(self) -> list[Part]:
+        keys, items, form = _open(self)
+        return [
+            Part(key, item, current_role(self, step_of(key), item, _rule(form)))
+            for key, item in zip(keys, items, strict=True)
+        ]
+
+    def _self_with(self, values: Mapping[Any, Any]) -> Any:
+        items = _items(self) | dict(values)
+        return type(self)(_rebuild(_open(self)[2], list(items), list(items.values())))
 
     def __repr__(self) -> str:
         return f"PyTreeProxy({brief(self.__wrapped__, 400)})"

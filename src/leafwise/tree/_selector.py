@@ -16,7 +16,7 @@ import numpy as np
 from leafwise.tree._fields import declared_fields
 from leafwise.tree._filters import Role
 from leafwise.tree._nodes import MAX_DEPTH, is_enum, is_node, open_node, path_text, step_of
-from leafwise.tree._paths import Part, Path, parts_of, refuse_endless, suggestion
+from leafwise.tree._paths import Part, Path, Steps, parts_of, refuse_endless, suggestion
 from leafwise.tree._repr import brief
 
 
@@ -124,6 +124,12 @@ def prefix_places(
             )
         pending += reversed(below)
     return found
+
+
+def covering(settings: Mapping[Steps, Any], steps: Steps) -> Any:
+    """Give the setting of a prefix tree that covers the leaf at `steps`, or `None`."""
+    above = (steps[:length] for length in range(len(steps) + 1))
+    return next((settings[root] for root in above if root in settings), None)
 
 
 def _steps(place: Place) -> list[Hashable]:

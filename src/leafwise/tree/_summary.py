@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from leafwise.tree._arrays import describe, is_numeric, is_shaped
-from leafwise.tree._nodes import is_enum, path_text
+from leafwise.tree._nodes import is_container, is_enum, path_text
 from leafwise.tree._paths import walk
 from leafwise.tree._repr import brief
 from leafwise.tree._table import table
@@ -31,7 +31,7 @@ def summary(tree: Any) -> str:
         where = path_text(path)
         leaf = value.value if is_enum(value) else value
         if role is False or parts is not None or not (is_numeric(leaf) or is_shaped(leaf)):
-            empty = role is not False and (parts is not None or value is None)
+            empty = role is not False and (is_container(value) or value is None)
             statics += not empty
             rows.append([where, "empty" if empty else "static", brief(value, 40), ""])
             continue

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from leafwise.tree._arrays import is_array
 from leafwise.tree._columns import Column, map_columns
-from leafwise.tree._diff import same_static
+from leafwise.tree._leaf_diff import same_static
 
 T = TypeVar("T")
 

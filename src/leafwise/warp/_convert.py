@@ -22,7 +22,7 @@ from leafwise.tree._flatten import flatten
 from leafwise.tree._nodes import is_enum, path_text
 from leafwise.tree._paths import Steps, steps_of
 from leafwise.tree._repr import brief
-from leafwise.tree._selector import prefix_places
+from leafwise.tree._selector import covering, prefix_places
 from leafwise.warp import _dtypes
 
 # A kernel takes no array without axes, so a lone element gets one, until `to_jax`.
@@ -71,9 +71,7 @@ def to_warp(array: Any, dtype: Any = None) -> Any:
         settings = {steps_of(place.path): setting for place, setting in places}
 
     def convert(leaf: Any, steps: Steps, where: str) -> Any:
-        above = (steps[:length] for length in range(len(steps) + 1))
-        setting = next((settings[root] for root in above if root in settings), None)
-        return _array_to_warp(leaf, setting, where)
+        return _array_to_warp(leaf, covering(settings, steps), where)
 
     # Warp has 64-bit types whatever JAX's mode is.
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
