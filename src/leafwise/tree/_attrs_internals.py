@@ -1,14 +1,15 @@
 """All that leafwise knows about attrs beyond its public API.
 
-Three things: the slot of a cached hash, the class of a field specifier, and the
-source of the generated `__init__`, which attrs keeps in `linecache`.
+The slot of a cached hash, the class of a field specifier, the hooks in a generated
+`__setattr__`, and the generated `__init__`: its globals, and its source in `linecache`.
 """
 
+import contextlib
 import itertools
 import linecache
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -20,6 +21,13 @@ CACHED_HASH = "_attrs_cached_hash"
 Specifier: type = type(attrs.field())
 
 _ASSIGNMENT = re.compile(r"^( +)self\.(\w+) = (.+)$")
+_RUN_HOOKS = """\
+def __setattr__(self, name, value):
+    if name in hooks:
+        field, hook = hooks[name]
+        value = hook(self, field, value)
+    store(self, name, value)
+"""
 
 
 def caches_hash(cls: type) -> bool:
@@ -51,6 +59,11 @@ def cached(compute: Callable[[Any], int]) -> Callable[[Any], int]:
     return __hash__
 
 
+def generated_init(cls: type) -> Any:
+    """Give the initializer that attrs generated for `cls`."""
+    return vars(cls)["__init__" if attrs.inspect(cls).added_init else "__attrs_init__"]
+
+
 def extend_init(
     cls: type, lines: Sequence[str], names: Mapping[str, Any], *, bypass_setattr: bool
 ) -> None:
@@ -60,7 +73,7 @@ def extend_init(
     the cost per instance. `names` are the globals that the lines use. With
     `bypass_setattr`, the initializer stores fields without the class's `__setattr__`.
     """
-    init = vars(cls)["__init__" if attrs.inspect(cls).added_init else "__attrs_init__"]
+    init = generated_init(cls)
     code = init.__code__
     header, *rest = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :] or [""]
     if not header.startswith("def "):
@@ -73,3 +86,46 @@ def extend_init(
     # attrs gives each class its own globals, so these names reach nothing else.
     init.__globals__.update(names, _leafwise_set=object.__setattr__)
     init.__code__ = next(c for c in module.co_consts if isinstance(c, types.CodeType))
+
+
+def plain_init(init: Any, names: Mapping[str, Any]) -> Callable[..., None]:
+    """Copy a generated initializer for a bytecode tracer, with `names` as further globals."""
+    setters = {"_cached_setattr_get": _setter, "_leafwise_set": store}
+    namespace = {**init.__globals__, **names, **setters}
+    # attrs copies the name of the class's module, where a tracer would seek the globals.
+    namespace.pop("__name__", None)
+    copy = types.FunctionType(init.__code__, namespace, init.__name__, init.__defaults__)
+    copy.__kwdefaults__ = init.__kwdefaults__
+    return copy
+
+
+def plain_hooks(setter: Any) -> Callable[..., None] | None:
+    """Copy the `__setattr__` that runs attrs' `on_setattr` hooks. Give `None` for another."""
+    names = getattr(getattr(setter, "__code__", None), "co_freevars", ())
+    if "sa_attrs" not in names:
+        return None
+    # As a global, because Dynamo can't guard on the closure of a `__setattr__`.
+    hooks = setter.__closure__[names.index("sa_attrs")].cell_contents
+    namespace: dict[str, Any] = {"hooks": hooks, "store": store}
+    exec(compile_source(_RUN_HOOKS, setter.__qualname__), namespace)  # noqa: S102
+    return namespace["__setattr__"]
+
+
+def store(obj: Any, name: str, value: Any) -> None:
+    """Call `object.__setattr__`, which a tracer knows only when it is spelt out."""
+    object.__setattr__(obj, name, value)
+
+
+def _setter(obj: Any) -> Callable[[str, Any], None]:
+    return lambda name, value: store(obj, name, value)
+
+
+@contextlib.contextmanager
+def with_factory(init: Any, field: str, factory: Callable[[], Any]) -> Iterator[None]:
+    """Make a generated initializer call `factory` for the default of `field`."""
+    name = f"__attr_factory_{field}"
+    previous, init.__globals__[name] = init.__globals__[name], factory
+    try:
+        yield
+    finally:
+        init.__globals__[name] = previous

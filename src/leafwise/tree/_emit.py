@@ -22,17 +22,24 @@ class Emitter:
     """Holds the source for a layout, and the globals that the source refers to.
 
     Another framework passes its own `make_key`, and may replace entries of `names`.
+    Without `shortcuts`, the source leaves every decision to `freeze`, `thaw`, `split`,
+    `join` and `assign`, and is plain enough for a bytecode tracer to follow.
     """
 
     def __init__(
-        self, layout: Layout, make_key: Callable[[str], Any] = jtu.GetAttrKey
+        self,
+        layout: Layout,
+        make_key: Callable[[str], Any] = jtu.GetAttrKey,
+        *,
+        shortcuts: bool = True,
     ) -> None:
         self._layout = layout
+        self._shortcuts = shortcuts
         self._fields = list(enumerate(layout.fields))
         self._children = [i for i, f in self._fields if f.type is not FieldType.META]
         self._entries = [i for i, f in self._fields if f.type is not FieldType.DATA]
         self._autos = [i for i, f in self._fields if f.type is FieldType.AUTO]
-        self._default_filter = layout.filter_spec is is_data
+        self._inline_roles = shortcuts and layout.filter_spec is is_data
         self.names: dict[str, Any] = {
             "cls": layout.cls,
             "FIELDS": tuple(field.name for field in layout.fields),
@@ -40,6 +47,7 @@ class Emitter:
             "DATA_TYPES": DATA_TYPES,
             "Static": _static.Static,
             "freeze": _static.freeze,
+            "thaw": _static.thaw,
             "recent": _static.recent,
             "pins": _auto.pins,
             "split": _auto.split,
@@ -113,6 +121,9 @@ class Emitter:
             yield "    refuse_extras(obj, FIELDS, assign)"
 
     def _freeze(self, i: int) -> Iterator[str]:
+        if not self._shortcuts:
+            yield f"v{i} = freeze(v{i}, {self._where(i)})"
+            return
         yield f"if type(v{i}) is not str and type(v{i}) not in PLAIN:"
         yield f"    v{i} = recent.get(id(v{i})) or freeze(v{i}, {self._where(i)})"
 
@@ -125,7 +136,7 @@ class Emitter:
             "else:",
             f"    del children[{position}]",
         ]
-        if not self._default_filter:
+        if not self._inline_roles:
             yield from general
             return
         unpinned = "not (pins and id(obj) in pins)"
@@ -143,7 +154,8 @@ class Emitter:
         cls = self._layout.cls
         hooked = cls.__setattr__ is not object.__setattr__  # type: ignore[comparison-overlap]
         bypass = hooked and self._layout.bypass_setattr is not False
-        twin = _instances.unfrozen_twin(cls) if bypass and self._only_slots() else None
+        direct = bypass and self._shortcuts
+        twin = _instances.unfrozen_twin(cls) if direct and self._only_slots() else None
         self.names.update(Twin=twin, new=_instances.native_base(cls).__new__)
         yield "obj = Twin()" if twin else "obj = new(cls)"
         if self._entries:
@@ -159,7 +171,7 @@ class Emitter:
             yield f"{_tuple([targets[i] or f'v{i}' for i in self._children])} = children"
         for i, target in targets.items():
             if target is None:
-                yield self._store(i, direct=bypass and not twin)
+                yield self._store(i, direct=direct and not twin)
             elif i not in self._children:
                 yield f"{target} = v{i}"
         if caches_hash(cls):
@@ -184,6 +196,9 @@ class Emitter:
         return f"set{i}(obj, v{i})"
 
     def _thaw(self, i: int) -> Iterator[str]:
+        if not self._shortcuts:
+            yield f"v{i} = thaw(v{i})"
+            return
         yield f"if type(v{i}) is Static:"
         yield f"    v{i} = v{i}.value if v{i}.shared else v{i}.thaw()"
 
@@ -192,7 +207,7 @@ class Emitter:
         child = f"children[{position}]"
         rejoin = f"{child} = join(obj, {self._name(i)}, v{i}, {child}, rule)"
         yield f"if v{i} is not ...:"
-        if self._default_filter:
+        if self._inline_roles:
             yield from (f"    {line}" for line in self._thaw(i))
             yield f"    children.insert({position}, v{i})"
             yield f"elif type({child}) not in DATA_TYPES:"

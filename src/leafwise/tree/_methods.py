@@ -13,6 +13,9 @@ from leafwise.tree._layout import FieldType
 from leafwise.tree._repr import instance_repr, treescope_repr
 from leafwise.tree._static import PLAIN, freeze
 
+STATIC_CHECK = "_leafwise_check"
+"""The global through which a generated initializer checks a static value."""
+
 _SCALARS = PLAIN | {bool, float, complex, bytes}
 
 
@@ -46,7 +49,7 @@ def add_guards(cls: type) -> None:
             lines += [
                 f"    if _leafwise_type({value}) is not _leafwise_str:",
                 f"        if _leafwise_type({value}) not in _leafwise_scalars:",
-                f"            _leafwise_check({value}, {where!r})",
+                f"            {STATIC_CHECK}({value}, {where!r})",
             ]
     bypass = False
     if FieldType.AUTO in roles.values() and not attrs.inspect(cls).is_frozen:
@@ -56,9 +59,14 @@ def add_guards(cls: type) -> None:
             "_leafwise_type": type,
             "_leafwise_str": str,
             "_leafwise_scalars": _SCALARS,
-            "_leafwise_check": freeze,
+            STATIC_CHECK: freeze,
         }
         _attrs_internals.extend_init(cls, lines, names, bypass_setattr=bypass)
+
+
+def plain_setattr(cls: type) -> Any:
+    """Give what the `__setattr__` that `add_guards` put on `cls` wraps, or `None`."""
+    return getattr(vars(cls).get("__setattr__"), "without_roles", None)
 
 
 def _reset_roles_on_assignment(cls: Any) -> Any:
