@@ -108,10 +108,17 @@ class TestRoundTrip:
             structure.unravel(vector), [np.float64(0.1), np.float32(1), np.int64(2**53)]
         )
 
-    def test_many_leaves(self):
-        leaves = [np.full(index % 3, index, "f4") for index in range(2500)]
+    @pytest.mark.parametrize("shapes", [3, 40])
+    def test_many_leaves(self, shapes):
+        leaves = [np.full(index % shapes, index, "f4") for index in range(2100)]
         vector, structure = lw.ravel(leaves)
         assert_equal(structure.unravel(vector), leaves)
+
+    def test_many_leaves_in_a_batch_and_from_inside_jit(self):
+        leaves = [np.full(index % 3, index, "f4") for index in range(50)]
+        vector, structure = lw.ravel(leaves)
+        assert_equal(jax.jit(lambda: structure.unravel(vector))(), leaves)
+        assert_equal(structure.unravel(np.stack([vector] * 2)), tree.stack([leaves] * 2))
 
     def test_a_large_leaf(self):
         original = [jnp.arange(2_000_000.0).reshape(2, -1), np.arange(3, dtype="i4")]

@@ -20,8 +20,6 @@ from leafwise.tree._nodes import path_text
 from leafwise.tree._partition import Filtered
 from leafwise.tree._repr import brief
 
-# Up to here, static slices compile quickly and run faster.
-_FEW_LEAVES = 32
 _HESSIAN_PRODUCTS = ("mixed_hessp", "reverse_hessp", "forward_hessp")
 
 
@@ -46,8 +44,8 @@ class Objective:
             inputs = Filtered.of(
                 *flatten(given), lambda leaf: is_array(leaf) or is_inexact(leaf)
             )
-            offsets = np.array(space.coordinates.buffer.offsets[:-1])
-            self._arrays = jax.device_put((offsets, inputs.dynamic))
+            offsets = space.coordinates.buffer.hidden_offsets()
+            self._arrays = offsets, jax.device_put(inputs.dynamic)
         self._key = _Key(
             (space.coordinates, inputs.aux, has_aux, scalar, captured(function))
         )
@@ -182,9 +180,7 @@ def _compile(plain_function: Any) -> Any:
                 raise TypeError("With has_aux=True, the function must return (value, aux).")
             return result if has_aux else (result, None)
 
-        split: Any = functools.partial(buffer.split_at, offsets=offsets)
-        if len(buffer.shapes) <= _FEW_LEAVES:
-            split = buffer.split
+        split = functools.partial(buffer.split_at, offsets=offsets)
         if kind == ("outputs",):
             return Filtered.of(*flatten(outputs(split(vectors[0]))), is_array)
         reduce = _as_loss if scalar else _as_residuals

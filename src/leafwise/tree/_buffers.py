@@ -1,9 +1,9 @@
 """Join many arrays into one, and cut it up again.
 
 XLA compiles one kernel per static slice, which takes seconds for a thousand leaves.
-So outside of a trace, small arrays in host memory are moved with NumPy, and others by
-slices whose offsets are run-time arguments. Inside a trace the slices are static, so
-that they fuse with their users and transpose to one concatenation.
+So outside of a trace, arrays are cut at offsets that the compiler can't see, and slices
+of one shape share a kernel; or, on the CPU, small arrays are moved with NumPy. Inside a
+trace the slices are static, so that they transpose to one concatenation.
 """
 
 import dataclasses
@@ -22,7 +22,10 @@ from leafwise.tree._arrays import is_jax_array, is_traced
 Shape = tuple[int, ...]
 
 _HOST_BYTES = 1 << 22
-_CALL_WIDTH = 1024
+_FEW_KERNELS = 24
+# Older versions remove the barrier before they choose kernels.
+_BARRIER_HIDES_CONSTANTS = jax.__version_info__ >= (0, 12)
+_CALL_WIDTH = 1000
 _CONCATENATE_WIDTH = 64
 
 
@@ -49,6 +52,10 @@ class Buffer:
         return bool(
             self.size * self.dtype.itemsize <= _HOST_BYTES + 4096 * len(self.shapes)
         )
+
+    @functools.cached_property
+    def _is_varied(self) -> bool:
+        return len(set(zip(self.shapes, self.dtypes, strict=True))) > _FEW_KERNELS
 
     @functools.cached_property
     def _has_integers(self) -> bool:
@@ -124,16 +131,19 @@ class Buffer:
             vector.dtype
         ):
             return self._split_wide(np.asarray(vector))
-        on_host = not (is_jax_array(vector) and vector.committed) and vector.ndim == 1
-        if on_host and self._is_small and jax.default_backend() == "cpu":
-            return self._split_on_host(vector)
-        vector = jnp.asarray(vector)
-        starts = _chunked(np.array(self.offsets[:-1]), _CALL_WIDTH)
-        pairs = zip(self._chunks, starts, strict=True)
+        if self._is_varied and self._is_small and vector.ndim == 1:
+            if jax.default_backend() == "cpu" and not getattr(vector, "committed", False):
+                return self._split_on_host(vector)
+        if not is_jax_array(vector):
+            # JAX may adopt the memory of a NumPy array, and SciPy reuses its vectors.
+            vector = np.array(vector, jax.dtypes.canonicalize_dtype(vector.dtype))
+        if len(self._chunks) == 1:
+            return _split_eagerly(self, vector, None, self.hidden_offsets())
+        vector, starts = jnp.asarray(vector), self.offsets[:-1:_CALL_WIDTH]
         return [
             array
-            for chunk, offsets in pairs
-            for array in _split_eagerly(chunk, vector, offsets)
+            for chunk, start in zip(self._chunks, starts, strict=True)
+            for array in _split_eagerly(chunk, vector, start, chunk.hidden_offsets())
         ]
 
     def _split_wide(self, vector: np.ndarray) -> list[jax.Array]:
@@ -154,7 +164,6 @@ class Buffer:
         return self._adopted(pieces)
 
     def _split_on_host(self, vector: Any) -> list[jax.Array]:
-        # JAX may adopt the memory of a NumPy array, and SciPy reuses its vectors.
         private = np.array(vector)
         views = [
             private[span] if shape is None else private[span].reshape(shape)
@@ -166,18 +175,43 @@ class Buffer:
         pairs = zip(self._chunks, _chunked(views, _CALL_WIDTH), strict=True)
         return [array for chunk, part in pairs for array in _adopt(chunk, *part)]
 
-    def split_at(self, vector: jax.Array, offsets: jax.Array) -> list[jax.Array]:
-        """Like `split`, with the offsets as an array. Quick to compile; slow to transpose."""
-        vector = _whole(vector)
-        starts = jnp.unstack(offsets)
-        return self._finish(
-            [
-                jax.lax.dynamic_slice_in_dim(
-                    vector, start, math.prod(shape), -1, allow_negative_indices=False
-                )
-                for start, shape in zip(starts, self.shapes, strict=True)
-            ]
+    def hidden_offsets(self) -> list[Any] | None:
+        """Give what `split_at` needs as an argument of the compiled function."""
+        if _BARRIER_HIDES_CONSTANTS or len(self.shapes) <= _FEW_KERNELS:
+            return None
+        # Arrays made under a mesh would tie later calls to it.
+        return (
+            self._starts_on_device
+            if jax.sharding.get_abstract_mesh().empty
+            else self._starts
         )
+
+    @functools.cached_property
+    def _starts(self) -> list[Any]:
+        return list(
+            np.array(self.offsets[:-1], np.int32 if self.size < 2**31 else np.int64)
+        )
+
+    @functools.cached_property
+    def _starts_on_device(self) -> list[jax.Array]:
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(self._starts)
+
+    def _starts_behind_barrier(self) -> list[jax.Array]:
+        # Each constant costs time in every call, so an offset is a sum of two shared ones.
+        radix = math.isqrt(self.size) + 1
+        sums = [(start - start % radix, start % radix) for start in self._starts]
+        distinct = sorted(set(itertools.chain(*sums)))
+        terms = dict(zip(distinct, jax.lax.optimization_barrier(distinct), strict=True))
+        return [jax.lax.add(terms[high], terms[low]) for high, low in sums]
+
+    def split_at(self, vector: jax.Array, offsets: list[Any] | None) -> list[jax.Array]:
+        """Like `split` in a trace. It is quicker to compile, and slow to transpose."""
+        if len(self.shapes) <= _FEW_KERNELS:
+            return self.split(vector)
+        vector, sizes = _whole(vector), map(math.prod, self.shapes)
+        cuts = zip(offsets or self._starts_behind_barrier(), sizes, strict=True)
+        return self._finish([_slice(vector, *cut) for cut in cuts])
 
     def _finish(self, pieces: Sequence[jax.Array]) -> list[jax.Array]:
         return [
@@ -221,6 +255,12 @@ def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
+def _slice(vector: jax.Array, start: Any, size: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(
+        vector, start, size, -1, allow_negative_indices=False
+    )
+
+
 def _numpy(array: Any, dtype: Any) -> np.ndarray:
     array = np.asarray(array)
     if array.dtype == jax.dtypes.float0:  # The gradient of an integer.
@@ -248,7 +288,14 @@ def _cast(array: jax.Array, dtype: Any) -> jax.Array:
 
 _to_device = jax.jit(lambda array: array)
 _concatenate_eagerly = jax.jit(concatenate, static_argnums=1)
-_split_eagerly = jax.jit(Buffer.split_at, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _split_eagerly(
+    buffer: Buffer, vector: jax.Array, start: Any, offsets: Any
+) -> list[jax.Array]:
+    part = vector if start is None else _slice(_whole(vector), start, buffer.size)
+    return buffer.split_at(part, offsets)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -48,7 +48,7 @@ class Emitter:
             "Static": _static.Static,
             "freeze": _static.freeze,
             "thaw": _static.thaw,
-            "recent": _static.recent,
+            "recent": _static.recent.get,
             "pins": _auto.pins,
             "split": _auto.split,
             "join": _auto.join,
@@ -124,8 +124,16 @@ class Emitter:
         if not self._shortcuts:
             yield f"v{i} = freeze(v{i}, {self._where(i)})"
             return
-        yield f"if type(v{i}) is not str and type(v{i}) not in PLAIN:"
-        yield f"    v{i} = recent.get(id(v{i})) or freeze(v{i}, {self._where(i)})"
+        yield f"if v{i}.__class__ is not str and v{i}.__class__ not in PLAIN:"
+        # Instances mostly share a field's value, as they do its default.
+        self.names[f"last{i}"] = [_static.freeze(())]
+        yield f"    known = last{i}[0]"
+        yield f"    if known.value is v{i}:"
+        yield f"        v{i} = known"
+        yield f"    elif known := recent(id(v{i})):"
+        yield f"        v{i} = last{i}[0] = known"
+        yield "    else:"
+        yield f"        v{i} = freeze(v{i}, {self._where(i)})"
 
     def _split_auto(self, i: int, keyed: bool) -> Iterator[str]:
         position = self._children.index(i)
@@ -144,7 +152,7 @@ class Emitter:
         yield f"    v{i} = ..."
         yield f"elif type(v{i}) in PLAIN and {unpinned}:"
         yield f"    del children[{position}]"
-        yield f"elif (known := recent.get(id(v{i}))) and known.inert and {unpinned}:"
+        yield f"elif (known := recent(id(v{i}))) and known.inert and {unpinned}:"
         yield f"    v{i} = known"
         yield f"    del children[{position}]"
         yield "else:"
@@ -199,7 +207,7 @@ class Emitter:
         if not self._shortcuts:
             yield f"v{i} = thaw(v{i})"
             return
-        yield f"if type(v{i}) is Static:"
+        yield f"if v{i}.__class__ is Static:"
         yield f"    v{i} = v{i}.value if v{i}.shared else v{i}.thaw()"
 
     def _join_auto(self, i: int) -> Iterator[str]:

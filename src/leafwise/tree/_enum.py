@@ -209,7 +209,7 @@ class Enum(enum.Enum, metaclass=_EnumType):
     def _compare(self, other: Any, compare: Callable[[Any, Any], Any]) -> Any:
         if type(other) is type(self):
             return compare(self._value_, other._value_)
-        if is_array(other):
+        if is_shaped(other):
             return compare(other, self._value_)
         if type(other) is int and self._name_ is UNKNOWN:
             # A member never equals an int, and its traced twin must not either.

@@ -65,7 +65,9 @@ def flatten(
         budget = 1 << 62
         keyed, treedef = _flatten_keyed(tree, stop)
         leaves = [leaf for _, leaf in keyed]
-    return leaves, Form(treedef, tuple(classes))
+    return leaves, tuple.__new__(
+        Form, (treedef, tuple(classes))
+    )  # Faster than `Form(...)`.
 
 
 def flatten_with_paths(tree: Any) -> tuple[list[Path], list[Any], TreeDef]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise.tree._arrays import is_array
+from leafwise.tree._arrays import JAX_TYPES, is_array
 from leafwise.tree._filters import is_leaf
 from leafwise.tree._flatten import Form, flatten
 from leafwise.tree._mixed import CHILD
@@ -99,9 +99,23 @@ def combine_leaves(data_leaves: Iterable[Any], meta_leaves: Iterable[Any]) -> li
 def entries_of(
     leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]
 ) -> tuple[Any, ...]:
-    """Give `CHILD` for each dynamic leaf, and the static key of each other one."""
+    """Give `CHILD` for each dynamic leaf, and the static key of each other one.
+
+    JAX arrays are always dynamic and strings never, whatever `is_dynamic` says.
+    """
     try:
-        return tuple([CHILD if is_dynamic(leaf) else freeze(leaf) for leaf in leaves])
+        return tuple(
+            [
+                CHILD
+                if type(leaf) in JAX_TYPES
+                else leaf
+                if type(leaf) is str
+                else CHILD
+                if is_dynamic(leaf)
+                else freeze(leaf)
+                for leaf in leaves
+            ]
+        )
     except StaticFieldError:
         for path, leaf in zip(form.paths(), leaves, strict=True):
             if not is_dynamic(leaf):
