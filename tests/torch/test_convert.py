@@ -121,3 +121,8 @@ def test_what_cannot_cross_is_refused_by_path():
     cycle.append(cycle)
     with pytest.raises(ValueError, match="cycle"):
         to_jax(cycle)
+
+
+def test_an_enum_compares_with_a_tensor_by_value():
+    phase = lw.Enum("Phase", "START DONE")
+    assert (torch.tensor([0, 1]) == phase.DONE).tolist() == [False, True]

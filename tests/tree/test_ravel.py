@@ -343,5 +343,5 @@ class TestChoosing:
         assert (result[0].scale, result[0].rate, result[1], result[2]) == (7, 1, P.C, 2)
 
     def test_a_static_field_can_not_be_free(self):
-        with pytest.raises(ValueError, match=r"\.name, which is static"):
+        with pytest.raises(ValueError, match=r"\.name is static"):
             lw.ravel(model(), free=lambda m: m.name)

@@ -16,7 +16,7 @@ from leafwise.tree._layout import FieldType, layout_of
 from leafwise.tree._nodes import is_container, is_node, open_node, path_text, step_of
 from leafwise.tree._parameters import settings_of
 from leafwise.tree._paths import Wrapper, steps_of, suggestion
-from leafwise.tree._selector import Place, covering, editable_parts, select
+from leafwise.tree._selector import Place, covering, data_steps, editable_parts, select
 from leafwise.tree._static import freeze
 
 T = TypeVar("T")
@@ -127,14 +127,7 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
         pairs = zip(settings_of(form, None), leaves, strict=True)
         chosen = [setting.free and is_inexact(leaf) for setting, leaf in pairs]
     else:
-        places = select(tree, selector)[0]
-        for place in places:
-            if place.role is False and callable(selector):
-                raise ValueError(
-                    f"{path_text(place.path)} is static, so a mask has no leaf for it. "
-                    "Leave it out, or declare it with array()."
-                )
-        roots = {steps_of(place.path): True for place in places}
+        roots = dict.fromkeys(data_steps(tree, selector), True)
         chosen = [covering(roots, steps_of(path)) for path in form.paths()]
     return form.unflatten([selected if each else rest for each in chosen])
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from leafwise.tree._flatten import Form
 from leafwise.tree._layout import Field, layout_of
-from leafwise.tree._nodes import TreeDef, path_text, step_of
-from leafwise.tree._paths import Path, Steps, steps_of
-from leafwise.tree._selector import select
+from leafwise.tree._nodes import TreeDef, step_of
+from leafwise.tree._paths import Path, Steps
+from leafwise.tree._selector import data_steps
 
 
 class Setting(NamedTuple):
@@ -20,16 +20,7 @@ class Setting(NamedTuple):
 
 def free_steps(tree: Any, free: Any) -> frozenset[Steps] | None:
     """Resolve a `free=` argument. `None` stays `None`, which means the default."""
-    if free is None:
-        return None
-    places = select(tree, free)[0]
-    for place in places:
-        if place.role is False and callable(free):
-            raise ValueError(
-                f"free= selects {path_text(place.path)}, which is static. "
-                "Declare it with array(), or give an auto() field an array."
-            )
-    return frozenset(steps_of(place.path) for place in places)
+    return None if free is None else data_steps(tree, free)
 
 
 def settings_of(form: Form, selected: Collection[Steps] | None) -> list[Setting]:

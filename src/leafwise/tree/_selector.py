@@ -16,7 +16,15 @@ import numpy as np
 from leafwise.tree._fields import declared_fields
 from leafwise.tree._filters import Role
 from leafwise.tree._nodes import MAX_DEPTH, is_enum, is_node, open_node, path_text, step_of
-from leafwise.tree._paths import Part, Path, Steps, parts_of, refuse_endless, suggestion
+from leafwise.tree._paths import (
+    Part,
+    Path,
+    Steps,
+    parts_of,
+    refuse_endless,
+    steps_of,
+    suggestion,
+)
 from leafwise.tree._repr import brief
 
 
@@ -51,6 +59,18 @@ def select(tree: Any, selector: Any) -> tuple[list[Place], bool]:
         return [place for place, wanted in chosen if wanted], False
     result = selector(_Recorder(Place((), tree, True)))
     return list(_places_in(result)), type(result) is not _Recorder
+
+
+def data_steps(tree: Any, selector: Any) -> frozenset[Steps]:
+    """Give the selected places, for a use that needs their leaves."""
+    places = select(tree, selector)[0]
+    for place in places:
+        if place.role is False and callable(selector):
+            raise ValueError(
+                f"{path_text(place.path)} is static, so it has no leaf to select. Leave it "
+                "out, declare it with array(), or give an auto() field an array."
+            )
+    return frozenset(steps_of(place.path) for place in places)
 
 
 def _is_bool(value: Any) -> bool:
