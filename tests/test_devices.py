@@ -80,6 +80,7 @@ def test_a_sharded_batch_of_enums(cls, mesh):
     with jax.set_mesh(mesh):
         phases = jax.jit(lambda lanes: cls.where(lanes < 3, cls.A, cls.B))(lanes)
     assert phases.value.sharding == lanes.sharding
+    assert tree.unstack(phases)[3] == cls.B
     assert phases.tolist() == [cls.A] * 3 + [cls.B] * 5
 
 

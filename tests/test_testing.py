@@ -43,7 +43,7 @@ def test_sound_classes_pass(cls):
     [
         (
             lambda: registered(sound, lambda s, x: (jnp.asarray(x), s)),
-            r"Law 1.*Box at \[0\].*converter",
+            r"Law 1.*Box at \[0\].*as given",
         ),
         (
             lambda: registered(sound, lambda s, x: (x.reshape(-1), s)),

@@ -119,7 +119,7 @@ def _check_any_leaves(node: Any, name: str) -> None:
                 _fail(
                     1,
                     f"{what} turned {path_text(path)} from {brief(before)} into {brief(after)}. "
-                    "Unflatten must not run __init__ or a converter.",
+                    "Unflatten must store each child as given, in the order of flatten.",
                 )
 
 

@@ -127,6 +127,13 @@ def test_summary():
     assert "params: Decay(" in repr(fit)
 
 
+def test_the_summary_keeps_the_fitted_digits_and_a_counter_has_no_error():
+    y = 1234567.891 + 1e-4 * np.sin(X)
+    fit = least_squares(lambda p: p[0] - y, [1.0, jnp.int32(7)], x64=True)
+    assert "1234567.891" in fit.summary()
+    assert (fit.params[1], fit.stderr[1]) == (7, 0)
+
+
 def test_callback_and_progress(capsys):
     seen = []
     least_squares(residuals, Decay(), (X, Y), callback=seen.append, progress=True)

@@ -79,6 +79,11 @@ def test_constraints_see_trees(method, constraint):
     assert minimize(bowl, Params(2.0, -2.0), constraints=constraint).success
 
 
+def test_scipys_bounds_act_on_the_vector():
+    fit = minimize(bowl, Params(0.5, 0.5), bounds=scipy.optimize.Bounds(0, [2, 9]))
+    assert values(fit) == [2, 0]
+
+
 def test_a_custom_method():
     def newton(fun, x0, jac, hess, **_):
         return scipy.optimize.OptimizeResult(
@@ -250,7 +255,7 @@ def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
 @pytest.mark.parametrize(
     ("loss", "start", "options", "message"),
     [
-        (bowl, Params(1, 2), {}, r"nothing to optimize.*\.a, \.b is an int"),
+        (bowl, Params(1, 2), {}, r"nothing to optimize.*\.a, \.b are ints"),
         (bowl, Params(1.0, 2.0), {"free": False}, "nothing to optimize"),
         (
             bowl,
@@ -277,6 +282,19 @@ def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
         (bowl, Params(1.0, 2.0), {"constraints": bowl}, r"constraints\[0\]"),
         (bowl, Params(1.0, 2.0), {"method": "LBFGSB"}, "Did you mean 'l-bfgs-b'"),
         (bowl, Params(1.0, np.ones(2)), {}, r"real scalar, but is f32\[2\]"),
+        (
+            bowl,
+            Params(1.0, 2.0),
+            {"constraints": {"type": "ineq", "fun": lambda p: p.a < 2}},
+            "is a bool",
+        ),
+        (
+            lambda p, t: bowl(p),
+            Params(1.0, 2.0),
+            {"args": (np.array([2**40]),)},
+            r"args\[0\] holds an integer",
+        ),
+        (jnp.sum, np.ones(2), {"bounds": [(0, 1), (0, 3)]}, "a bound may be an array"),
         (lambda p: (p.a, 1), Params(1.0, 2.0), {}, "has_aux=True"),
         (lambda p: 1j * p.a, Params(1.0, 2.0), {}, "real part"),
         (lambda p: jnp.log(-p.a), Params(1.0, 2.0), {}, "loss is nan"),

@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 
 import torch.utils._pytree as pytree  # noqa: E402
 
+from leafwise._encoding import dumps, loads
 from leafwise.torch import (  # noqa: E402
     make_flattening_function_for_dataclass,
     register_class_flattening,
@@ -146,3 +147,7 @@ def test_the_later_of_two_classes_with_one_name_owns_it():
         with registered(new), pytest.raises(TypeError, match="another class of that name"):
             pytree.treespec_dumps(spec)
         assert pytree.treespec_loads(pytree.treespec_dumps(spec)).type is old
+
+
+def test_a_built_in_function_of_torch_is_stored_by_name():
+    assert loads(dumps(torch.relu, "Layer.activation")) is torch.relu

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 import torch.utils._pytree as pytree  # noqa: E402
 
+import leafwise as lw
 from leafwise.torch import registered  # noqa: E402
 from tests.torch import classes as c  # noqa: E402
 from tests.torch.classes import Call, Phase, assert_same, outer, step  # noqa: E402
@@ -306,3 +307,19 @@ def test_a_numpy_static_needs_a_non_strict_export():
     assert non_strict(step, example)(example).name.tolist() == [0, 1]
     with pytest.raises(Exception, match=r"Outer\.name is static but holds a NumPy array"):
         strict(step, example)
+
+
+@pytest.mark.parametrize("values", [(2, 3), (0.5, 0.25)])
+def test_a_numeric_static_may_change_between_compiled_calls(values):
+    @lw.frozen
+    class Scaled:
+        x: object
+        s: object = lw.static()
+
+    with registered(Scaled):
+        step = torch.compile(
+            lambda c: Scaled(c.x * c.s, c.s), fullgraph=True, backend="eager"
+        )
+        for value in values:
+            result = step(Scaled(torch.ones(1), value))
+            assert (result.x.item(), result.s) == (value, value)

@@ -70,6 +70,11 @@ def test_tolerances():
     ] == [True, False, True]
     assert not tree.equal(1.0, np.inf, rtol=1)
     assert not tree.equal(S(1, 1.0), S(1, 1.001), rtol=1)
+    for exact in ((P.A, P.B), (True, False), (np.int64(2**60 + 1), np.int64(2**60))):
+        assert not tree.equal(*exact, atol=1 if type(exact[0]) is not np.int64 else 0.5)
+    assert not tree.equal(
+        np.ma.array([1, 2], mask=[0, 1]), np.ma.array([1, 3], mask=[0, 0])
+    )
     with pytest.raises(ValueError, match="negative"):
         tree.equal(a, b, -1)
 

@@ -13,7 +13,7 @@ import pytest
 import leafwise as lw
 from leafwise import tree
 from leafwise.testing import check_pytree
-from tests.support import COPIERS, A, Layer, P, S, counted, model, paths, round_trip
+from tests.support import COPIERS, A, Layer, Model, P, S, counted, model, paths, round_trip
 
 T = TypeVar("T")
 
@@ -258,6 +258,26 @@ class TestInheritance:
             y: float
 
         assert paths(Child(1.0, "s", 2.0)) == [".x", ".y"]
+
+    def test_marks_survive_a_new_specifier_until_it_sets_them(self):
+        @lw.frozen
+        class Child(Model):
+            rate: float = lw.array(default=3.0)
+            scale: float = lw.array(default=4.0)
+
+        @lw.frozen
+        class Grandchild(Child):
+            scale: float = lw.array(default=4.0, trainable=True)
+
+        assert lw.ravel(Child([]))[1].bounds()[1].tolist() == [10]
+        assert lw.ravel(Grandchild([]))[1].bounds()[1].tolist() == [10, np.inf]
+
+    def test_a_default_in_an_undecorated_subclass_is_refused(self):
+        class Child(Layer):
+            activation = "relu"
+
+        with pytest.raises(TypeError, match=r"Child\.activation.*Decorate"):
+            jax.tree.leaves(Child(1.0))
 
     def test_a_field_in_an_undecorated_subclass_is_refused(self):
         class Child(S):

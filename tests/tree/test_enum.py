@@ -146,6 +146,8 @@ def test_batches():
     )
     assert P.A.isin([P.A]) is True
     assert P.A.isin() is False
+    with pytest.raises(IndexError, match="batch of 3"):
+        phases[3]
 
 
 @pytest.mark.parametrize("copier", COPIERS)

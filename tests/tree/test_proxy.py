@@ -7,7 +7,7 @@ import pytest
 
 import leafwise as lw
 from leafwise.testing import check_pytree
-from tests.support import COPIERS, S, paths
+from tests.support import COPIERS, Model, S, paths
 
 ONES = np.ones(2, np.float32)
 
@@ -64,6 +64,12 @@ def test_its_static_parts_can_be_listed_and_edited():
     assert (edited.name, edited(1), proxy.name) == ("new", 2, "mesh")
     assert [found.path for found in lw.tree.diff(proxy, edited)] == [".name"]
     assert lw.tree.summary(proxy).endswith("1 static")
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: [m]])
+def test_the_marks_of_a_wrapped_class_hold(wrap):
+    structure = lw.ravel(lw.PyTreeProxy(wrap(Model(["text"]))))[1]
+    assert structure.bounds()[1].tolist() == [10]
 
 
 def test_only_a_callable_gives_a_callable_proxy():

@@ -62,6 +62,10 @@ def test_repr_options_and_foreign_classes():
     assert "'w': f32[64,2]" in repr(A(network(Flax), None))
 
 
+def test_a_long_list_is_cut():
+    assert "<900 more>" in repr(A(list(range(1000)), None))
+
+
 def test_a_cycle_prints():
     a = A(None, None)
     a.x = [a]

@@ -97,6 +97,21 @@ def test_errors_name_the_path(selector, error, message):
         tree.mask(model(), selector)
 
 
+def test_is_none_and_shapes_may_choose():
+    layers = [Layer(jnp.ones((2, 2)), None), Layer(jnp.ones(2), 1.0)]
+    assert selected(layers, lambda ls: [each.w for each in ls if each.b is not None]) == [
+        "[1].w"
+    ]
+    assert selected(layers, lambda ls: [each.w for each in ls if each.w.ndim > 1]) == [
+        "[0].w"
+    ]
+    assert tree.update(layers, lambda ls: [each.b for each in ls], 5)[0].b == 5
+    optional = [None, Layer(1.0)]
+    assert selected(optional, lambda ls: [x.w for x in ls if x is not None]) == ["[1].w"]
+    with pytest.raises(TypeError, match="with `is`"):
+        tree.update(layers, lambda ls: [each.b for each in ls if each.b is None], 5)
+
+
 def test_a_misspelt_key_gets_a_suggestion():
     with pytest.raises(LookupError, match="Did you mean 'weight'"):
         tree.update({"weight": 1}, lambda d: d["wieght"], 2)

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from leafwise import tree
@@ -26,6 +27,21 @@ def test_round_trip():
     assert tree.unstack(batch)[1]["p"] is P.B
 
 
+def test_equal_ints_and_bools_stay_unless_they_are_data_fields():
+    batch = tree.stack([{"flag": True, "n": 3, "i": i, "s": S(0, "s")} for i in range(2)])
+    assert (batch["flag"], batch["n"], batch["i"].shape, batch["s"].x.shape) == (
+        True,
+        3,
+        (2,),
+        (2,),
+    )
+
+
+def test_arrays_of_other_kinds_are_refused():
+    with pytest.raises(TypeError, match=r"\.x is a ShapeDtypeStruct"):
+        tree.stack([S(jax.ShapeDtypeStruct((), "f4"), 1)] * 2)
+
+
 def test_axis_under_jit():
     members = [S(jnp.full(2, float(number)), "s") for number in range(3)]
     batch = jax.jit(lambda members: tree.stack(members, axis=-1))(members)
@@ -37,6 +53,7 @@ def test_axis_under_jit():
     ("members", "message"),
     [
         ([], "nothing to stack"),
+        ([S(np.int64(2**40), 1)] * 2, r"\.x holds an integer"),
         ([S(1, "a"), S(1, "a"), S(1, "b")], r"(?s)trees\[2\].*\.s"),
         ([S(jnp.ones(1), 1), S(jnp.ones(2), 1)], r"At \.x: .*f32\[1\].*f32\[2\]"),
     ],

@@ -30,13 +30,14 @@ def name_of(value: Any) -> str | None:
     if isinstance(value, type) and value in _declared_names:
         return _declared_names[value]
     module = getattr(value, "__module__", None)
-    path = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
-    if not (isinstance(module, str) and isinstance(path, str)):
+    if not isinstance(module, str):
         return None
-    for candidate in [*_public_relatives(module), module]:
-        if find(f"{candidate}:{path}") is value:
-            return f"{candidate}:{path}"
-    return None
+    # The qualified name of a built-in such as `torch.relu` is not where it is found.
+    paths = [getattr(value, name, None) for name in ("__qualname__", "__name__")]
+    names = (
+        f"{home}:{path}" for path in paths for home in [*_public_relatives(module), module]
+    )
+    return next((name for name in names if find(name) is value), None)
 
 
 def find(name: str) -> Any:

@@ -7,13 +7,17 @@ user who rebinds `y` in a notebook and fits again must not get the old fit.
 import contextlib
 import dis
 import functools
+import gc
 import hashlib
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
+from leafwise._per_function import per_function
 from leafwise.tree._arrays import is_array, is_inexact, is_jax_array, is_traced
 from leafwise.tree._flatten import flatten
 from leafwise.tree._instances import attributes, is_plain_class
@@ -24,16 +28,55 @@ _MAX_LEVELS = 6
 _SCALARS = (bool, int, float, complex, str)
 
 
-def captured(function: Any) -> tuple[Any, ...]:
-    """Give a key that changes when the arrays or numbers that `function` reads do."""
-    # The arrays of a callable that is a pytree are arguments already.
-    seen = {
-        id(leaf): leaf
-        for leaf in flatten(function)[0]
-        if is_array(leaf) or is_inexact(leaf)
-    }
-    inner = getattr(function, "func", function)
-    return tuple(_keys(function, getattr(inner, "__module__", None), seen, 0))
+_MAX_REMEMBERED = 256
+
+_contents: dict[int, tuple[weakref.ref[Any], Any]] = {}
+"""By `id`: each NumPy array that a function has captured, and what it held then."""
+
+
+class Captured:
+    """A key that changes when the data behind a function or its opaque arguments do."""
+
+    def __init__(self, function: Any, args: Any) -> None:
+        self._roots = function, args
+        plain = type(function) is types.FunctionType
+        anchor = function if plain else type(function)
+        self._aliases: dict[Any, Any] = per_function(anchor, Captured, lambda _: {})
+        found = self._read()
+        self.key = self._aliases.get(found, found)
+
+    def note_own_changes(self) -> None:
+        """After a trace, excuse what the function itself changed, such as a counter."""
+        if (found := self._read()) != self.key:
+            if len(self._aliases) >= 16:
+                self._aliases.clear()
+            self._aliases[found] = self.key
+
+    def _read(self) -> tuple[Any, ...]:
+        function, args = self._roots
+        leaves = flatten(self._roots)[0]
+        # These are arguments of the compiled code already.
+        seen = {id(leaf): leaf for leaf in leaves if is_array(leaf) or is_inexact(leaf)}
+        home = getattr(getattr(function, "func", function), "__module__", None)
+        roots = [function, *flatten(args)[0]]
+        return tuple(key for root in roots for key in _keys(root, home, seen, 0))
+
+
+def _array_key(array: Any) -> Any:
+    contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    key = array.dtype, array.shape, hashlib.sha256(contents.data).digest()
+    if isinstance(array, np.ndarray):
+        # For as long as any trace holds it, JAX reuses its first conversion of an array,
+        # although the contents or the x64 mode have changed.
+        state = key, jax.dtypes.canonicalize_dtype(array.dtype)
+        reference, earlier = _contents.get(id(array), (None, state))
+        if earlier != state and reference is not None and reference() is array:
+            jax.clear_caches()
+            gc.collect()
+        if len(_contents) >= _MAX_REMEMBERED:
+            del _contents[next(iter(_contents))]
+        _contents[id(array)] = weakref.ref(array), state
+    return key
 
 
 def _keys(value: Any, home: str | None, seen: dict[int, Any], level: int) -> Iterator[Any]:
@@ -43,8 +86,7 @@ def _keys(value: Any, home: str | None, seen: dict[int, Any], level: int) -> Ite
         if not is_traced(value):
             yield Identity(value)
     elif is_array(value):
-        contents = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-        yield value.dtype, value.shape, hashlib.sha256(contents.data).digest()
+        yield _array_key(value)
     elif type(value) in _SCALARS:
         yield freeze(value)
     elif level < _MAX_LEVELS:
@@ -73,8 +115,7 @@ def _parts(value: Any, home: str | None) -> list[Any]:
         parts = list(attributes(value).values())
     if callable(value) and isinstance(type(value).__call__, types.FunctionType):
         parts.append(type(value).__call__)
-    # Ints and strings in a container are often a log that the function itself keeps.
-    return [part for part in parts if type(part) not in (int, str)]
+    return parts
 
 
 def _read_by(function: types.FunctionType) -> Iterator[Any]:

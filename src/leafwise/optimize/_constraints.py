@@ -25,6 +25,11 @@ def on_vectors(constraint: Any, number: int, space: Space, *, hessian: bool) -> 
     options = {}
     if isinstance(constraint, NonlinearConstraint):
         function, args, limits = constraint.fun, (), (constraint.lb, constraint.ub)
+        if any(np.asarray(side).dtype.hasobject for side in limits):
+            raise TypeError(
+                f"The limits of constraints[{number}] must be numbers, or vectors in the "
+                "order of its leaves. Subtract a tree of limits inside the function."
+            )
         options["keep_feasible"] = constraint.keep_feasible
     elif (
         isinstance(constraint, dict)

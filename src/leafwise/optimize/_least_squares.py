@@ -4,16 +4,17 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from leafwise.optimize import _verdict
+from leafwise.optimize import _rescue, _verdict
 from leafwise.optimize._objective import Objective
 from leafwise.optimize._result import FitResult, fit_result
 from leafwise.optimize._space import Space
 from leafwise.optimize._watch import progress_bar, tree_callback
-from leafwise.tree._arrays import is_inexact
+from leafwise.tree._arrays import is_key, is_numeric
+from leafwise.tree._flatten import flatten
+from leafwise.tree._nodes import is_enum
 
 _EPS = float(np.finfo(float).eps)
 
@@ -64,30 +65,58 @@ def least_squares(
         value = objective.value(x)
         return {"fun": value, "cost": 0.5 * value @ value}
 
+    def solve(x0: np.ndarray, **overrides: Any) -> scipy.optimize.OptimizeResult:
+        watch = tree_callback(callback, space, describe)
+        settings = {
+            "method": method,
+            "callback": watch,
+            **_defaults(method, objective),
+            **options,
+        }
+        bounds = space.low, space.high
+        return scipy.optimize.least_squares(
+            objective.value, x0.copy(), jacobian, bounds, **settings | overrides
+        )
+
+    def cost_at(x: np.ndarray) -> float:
+        if not np.isfinite(objective.value(x)).all():
+            return np.inf
+        # Through SciPy, which knows the robust loss.
+        return solve(x, method="trf", max_nfev=1, callback=None, verbose=0).cost
+
+    def better(found: scipy.optimize.OptimizeResult) -> np.ndarray | None:
+        own_tolerances = not options.keys() & {"ftol", "xtol", "gtol"}
+        return (
+            _rescue.gauss_newton(objective, found, cost_at)
+            if found.success and own_tolerances
+            else None
+        )
+
     with progress_bar(objective, "least_squares", progress), warnings.catch_warnings():
         start = objective.value(space.x0)
         objective.check_start(start, jacobian(space.x0))
         warnings.filterwarnings("ignore", "Setting `gtol` below the machine epsilon")
         # A trial step may overflow, upon which SciPy shortens it.
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            found = scipy.optimize.least_squares(
-                objective.value,
-                space.x0.copy(),
-                jacobian,
-                (space.low, space.high),
-                method,
-                callback=tree_callback(callback, space, describe),
-                **{**_defaults(method, objective), **options},
-            )
+            found = _rescue.with_restarts(solve, better, space.x0)
     if found.success and found.cost > 0 and _verdict.is_unmoved(objective, found.x):
         if not _is_solution(found, objective):
             _verdict.mark_stuck(found, objective)
     result = fit_result(found, objective)
     result.cov = _covariance(found.jac, found.cost, objective.eps)
-    others = [space.original[index] for index in space.plan.held]
-    zeros = [jnp.zeros_like(leaf) if is_inexact(leaf) else leaf for leaf in others]
-    result.stderr = space.tree(np.sqrt(np.diag(result.cov)), zeros)
+    errors, form = flatten(space.tree(np.sqrt(np.diag(result.cov))), is_enum)
+    fitted = set(space.plan.free)
+    result.stderr = form.unflatten(
+        _zero(leaf)
+        if index not in fitted and is_numeric(leaf) and not is_key(leaf)
+        else leaf
+        for index, leaf in enumerate(errors)
+    )
     return result
+
+
+def _zero(leaf: Any) -> Any:
+    return np.zeros(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else type(leaf)()
 
 
 def _check_bounds(space: Space, method: str) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import scipy.optimize
+from scipy.optimize import OptimizeResult
 
-from leafwise.optimize import _constraints, _methods, _verdict
+from leafwise.optimize import _constraints, _methods, _rescue, _verdict
 from leafwise.optimize._objective import Objective
 from leafwise.optimize._result import FitResult, fit_result
 from leafwise.optimize._space import Space
@@ -89,34 +90,69 @@ def minimize(
         if tol is None:
             defaults |= tolerances
         derivatives = {"jac": gradient, "hess": objective.hessian, "hessp": objective.hessp}
-        found = scipy.optimize.minimize(
-            value,
-            space.x0.copy(),
-            method=name,
-            bounds=scipy.optimize.Bounds(space.low, space.high)
-            if space.bounded_name
-            else None,
-            constraints=limits,
-            tol=tol,
-            callback=tree_callback(callback, space, lambda x: {"fun": value(x)}),
-            options={**defaults, **(options or {})},
-            **{key: derivatives[key] for key in needs.derivatives},
+        box = scipy.optimize.Bounds(space.low, space.high) if space.bounded_name else None
+        own_tolerances = tol is None and not tolerances.keys() & (options or {}).keys()
+
+        def solve(x0: np.ndarray) -> OptimizeResult:
+            return scipy.optimize.minimize(
+                value,
+                x0.copy(),
+                method=name,
+                bounds=box,
+                constraints=limits,
+                tol=tol,
+                callback=tree_callback(callback, space, lambda x: {"fun": value(x)}),
+                options={**defaults, **(options or {})},
+                **{key: derivatives[key] for key in needs.derivatives},
+            )
+
+        def better(found: OptimizeResult) -> np.ndarray | None:
+            ended = found.get("success") or found.get("status") in needs.stalled
+            if (
+                ended
+                and own_tolerances
+                and needs.derivatives
+                and not (limits or callable(name))
+            ):
+                return _rescue.scaled_descent(objective, found.x)
+            return None
+
+        found = _rescue.with_restarts(solve, better, space.x0)
+    may_stall = needs.stalled if own_tolerances else ()
+    _review(found, objective, start, limits, may_stall)
+    return fit_result(found, objective)
+
+
+def _review(
+    found: OptimizeResult,
+    objective: Objective,
+    start: float,
+    limits: list[Any],
+    stalled: tuple[int, ...],
+) -> None:
+    def is_minimum() -> bool:
+        return _verdict.is_minimum(
+            objective, lambda x: objective.value_and_grad(x)[1], x, limits
         )
+
     x = np.atleast_1d(found.x)
-    own_tolerances = tol is None and not tolerances.keys() & (options or {}).keys()
-    if found.get("success") and _verdict.is_unmoved(objective, x):
-        if _has_gradient(objective) and not _verdict.is_minimum(
-            objective, gradient, x, limits
+    loss = float(np.squeeze(found.get("fun", start)))
+    rose = not limits and loss > start + np.sqrt(objective.eps) * max(abs(start), 1)
+    if not np.isfinite(loss) or rose:
+        if found.get("success"):
+            reason = f"The loss went from {start:g} to {loss:g}. Bound the parameters."
+            _verdict.mark_failed(found, reason)
+    elif found.get("success"):
+        if (
+            _verdict.is_unmoved(objective, x)
+            and _has_gradient(objective)
+            and not is_minimum()
         ):
             _verdict.mark_stuck(found, objective)
-    elif (
-        not found.get("success") and own_tolerances and found.get("status") in needs.stalled
-    ):
-        if _verdict.is_minimum(objective, gradient, x, limits):
-            found.update(
-                success=True, status=0, message="Converged to the precision of the loss."
-            )
-    return fit_result(found, objective)
+    elif found.get("status") in stalled and is_minimum():
+        found.update(
+            success=True, status=0, message="Converged to the precision of the loss."
+        )
 
 
 def _has_gradient(objective: Objective) -> bool:

@@ -10,15 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._per_function import per_function
-from leafwise.optimize._captured import captured
+from leafwise.optimize._captured import Captured
 from leafwise.optimize._derivatives import Traced
 from leafwise.optimize._space import Coordinates, Space
-from leafwise.tree._arrays import describe, is_array, is_inexact, is_key, is_numeric
+from leafwise.tree._arrays import (
+    describe,
+    is_array,
+    is_inexact,
+    is_key,
+    is_numeric,
+)
 from leafwise.tree._buffers import concatenate
 from leafwise.tree._flatten import flatten, flatten_with_paths
 from leafwise.tree._nodes import path_text
 from leafwise.tree._partition import Filtered
 from leafwise.tree._repr import brief
+from leafwise.tree._slots import check_narrowing
 
 _HESSIAN_PRODUCTS = ("mixed_hessp", "reverse_hessp", "forward_hessp")
 
@@ -44,21 +51,32 @@ class Objective:
             inputs = Filtered.of(
                 *flatten(given), lambda leaf: is_array(leaf) or is_inexact(leaf)
             )
-            offsets = space.coordinates.buffer.hidden_offsets()
-            self._arrays = offsets, jax.device_put(inputs.dynamic)
+            _check_integers(arguments, "args")
+            _check_integers(space.plan.form.unflatten(space.original), "params")
+            # Copies, since JAX remembers its conversion of a NumPy array by identity.
+            copies = [
+                np.array(a) if isinstance(a, np.ndarray) else a for a in inputs.dynamic
+            ]
+            self._arrays = space.coordinates.buffer.hidden_offsets(), jax.device_put(copies)
+            self._captured = Captured(function, arguments)
         self._key = _Key(
-            (space.coordinates, inputs.aux, has_aux, scalar, captured(function))
+            (space.coordinates, inputs.aux, has_aux, scalar, self._captured.key)
         )
         self._run = per_function(
             function if plain else type(function), "optimize", _compile
         )
+        self._kinds: set[tuple[str, ...]] = set()
         self._modes: dict[Any, Any] = {}
         self._last: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None
         self.eps = space.eps
 
     def _call(self, kind: tuple[str, ...], *vectors: Any) -> Any:
         with self.space.mode():
-            return self._run(self._key, kind, vectors, self._arrays)
+            result = self._run(self._key, kind, vectors, self._arrays)
+            if kind not in self._kinds:
+                self._kinds.add(kind)
+                self._captured.note_own_changes()
+        return result
 
     def _call_any(self, kinds: tuple[tuple[str, ...], ...], *vectors: Any) -> Any:
         """Use the first mode of differentiation that the function supports."""
@@ -151,6 +169,11 @@ class Objective:
             )
 
 
+def _check_integers(tree: Any, name: str) -> None:
+    for path, leaf in zip(*flatten_with_paths(tree)[:2], strict=True):
+        check_narrowing(leaf, functools.partial(str, name + jax.tree_util.keystr(path)))
+
+
 class _Key:
     """Hashes once, and lets `jit` recognize it by identity on every later call."""
 
@@ -212,6 +235,11 @@ def _as_residuals(tree: Any) -> jax.Array:
                 "For a result (residuals, aux), pass has_aux=True."
             )
         array = jnp.asarray(leaf)
+        if array.dtype == bool:
+            raise TypeError(
+                f"The result at {path_text(path)} is a bool, which has no slope. "
+                "Write a difference: `2 - x` for `x < 2`, and `x - 2` for `x == 2`."
+            )
         parts.append(
             jnp.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
         )

@@ -36,8 +36,9 @@ class FitResult(scipy.optimize.OptimizeResult):  # type: ignore[misc]
             note = "at lower bound" if value - low[n] <= reach[n] else ""
             note = "at upper bound" if high[n] - value <= reach[n] else note
             error = "" if errors is None else f"{errors[n]:.2g}"
+            text = f"{value:.{6 if errors is None else _digits(value, errors[n])}g}"
             rows.append(
-                [name, f"{value:.6g}", error, "fixed" if low[n] == high[n] else note]
+                [name or "params", text, error, "fixed" if low[n] == high[n] else note]
             )
         for path, leaf in self.fixed.items():
             if np.size(leaf) > _LISTED_ELEMENTS:
@@ -56,6 +57,13 @@ class FitResult(scipy.optimize.OptimizeResult):  # type: ignore[misc]
         trees = {k: pretty(v) for k, v in self.items() if k in ("params", "stderr", "aux")}
         shown = {k: v for k, v in self.items() if k not in ("names", "bounds", "fixed")}
         return repr(scipy.optimize.OptimizeResult(shown | trees))
+
+
+def _digits(value: float, error: float) -> int:
+    """Give the number of digits that reach the error's second one, from 6 to 15."""
+    if not (value and 0 < error < np.inf):
+        return 6
+    return int(np.clip(np.log10(abs(value) / error) + 3, 6, 15))
 
 
 def fit_result(found: scipy.optimize.OptimizeResult, objective: Objective) -> FitResult:

@@ -116,17 +116,14 @@ def _review(
                 message="Converged to the precision of the function.",
             )
         elif found.success and square and not _is_root(objective, x):
-            found.update(
-                success=False,
-                message=f"The residuals are not zero. (SciPy said: {found.message})",
-            )
+            _verdict.mark_failed(found, "The residuals are not zero. Start elsewhere.")
     outside = np.abs(np.clip(x, space.low, space.high) - x) > _verdict.resolution(
         objective, x
     )
     if found.success and outside.any():
-        found.update(
-            success=False,
-            message=f"The root has {space.first_name(outside)} outside its bounds. Start "
+        _verdict.mark_failed(
+            found,
+            f"The root has {space.first_name(outside)} outside its bounds. Start "
             "elsewhere, or use least_squares, which keeps to them.",
         )
 

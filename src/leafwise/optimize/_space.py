@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.optimize
 
 from leafwise.tree._arrays import is_array, is_inexact, is_numeric, is_traced
 from leafwise.tree._buffers import Buffer
@@ -132,11 +133,10 @@ class Space:
             )
         return vector
 
-    def tree(self, x: Any, held: Sequence[Any] | None = None) -> Any:
-        """Give the tree at `x`. By default its other leaves are the user's own."""
+    def tree(self, x: Any) -> Any:
+        """Give the tree at `x`. Its other leaves are the user's own."""
         vector = self.checked(x, batches=True)
-        if held is None:
-            held = [self.original[index] for index in self.plan.held]
+        held = [self.original[index] for index in self.plan.held]
         with self.mode():
             leaves: list[Any] = self.coordinates.leaves(
                 self.coordinates.buffer.split(vector)
@@ -155,6 +155,13 @@ class Space:
         return np.concatenate([part.astype(float) for part in parts], axis=None)
 
     def _bounds(self, params: Any, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(bounds, scipy.optimize.Bounds):
+            sides = checked_bounds((bounds.lb, bounds.ub), "bounds=")
+            if not {side.size for side in sides} <= {1, self.x0.size}:
+                raise ValueError(
+                    f"Bounds must have {self.x0.size} entries, one per parameter."
+                )
+            return sides[0] + np.zeros_like(self.x0), sides[1] + np.zeros_like(self.x0)
         given: dict[Steps, Any] = {}
         for place, pair in prefix_places(
             params, bounds, _is_pair, "(low, high) pairs", partial=True
@@ -226,7 +233,8 @@ def _check_parameters(
             if free and (type(leaf) is int or (integers and meant)):
                 suspects.append(path_text(path))
     advice = (
-        f"{', '.join(suspects[:8])} is an int, so it is not optimized. To fit it, make it a "
+        f"{', '.join(suspects[:8])} {'are ints' if suspects[1:] else 'is an int'}, and so "
+        "not optimized. To fit one, make it a "
         "float: write 1.0 for 1. To keep it fixed, declare it static() or "
         "array(trainable=False), or leave it out with free=."
     )

@@ -15,13 +15,15 @@ from leafwise.optimize._objective import Objective
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 
-STUCK = -1
-"""The status of a fit that stopped at a start which is no solution."""
+OVERRULED = -1
+"""The status of a fit that SciPy wrongly called a success."""
 
 
 def resolution(objective: Objective, x: np.ndarray) -> np.ndarray:
     """Give the step per entry that surely changes a smooth loss near its minimum."""
     size = np.maximum(np.abs(x), np.abs(objective.space.x0))
+    # An interior method moves a start of 0 off its bound by 1e-10.
+    size[(objective.space.x0 == 0) & (size <= 2e-10)] = 0
     return min(8 * np.sqrt(objective.eps), 0.1) * np.where(size > 0, size, 1.0)
 
 
@@ -35,10 +37,12 @@ def is_minimum(
     space, step = objective.space, resolution(objective, x)
     slope = gradient(x) * step
     blocked = np.where(slope > 0, x - space.low, space.high - x) <= step
+    normals = active_normals(list(constraints), x, step)
+    if normals is None:
+        return False
     if slope.any():
         whole, slope = np.linalg.norm(slope), np.where(blocked, 0.0, slope)
-        normals = active_normals(list(constraints), x, step)
-        if normals is None or not np.isfinite(whole):
+        if not np.isfinite(whole):
             return False
         if len(normals):
             normals = np.where(blocked, 0.0, normals * step)
@@ -60,15 +64,18 @@ def is_unmoved(objective: Objective, x: np.ndarray) -> bool:
 
 def mark_stuck(found: scipy.optimize.OptimizeResult, objective: Objective) -> None:
     """Turn a success at the start into a failure that says what to do."""
-    wider = (
-        "Pass x64=True, or rescale" if objective.eps > np.finfo(float).eps else "Rescale"
+    wider = ", pass x64=True" if objective.eps > np.finfo(float).eps else ""
+    mark_failed(
+        found,
+        "The solver did not leave the start, which is no solution: the function is flat "
+        f"there, or its changes are lost to rounding. Start elsewhere{wider}, or rescale.",
     )
+
+
+def mark_failed(found: scipy.optimize.OptimizeResult, reason: str) -> None:
+    """Overrule SciPy's report of success."""
     found.update(
         success=False,
-        status=STUCK,
-        message=(
-            "The solver did not leave the start, which is no solution: the function is "
-            f"flat there, or its changes are lost to rounding. {wider} the problem, or "
-            f"start elsewhere. (SciPy said: {found.message})"
-        ),
+        status=OVERRULED,
+        message=f"{reason} (SciPy said: {found.get('message')})",
     )

@@ -126,7 +126,9 @@ class Buffer:
             return []
         if is_traced(vector):
             sizes = list(map(math.prod, self.shapes))
-            return self._finish(jax.lax.split(_whole(vector), sizes, axis=vector.ndim - 1))
+            return self._finish(
+                jax.lax.split(replicated(vector), sizes, axis=vector.ndim - 1)
+            )
         if self._has_integers and vector.dtype != jax.dtypes.canonicalize_dtype(
             vector.dtype
         ):
@@ -209,7 +211,7 @@ class Buffer:
         """Like `split` in a trace. It is quicker to compile, and slow to transpose."""
         if len(self.shapes) <= _FEW_KERNELS:
             return self.split(vector)
-        vector, sizes = _whole(vector), map(math.prod, self.shapes)
+        vector, sizes = replicated(vector), map(math.prod, self.shapes)
         cuts = zip(offsets or self._starts_behind_barrier(), sizes, strict=True)
         return self._finish([_slice(vector, *cut) for cut in cuts])
 
@@ -223,7 +225,8 @@ class Buffer:
 def concatenate(arrays: Sequence[Any], dtype: Any) -> jax.Array:
     """Join `arrays` inside a trace, a few at a time, which keeps compile time linear."""
     parts = [
-        jax.lax.convert_element_type(_whole(array), dtype).reshape(-1) for array in arrays
+        jax.lax.convert_element_type(replicated(array), dtype).reshape(-1)
+        for array in arrays
     ]
     while len(parts) > 1:
         parts = [
@@ -268,12 +271,13 @@ def _numpy(array: Any, dtype: Any) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def _whole(array: Any) -> Any:
+def replicated(array: Any) -> Any:
     """Replicate an array with explicitly sharded axes, which JAX would refuse to reshape."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    placed = sharding if is_traced(array) else array.sharding
+    return jax.sharding.reshard(array, placed.update(spec=jax.P()))
 
 
 def _cast(array: jax.Array, dtype: Any) -> jax.Array:
@@ -294,7 +298,7 @@ _concatenate_eagerly = jax.jit(concatenate, static_argnums=1)
 def _split_eagerly(
     buffer: Buffer, vector: jax.Array, start: Any, offsets: Any
 ) -> list[jax.Array]:
-    part = vector if start is None else _slice(_whole(vector), start, buffer.size)
+    part = vector if start is None else _slice(replicated(vector), start, buffer.size)
     return buffer.split_at(part, offsets)
 
 

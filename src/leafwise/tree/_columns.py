@@ -1,14 +1,19 @@
 """Line up the leaves of several trees that must match."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from leafwise.tree._arrays import JAX_TYPES, is_numeric
+import jax
+import numpy as np
+
+from leafwise.tree._arrays import JAX_TYPES, is_numeric, is_shaped
 from leafwise.tree._diff import mismatch
 from leafwise.tree._flatten import Form, flatten
 from leafwise.tree._leaf_diff import same_static
 from leafwise.tree._repr import brief
+from leafwise.tree._slots import check_narrowing
 
 Column = tuple[Any, ...]
 
@@ -19,7 +24,7 @@ def map_columns(
     trees: Sequence[Any],
     names: Sequence[str],
     compute: Callable[[list[Column]], list[Any]],
-    is_constant: Callable[[Column], bool],
+    is_constant: Callable[[int, Column], bool],
 ) -> Any:
     """Rebuild the trees' common structure from `compute` of their numeric leaves.
 
@@ -40,7 +45,7 @@ def map_columns(
         wanted = [
             index
             for index, column in enumerate(columns)
-            if _is_numeric(column, names, form, index) and not is_constant(column)
+            if _is_numeric(column, names, form, index) and not is_constant(index, column)
         ]
     for start in range(0, len(wanted), _CHUNK):
         chunk = wanted[start : start + _CHUNK]
@@ -56,6 +61,13 @@ def map_columns(
 
 
 def _is_numeric(column: Column, names: Sequence[str], form: Form, index: int) -> bool:
+    for leaf in column:
+        check_narrowing(leaf, functools.partial(form.leaf_name, index))
+        if is_shaped(leaf) and not isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
+            raise TypeError(
+                f"{form.leaf_name(index)} is a {type(leaf).__name__}, not a JAX or NumPy "
+                "array. Convert the tree first, as leafwise.torch.to_jax does."
+            )
     if all(map(is_numeric, column)):
         return True
     for name, leaf in zip(names, column, strict=True):

@@ -17,7 +17,8 @@ def diff(a: Any, b: Any, rtol: float = 0, atol: float = 0) -> list[Difference]:
     ```
 
     Values match where `abs(a - b) <= atol + rtol * abs(b)`, and NaN matches NaN. A
-    Python number matches the array that JAX makes of it. Statics must match exactly.
+    Python number matches the array that JAX makes of it. Statics, enums, bools and keys
+    must match exactly.
     """
     return list(_comparison(rtol, atol).differences(a, b))
 

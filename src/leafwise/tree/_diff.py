@@ -99,7 +99,9 @@ class Comparison(LeafComparison):
             if not defined_twice(type(a), type(b)):
                 return
         if is_enum(a):
-            for kind, detail in self.leaf_differences(a.value, b.value):
+            for kind, detail in LeafComparison(leaves=self.leaves).leaf_differences(
+                a.value, b.value
+            ):
                 yield kind, f"{a!r} != {b!r}" if kind == "value" else detail
             return
         ours, theirs = self.parts(a, left.role), self.parts(b, right.role)

@@ -16,7 +16,8 @@ from leafwise.tree._layout import FieldType, layout_of
 from leafwise.tree._nodes import is_container, is_node, open_node, path_text, step_of
 from leafwise.tree._parameters import settings_of
 from leafwise.tree._paths import Wrapper, steps_of, suggestion
-from leafwise.tree._selector import Place, covering, data_steps, editable_parts, select
+from leafwise.tree._recorder import Place, editable_parts
+from leafwise.tree._selector import covering, data_steps, select
 from leafwise.tree._static import freeze
 
 T = TypeVar("T")

@@ -197,6 +197,8 @@ class Enum(enum.Enum, metaclass=_EnumType):
         return self._value_
 
     def __getitem__(self, index: Any) -> Self:
+        if type(index) is int and not -len(self) <= index < len(self):  # JAX would clamp.
+            raise IndexError(f"Index {index} is outside a batch of {len(self)}.")
         leaf = self._batch()[index]
         return jax.tree.map(lambda _: leaf, self)
 

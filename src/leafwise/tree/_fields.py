@@ -69,7 +69,7 @@ def field(
 
 def array(
     *,
-    trainable: bool = True,
+    trainable: bool | None = None,
     bounds: tuple[Any, Any] | None = None,
     **options: Unpack[FieldOptions],
 ) -> Any:
@@ -92,12 +92,14 @@ def array(
 
     Args:
         trainable: If false, `ravel`, `filter_grad` and `leafwise.optimize` leave the
-            field's whole subtree out.
+            field's whole subtree out. `None` means true, or what a base class says.
         bounds: `(low, high)` for the field's whole subtree. Each is a number, an
             array that broadcasts to the leaves, or `None` for no limit.
         **options: Any option of `attrs.field`.
     """
-    metadata: dict[str, Any] = {ROLE: False, _IS_ARRAY: True, _TRAINABLE: bool(trainable)}
+    metadata: dict[str, Any] = {ROLE: False, _IS_ARRAY: True}
+    if trainable is not None:
+        metadata[_TRAINABLE] = bool(trainable)
     if bounds is not None:
         metadata[_BOUNDS] = checked_bounds(bounds, "array(bounds=...)")
     if "default" in options:
@@ -215,13 +217,13 @@ def declared_fields(cls: type) -> tuple[Any, ...]:
 
 def inherited_metadata(cls: type, name: str) -> dict[str, Any]:
     """Give the role and settings that field `name` has in the bases of `cls`."""
-    for base in cls.__mro__[1:]:
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__[1:-1]):
         for declared in declared_fields(base):
             if declared.name == name and ROLE in declared.metadata:
-                return {
-                    k: declared.metadata[k] for k in _INHERITED if k in declared.metadata
-                }
-    return {}
+                found.pop(_IS_ARRAY, None)
+                found |= {k: v for k, v in declared.metadata.items() if k in _INHERITED}
+    return found
 
 
 def declares_array(metadata: Mapping[Any, Any]) -> bool:
@@ -231,9 +233,7 @@ def declares_array(metadata: Mapping[Any, Any]) -> bool:
 
 def read_field(cls: type, declared: Any) -> Field:
     """Give the layout entry for one of `declared_fields(cls)`."""
-    metadata = declared.metadata
-    if ROLE not in metadata:
-        metadata = inherited_metadata(cls, declared.name)
+    metadata = {**inherited_metadata(cls, declared.name), **declared.metadata}
     try:
         role = FieldType(metadata.get(ROLE, False))
     except ValueError as error:

@@ -72,14 +72,18 @@ class LeafComparison:
 
     def _value_detail(self, a: Any, b: Any) -> str | None:
         x, y = _readable(a), _readable(b)
+        if np.any(getattr(x, "mask", False) != getattr(y, "mask", False)):
+            return "the masks differ"
         with np.errstate(all="ignore"):
             same = (x == y) | ((x != x) & (y != y))
             if same.all():
                 return None
             x, y = _subtractable(x), _subtractable(y)
             gap = abs(x - y)
-            if (self.rtol or self.atol) and not is_key(a):
-                same = same | ((gap <= self.atol + self.rtol * abs(y)) & (gap < np.inf))
+            if (self.rtol or self.atol) and not is_key(a) and "bool" not in str(a.dtype):
+                # Unequal integers are 1 apart at least, whatever their floats say.
+                apart = gap + (gap == 0)
+                same = same | ((apart <= self.atol + self.rtol * abs(y)) & (gap < np.inf))
                 if same.all():
                     return None
             if is_key(a):

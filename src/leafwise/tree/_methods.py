@@ -48,7 +48,7 @@ def add_guards(cls: type) -> None:
             value, where = f"self.{declared.name}", f"{cls.__name__}.{declared.name}"
             lines += [
                 f"    if {value}.__class__ is not _leafwise_str:",
-                f"        if {value}.__class__ not in _leafwise_scalars:",
+                f"        if _leafwise_type({value}) not in _leafwise_scalars:",
                 f"            {STATIC_CHECK}({value}, {where!r})",
             ]
     bypass = False
@@ -56,6 +56,7 @@ def add_guards(cls: type) -> None:
         bypass = _reset_roles_on_assignment(cls) is object.__setattr__
     if lines or bypass:
         names = {
+            "_leafwise_type": type,
             "_leafwise_str": str,
             "_leafwise_scalars": _SCALARS,
             STATIC_CHECK: freeze,

@@ -13,7 +13,7 @@ from leafwise.tree._arrays import describe, dtype_name, is_shaped, is_traced
 from leafwise.tree._buffers import Buffer
 from leafwise.tree._flatten import Form, flatten
 from leafwise.tree._partition import entries_of
-from leafwise.tree._slots import array_slot, array_slots, check_exact
+from leafwise.tree._slots import array_slot, array_slots, check_narrowing
 from leafwise.tree._static import freeze, thaw
 
 T = TypeVar("T")
@@ -87,8 +87,8 @@ def pack(tree: T) -> "Packed[T]":
             continue
         placed = placed or slot[2] is not None or (not concrete and is_traced(leaf))
         if isinstance(slot[1], np.dtype):
-            if not concrete and not isinstance(leaf, jax.Array):
-                check_exact(leaf, [slot[1]], functools.partial(form.leaf_name, index))
+            if not concrete:
+                check_narrowing(leaf, functools.partial(form.leaf_name, index))
             slots.append((slot[0], slot[1], None))
         else:
             data = leaves[index] = jax.random.key_data(leaf)

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from leafwise.tree._flatten import Form
-from leafwise.tree._layout import Field, layout_of
+from leafwise.tree._layout import Field, Layout, layout_of
+from leafwise.tree._mixed import Mixed
 from leafwise.tree._nodes import TreeDef, step_of
-from leafwise.tree._paths import Path, Steps
+from leafwise.tree._paths import Path, Steps, Wrapper
 from leafwise.tree._selector import data_steps
 
 
@@ -21,6 +22,15 @@ class Setting(NamedTuple):
 def free_steps(tree: Any, free: Any) -> frozenset[Steps] | None:
     """Resolve a `free=` argument. `None` stays `None`, which means the default."""
     return None if free is None else data_steps(tree, free)
+
+
+def _layout_behind(cls: Any, aux: Any) -> Layout | None:
+    """Give the layout of a node, or of the class that a proxy shows in its place."""
+    if cls is Mixed:
+        cls = aux[0].node_data()[0]
+    elif issubclass(cls, Wrapper):
+        cls = cls._self_class(aux)
+    return layout_of(cls)
 
 
 def settings_of(form: Form, selected: Collection[Steps] | None) -> list[Setting]:
@@ -41,7 +51,7 @@ def settings_of(form: Form, selected: Collection[Steps] | None) -> list[Setting]
         if node_data is None:
             settings.append(Setting(paths[first], free, bounds))
             continue
-        layout = layout_of(node_data[0])
+        layout = _layout_behind(*node_data)
         fields: dict[Any, Field] = {f.name: f for f in layout.fields} if layout else {}
         below = []
         for child in node.children():

@@ -52,6 +52,11 @@ class Wrapper:
         """List the parts, the static ones too."""
         raise NotImplementedError
 
+    @staticmethod
+    def _self_class(aux: Any) -> type | None:
+        """Give the class whose fields the parts are, from the node's aux data."""
+        return None
+
     def _self_with(self, values: Mapping[Any, Any]) -> Any:
         """Give a copy with new values for some parts, by their steps."""
         raise NotImplementedError

@@ -73,6 +73,11 @@ class PyTreeProxy(wrapt.ObjectProxy, Wrapper):  # type: ignore[type-arg,misc,unu
             for key, item in zip(keys, items, strict=True)
         ]
 
+    @staticmethod
+    def _self_class(aux: Any) -> type | None:
+        kind, builder = aux[1]
+        return builder.node_data()[0] if kind == "pytree" else None
+
     def _self_with(self, values: Mapping[Any, Any]) -> Any:
         items = _items(self) | dict(values)
         return type(self)(_rebuild(_open(self)[2], list(items), list(items.values())))

@@ -107,7 +107,7 @@ def register_fieldz(
         )
 
     def read(target: type) -> Layout:
-        _refuse_stray_specifiers(target)
+        _refuse_unread_fields(target)
         fields = tuple(read_field(target, each) for each in declared_fields(target))
         return dataclasses.replace(options, cls=target, fields=fields)
 
@@ -115,8 +115,15 @@ def register_fieldz(
     return cls
 
 
-def _refuse_stray_specifiers(cls: type) -> None:
+def _refuse_unread_fields(cls: type) -> None:
     defaults = {each.name: each.default for each in declared_fields(cls)}
+    if not {"__attrs_attrs__", "__dataclass_fields__"} & vars(cls).keys():
+        for name in defaults.keys() & vars(cls).keys():
+            if not hasattr(type(vars(cls)[name]), "__set__"):
+                raise TypeError(
+                    f"{cls.__name__}.{name} looks like a new default, but the constructor "
+                    f"ignores it. Decorate {cls.__name__} as its base class is."
+                )
     for name, value in [*vars(cls).items(), *defaults.items()]:
         if type(value) is Specifier:
             raise TypeError(

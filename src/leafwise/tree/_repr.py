@@ -16,6 +16,7 @@ from leafwise.tree._nodes import is_container, is_node
 _WIDTH = 88
 _SMALL_ARRAY = 10
 _MAX_LEVELS = 64
+_MAX_ITEMS = 100
 
 _printing = threading.local()
 
@@ -131,6 +132,9 @@ def _format(value: Any, items: _Items | None, level: int, label: str = "") -> st
     active = vars(_printing).setdefault("ids", set())
     if id(value) in active or len(active) >= _MAX_LEVELS:
         return f"{label}{opening}...{closing}"
+    if len(labelled) > _MAX_ITEMS and is_container(value):
+        more = f"<{len(labelled) - _MAX_ITEMS} more>"
+        labelled = [*labelled[:_MAX_ITEMS], ("", _Text(more))]
     active.add(id(value))
     try:
         texts = [_format(item, _items(item), level + 1, name) for name, item in labelled]

@@ -46,6 +46,14 @@ def array_slots(leaves: Sequence[Any]) -> tuple[list[Any], bool]:
     return [(x.shape, x.dtype, x.sharding if x.committed else None) for x in leaves], True
 
 
+def check_narrowing(leaf: Any, where: Callable[[], str]) -> None:
+    """Refuse a NumPy array whose integers JAX would wrap around."""
+    if is_array(leaf) and not is_jax_array(leaf):
+        check_exact(
+            leaf, [jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))], where
+        )
+
+
 def check_exact(leaf: Any, dtypes: Sequence[Any], where: Callable[[], str]) -> None:
     """Refuse a concrete leaf that would lose more than precision in one of `dtypes`."""
     if hasattr(leaf, "mask"):
@@ -63,8 +71,7 @@ def check_exact(leaf: Any, dtypes: Sequence[Any], where: Callable[[], str]) -> N
         if not _always_fits(leaf.dtype, dtype) and not _fits(leaf, dtype):
             raise ValueError(
                 f"{where()} holds an integer that {dtype_name(dtype)} can't hold exactly. "
-                "Leave it out with free= or array(trainable=False), or enable x64 and "
-                "use wider dtypes."
+                "Enable x64 and use wider dtypes, or keep it out, as ravel's free= does."
             )
 
 

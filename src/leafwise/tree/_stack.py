@@ -8,9 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from leafwise.tree._arrays import describe, is_array
+from leafwise.tree._buffers import replicated
 from leafwise.tree._columns import Column, map_columns
 from leafwise.tree._flatten import flatten_with_paths
+from leafwise.tree._layout import has_layout
+from leafwise.tree._leaf_diff import same_static
 from leafwise.tree._nodes import path_text
+from leafwise.tree._paths import steps_of, walk
 
 T = TypeVar("T")
 
@@ -25,14 +29,29 @@ def stack(trees: Iterable[T], axis: int = 0) -> T:
     assert batch["x"].shape == (2,) and batch["unit"] == "m"
     ```
 
-    Arrays, Python numbers, enums and keys are stacked. All else must be equal.
+    Arrays, Python numbers, enums and keys are stacked. All else must be equal. A Python
+    int or bool that is equal in all trees stays as it is, unless it is a data field.
     """
     members = list(trees)
     if not members:
         raise ValueError("There is nothing to stack. Give at least one tree.")
     names = [f"trees[{index}]" for index in range(len(members))]
     compute = functools.partial(_stack_leaves, axis)
-    return map_columns(members, names, compute, lambda _: False)
+    declared = functools.cache(lambda: _in_data_fields(members[0]))
+
+    def is_setting(index: int, column: Column) -> bool:
+        equal = type(column[0]) in (int, bool) and all(
+            same_static(column[0], x) for x in column
+        )
+        return equal and not declared()[index]
+
+    return map_columns(members, names, compute, is_setting)
+
+
+def _in_data_fields(tree: Any) -> list[bool]:
+    """Tell for each leaf whether it is itself a field of a class of ours."""
+    ours = {steps_of(visit.path) for visit in walk(tree) if has_layout(type(visit.value))}
+    return [steps_of(path[:-1]) in ours for path in flatten_with_paths(tree)[0]]
 
 
 def _stack_leaves(axis: int, columns: list[Column]) -> list[Any]:
@@ -82,7 +101,9 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
             )
     count = first.shape[axis]
     columns = [
-        jnp.unstack(jnp.asarray(leaf), axis=axis) if is_array(leaf) else [leaf] * count
+        jnp.unstack(replicated(jnp.asarray(leaf)), axis=axis)
+        if is_array(leaf)
+        else [leaf] * count
         for leaf in leaves
     ]
     return [treedef.unflatten(row) for row in zip(*columns, strict=True)]

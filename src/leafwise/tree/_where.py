@@ -79,7 +79,7 @@ def _choose(
     return map_columns(trees, names, compute, _are_equal_numbers)
 
 
-def _are_equal_numbers(column: Column) -> bool:
+def _are_equal_numbers(_: int, column: Column) -> bool:
     return all(not is_array(leaf) and same_static(leaf, column[0]) for leaf in column)
 
 
