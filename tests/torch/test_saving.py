@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 
 import torch.utils._pytree as pytree  # noqa: E402
 
-from leafwise._encoding import dumps, loads
+from leafwise._encoding import dumps, loads  # noqa: E402
 from leafwise.torch import (  # noqa: E402
     make_flattening_function_for_dataclass,
     register_class_flattening,

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 
 import torch.utils._pytree as pytree  # noqa: E402
 
-import leafwise as lw
+import leafwise as lw  # noqa: E402
 from leafwise.torch import registered  # noqa: E402
 from tests.torch import classes as c  # noqa: E402
 from tests.torch.classes import Call, Phase, assert_same, outer, step  # noqa: E402
