@@ -58,3 +58,11 @@ def test_what_the_function_itself_changes_causes_no_retrace():
     first = calls["count"]
     assert least_squares(misfit, 0.0, (2.0,)).params == 2
     assert calls["count"] == first
+
+
+def test_an_array_that_is_both_an_argument_and_closed_over():
+    def loss(x, unused):
+        return (x - y) ** 2
+
+    for y in (jnp.float32(1), jnp.float32(2)):
+        assert minimize(loss, 0.0, (y,)).params == pytest.approx(float(y))

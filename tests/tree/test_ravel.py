@@ -124,6 +124,8 @@ class TestRoundTrip:
         original = [jnp.arange(2_000_000.0).reshape(2, -1), np.arange(3, dtype="i4")]
         vector, structure = lw.ravel(original)
         assert_equal(structure.unravel(np.asarray(vector)), original)
+        wide = np.asarray(vector[:-3], "f8")
+        assert_equal(lw.ravel(original[0])[1].unravel(wide), original[0])
 
     def test_each_method_accepts_its_target_form(self):
         vector, structure = lw.ravel(model())

@@ -9,6 +9,7 @@ import dis
 import functools
 import gc
 import hashlib
+import itertools
 import types
 import weakref
 from collections.abc import Iterator
@@ -25,13 +26,16 @@ from leafwise.tree._partial import Partial
 from leafwise.tree._static import Identity, freeze
 
 _MAX_LEVELS = 6
-_SCALARS = (bool, int, float, complex, str)
-
-
 _MAX_REMEMBERED = 256
+_SCALARS = (bool, int, float, complex, str)
 
 _contents: dict[int, tuple[weakref.ref[Any], Any]] = {}
 """By `id`: each NumPy array that a function has captured, and what it held then."""
+
+
+def is_argument(leaf: Any) -> bool:
+    """Tell whether a leaf of `args`, or of a callable pytree, is traced."""
+    return is_array(leaf) or is_inexact(leaf)
 
 
 class Captured:
@@ -54,11 +58,9 @@ class Captured:
 
     def _read(self) -> tuple[Any, ...]:
         function, args = self._roots
-        leaves = flatten(self._roots)[0]
-        # These are arguments of the compiled code already.
-        seen = {id(leaf): leaf for leaf in leaves if is_array(leaf) or is_inexact(leaf)}
+        seen = {id(leaf): leaf for leaf in flatten(function)[0] if is_argument(leaf)}
         home = getattr(getattr(function, "func", function), "__module__", None)
-        roots = [function, *flatten(args)[0]]
+        roots = [function, *itertools.filterfalse(is_argument, flatten(args)[0])]
         return tuple(key for root in roots for key in _keys(root, home, seen, 0))
 
 
@@ -107,9 +109,8 @@ def _parts(value: Any, home: str | None) -> list[Any]:
     if isinstance(value, (type, types.ModuleType)):
         return []
     parts = []
-    with contextlib.suppress(
-        TypeError, ValueError, AttributeError
-    ):  # It may be no sound tree.
+    # It may be no sound tree.
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
         parts = [leaf for leaf in flatten(value)[0] if leaf is not value]
     if not parts and is_plain_class(type(value)):
         parts = list(attributes(value).values())

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._per_function import per_function
-from leafwise.optimize._captured import Captured
+from leafwise.optimize._captured import Captured, is_argument
 from leafwise.optimize._derivatives import Traced
 from leafwise.optimize._space import Coordinates, Space
 from leafwise.tree._arrays import (
     describe,
     is_array,
-    is_inexact,
     is_key,
     is_numeric,
 )
@@ -48,9 +47,7 @@ class Objective:
         arguments = args if type(args) is tuple else (args,)
         with space.mode():
             given = None if plain else function, space.held, space.widened(arguments)
-            inputs = Filtered.of(
-                *flatten(given), lambda leaf: is_array(leaf) or is_inexact(leaf)
-            )
+            inputs = Filtered.of(*flatten(given), is_argument)
             _check_integers(arguments, "args")
             _check_integers(space.plan.form.unflatten(space.original), "params")
             # Copies, since JAX remembers its conversion of a NumPy array by identity.

@@ -22,6 +22,7 @@ from leafwise.tree._arrays import is_jax_array, is_traced
 Shape = tuple[int, ...]
 
 _HOST_BYTES = 1 << 22
+_ALIGNMENT = 64
 _FEW_KERNELS = 24
 # Older versions remove the barrier before they choose kernels.
 _BARRIER_HIDES_CONSTANTS = jax.__version_info__ >= (0, 12)
@@ -137,8 +138,7 @@ class Buffer:
             if jax.default_backend() == "cpu" and not getattr(vector, "committed", False):
                 return self._split_on_host(vector)
         if not is_jax_array(vector):
-            # JAX may adopt the memory of a NumPy array, and SciPy reuses its vectors.
-            vector = np.array(vector, jax.dtypes.canonicalize_dtype(vector.dtype))
+            vector = _private_copy(vector)
         if len(self._chunks) == 1:
             return _split_eagerly(self, vector, None, self.hidden_offsets())
         vector, starts = jnp.asarray(vector), self.offsets[:-1:_CALL_WIDTH]
@@ -262,6 +262,19 @@ def _slice(vector: jax.Array, start: Any, size: int) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(
         vector, start, size, -1, allow_negative_indices=False
     )
+
+
+def _private_copy(array: np.ndarray) -> np.ndarray:
+    """Copy, since JAX may adopt the memory of a NumPy array and SciPy reuses its vectors."""
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if array.nbytes <= _HOST_BYTES:
+        return np.array(array, dtype)
+    # JAX copies once more unless the memory is aligned.
+    memory = np.empty(array.size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start - _ALIGNMENT].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _numpy(array: Any, dtype: Any) -> np.ndarray:
