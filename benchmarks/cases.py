@@ -11,7 +11,6 @@ from benchmarks.libraries import JARP, OURS, jarp
 
 SIZES = (10, 100, 1000, 10_000)
 NODE_SIZES = (14, 98, 700, 10_003)  # Seven leaves per node: 700 are 100 nodes.
-# A step over 10,000 leaves compiles for minutes, whoever holds them.
 COMPILED_SIZES = (10, 30, 100, 300, 1000)
 
 
