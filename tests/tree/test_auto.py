@@ -1,5 +1,6 @@
 import gc
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,3 +139,41 @@ def test_a_list_that_holds_itself_is_refused_by_field():
     loop.append(loop)
     with pytest.raises(ValueError, match=r"A\.s.*cycle"):
         jax.tree.leaves(A(None, loop))
+
+
+def test_a_constructor_shows_users_code_the_class_itself():
+    seen = []
+
+    @lw.define
+    class Early:
+        x: object = lw.auto()
+        y: object = lw.field(
+            default=attrs.Factory(lambda self: type(self), takes_self=True)
+        )
+
+    @lw.define
+    class Late:
+        x: object = lw.auto()
+        y: object = lw.field(factory=list)
+
+        def __attrs_post_init__(self):
+            seen.append((type(self), self.x, self.y))
+
+    class Child(Late):
+        pass
+
+    assert Early(1).y is Early
+    assert (type(Late(1)), type(Child(2, 3))) == (Late, Child)
+    assert seen == [(Late, 1, []), (Child, 2, 3)]
+
+
+def test_a_failed_constructor_leaves_the_class_as_it_was():
+    @lw.define
+    class Failing:
+        x: object = lw.auto()
+        y: object = lw.field(factory=lambda: 1 / 0)
+
+    obj = Failing(1, 2)
+    with pytest.raises(ZeroDivisionError):
+        obj.__init__(3)
+    assert type(obj) is Failing

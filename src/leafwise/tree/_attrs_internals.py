@@ -65,13 +65,19 @@ def generated_init(cls: type) -> Any:
 
 
 def extend_init(
-    cls: type, lines: Sequence[str], names: Mapping[str, Any], *, bypass_setattr: bool
+    cls: type,
+    lines: Sequence[str],
+    names: Mapping[str, Any],
+    *,
+    bypass_setattr: bool,
+    twin: type | None = None,
 ) -> None:
     """Append `lines` to the initializer that attrs generated for `cls`.
 
     A validator per field would do the same through the public API, at three times
     the cost per instance. `names` are the globals that the lines use. With
-    `bypass_setattr`, the initializer stores fields without the class's `__setattr__`.
+    `bypass_setattr`, the initializer stores fields without the class's `__setattr__`,
+    and does so faster if it is given the class's `unfrozen_twin`.
     """
     init = generated_init(cls)
     code = init.__code__
@@ -80,18 +86,56 @@ def extend_init(
         return  # Both edits only do earlier or faster what happens anyway.
     body = [*itertools.takewhile(lambda line: line[0].isspace(), rest)]
     if bypass_setattr:
-        body = [_ASSIGNMENT.sub(r"\1_leafwise_set(self, '\2', \3)", line) for line in body]
+        body = _through_twin(body) if twin else _bypassing(body)
     source = "\n".join(["".join([header, *body]).rstrip(), *lines, ""])
     module = compile_source(source, f"{cls.__module__}.{cls.__qualname__}.__init__")
     # attrs gives each class its own globals, so these names reach nothing else.
-    init.__globals__.update(names, _leafwise_set=object.__setattr__)
+    init.__globals__.update(
+        names,
+        _leafwise_set=object.__setattr__,
+        _leafwise_become=vars(object)["__class__"].__set__,
+        _leafwise_type=type,
+        _leafwise_class=cls,
+        _leafwise_twin=twin,
+    )
     init.__code__ = next(c for c in module.co_consts if isinstance(c, types.CodeType))
+
+
+def _bypassing(body: Sequence[str]) -> list[str]:
+    return [_ASSIGNMENT.sub(r"\1_leafwise_set(self, '\2', \3)", line) for line in body]
+
+
+def _through_twin(body: Sequence[str]) -> list[str]:
+    """Compute all values, and then store them while the instance is a twin.
+
+    So no user's code sees the twin, and no exception leaves one behind.
+    """
+    found = {
+        n: match[2] for n, line in enumerate(body) if (match := _ASSIGNMENT.match(line))
+    }
+    end = max(found, default=-1) + 1
+    values = [_ASSIGNMENT.sub(r"\1_leafwise_value_\2 = \3", line) for line in body[:end]]
+    if not found or any(re.search(r"\bself\b", line) for line in values):
+        return _bypassing(body)
+    fields = dict.fromkeys(found.values())
+    stores = [f"        self.{name} = _leafwise_value_{name}\n" for name in fields]
+    return [
+        *values,
+        "    if _leafwise_type(self) is _leafwise_class:\n",
+        "        _leafwise_become(self, _leafwise_twin)\n",
+        *stores,
+        "        self.__class__ = _leafwise_class\n",
+        "    else:\n",
+        *_bypassing(stores),
+        *body[end:],
+    ]
 
 
 def plain_init(init: Any, names: Mapping[str, Any]) -> Callable[..., None]:
     """Copy a generated initializer for a bytecode tracer, with `names` as further globals."""
     setters = {"_cached_setattr_get": _setter, "_leafwise_set": store}
     namespace = {**init.__globals__, **names, **setters}
+    namespace["_leafwise_class"] = None  # A tracer can't follow a change of class.
     # attrs copies the name of the class's module, where a tracer would seek the globals.
     namespace.pop("__name__", None)
     copy = types.FunctionType(init.__code__, namespace, init.__name__, init.__defaults__)

@@ -9,6 +9,7 @@ from leafwise.tree import _attrs_internals
 from leafwise.tree._auto import forget_role, pins
 from leafwise.tree._equality import instance_eq, instance_hash
 from leafwise.tree._fields import read_field
+from leafwise.tree._instances import unfrozen_twin
 from leafwise.tree._layout import FieldType
 from leafwise.tree._repr import instance_repr, treescope_repr
 from leafwise.tree._static import PLAIN, freeze
@@ -61,7 +62,8 @@ def add_guards(cls: type) -> None:
             "_leafwise_scalars": _SCALARS,
             STATIC_CHECK: freeze,
         }
-        _attrs_internals.extend_init(cls, lines, names, bypass_setattr=bypass)
+        twin = unfrozen_twin(cls) if bypass else None
+        _attrs_internals.extend_init(cls, lines, names, bypass_setattr=bypass, twin=twin)
 
 
 def plain_setattr(cls: type) -> Any:
