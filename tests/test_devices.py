@@ -124,6 +124,18 @@ def test_ravel_and_pack_inside_jit(field, mesh):
     assert_equal(lw.pack(placed).unpack(), field)
 
 
+def test_many_sharded_leaves_are_unraveled_and_fitted(mesh):
+    split = jax.NamedSharding(mesh, jax.P("x"))
+    leaves = [jax.device_put(np.arange(4.0) + 4 * index, split) for index in range(30)]
+    vector, structure = lw.ravel(leaves)
+    assert_equal(structure.unravel(vector), leaves)
+    with jax.set_mesh(mesh):
+        assert_equal(structure.unravel(vector), leaves)
+    fit = minimize(lambda p: sum(jnp.sum((leaf - 1) ** 2) for leaf in p), leaves)
+    np.testing.assert_allclose(fit.params, 1, atol=1e-3)
+    assert {leaf.sharding for leaf in fit.params} == {split}
+
+
 def test_leaves_on_different_devices_go_back_to_them():
     leaves = [jax.device_put(jnp.ones(2), device) for device in jax.devices()[:3]]
     vector, structure = lw.ravel(leaves)

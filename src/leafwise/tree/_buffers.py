@@ -1,9 +1,9 @@
 """Join many arrays into one, and cut it up again.
 
 XLA compiles one kernel per static slice, which takes seconds for a thousand leaves.
-So outside of a trace, arrays are cut at offsets that the compiler can't see, and slices
-of one shape share a kernel; or, on the CPU, small arrays are moved with NumPy. Inside a
-trace the slices are static, so that they transpose to one concatenation.
+So outside of a trace, arrays are cut by `Cuts`; or, on the CPU, small arrays are moved
+with NumPy. Inside a trace the slices are static, so that they transpose to one
+concatenation.
 """
 
 import dataclasses
@@ -18,14 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.tree._arrays import is_jax_array, is_traced
+from leafwise.tree._cuts import Cuts, slice_at
 
 Shape = tuple[int, ...]
 
 _HOST_BYTES = 1 << 22
 _ALIGNMENT = 64
 _FEW_KERNELS = 24
-# Older versions remove the barrier before they choose kernels.
-_BARRIER_HIDES_CONSTANTS = jax.__version_info__ >= (0, 12)
 _CALL_WIDTH = 1000
 _CONCATENATE_WIDTH = 64
 
@@ -63,7 +62,7 @@ class Buffer:
         return any(dtype.kind in "iu" for dtype in self.dtypes)
 
     @functools.cached_property
-    def _cuts(self) -> list[tuple[slice, Shape | None]]:
+    def _spans(self) -> list[tuple[slice, Shape | None]]:
         spans = itertools.starmap(slice, itertools.pairwise(self.offsets))
         return [
             (span, None if len(shape) == 1 else shape)
@@ -152,7 +151,7 @@ class Buffer:
         """Round the integers first: JAX would narrow a 64-bit vector, and lose digits."""
         pieces = []
         for (span, _), shape, dtype in zip(
-            self._cuts, self.shapes, self.dtypes, strict=True
+            self._spans, self.shapes, self.dtypes, strict=True
         ):
             piece = vector[..., span].reshape(vector.shape[:-1] + shape).copy()
             if dtype.kind in "iu":
@@ -169,7 +168,7 @@ class Buffer:
         private = np.array(vector)
         views = [
             private[span] if shape is None else private[span].reshape(shape)
-            for span, shape in self._cuts
+            for span, shape in self._spans
         ]
         return self._adopted(views)
 
@@ -177,43 +176,19 @@ class Buffer:
         pairs = zip(self._chunks, _chunked(views, _CALL_WIDTH), strict=True)
         return [array for chunk, part in pairs for array in _adopt(chunk, *part)]
 
+    @functools.cached_property
+    def _cuts(self) -> Cuts | None:
+        return Cuts(self.offsets) if len(self.shapes) > _FEW_KERNELS else None
+
     def hidden_offsets(self) -> list[Any] | None:
         """Give what `split_at` needs as an argument of the compiled function."""
-        if _BARRIER_HIDES_CONSTANTS or len(self.shapes) <= _FEW_KERNELS:
-            return None
-        # Arrays made under a mesh would tie later calls to it.
-        return (
-            self._starts_on_device
-            if jax.sharding.get_abstract_mesh().empty
-            else self._starts
-        )
-
-    @functools.cached_property
-    def _starts(self) -> list[Any]:
-        return list(
-            np.array(self.offsets[:-1], np.int32 if self.size < 2**31 else np.int64)
-        )
-
-    @functools.cached_property
-    def _starts_on_device(self) -> list[jax.Array]:
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(self._starts)
-
-    def _starts_behind_barrier(self) -> list[jax.Array]:
-        # Each constant costs time in every call, so an offset is a sum of two shared ones.
-        radix = math.isqrt(self.size) + 1
-        sums = [(start - start % radix, start % radix) for start in self._starts]
-        distinct = sorted(set(itertools.chain(*sums)))
-        terms = dict(zip(distinct, jax.lax.optimization_barrier(distinct), strict=True))
-        return [jax.lax.add(terms[high], terms[low]) for high, low in sums]
+        return self._cuts.arguments() if self._cuts else None
 
     def split_at(self, vector: jax.Array, offsets: list[Any] | None) -> list[jax.Array]:
         """Like `split` in a trace. It is quicker to compile, and slow to transpose."""
-        if len(self.shapes) <= _FEW_KERNELS:
+        if self._cuts is None:
             return self.split(vector)
-        vector, sizes = replicated(vector), map(math.prod, self.shapes)
-        cuts = zip(offsets or self._starts_behind_barrier(), sizes, strict=True)
-        return self._finish([_slice(vector, *cut) for cut in cuts])
+        return self._finish(self._cuts.apply(replicated(vector), offsets))
 
     def _finish(self, pieces: Sequence[jax.Array]) -> list[jax.Array]:
         return [
@@ -256,12 +231,6 @@ def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
         else jax.device_put(array, target)
         for array, each in zip(arrays, own, strict=True)
     ]
-
-
-def _slice(vector: jax.Array, start: Any, size: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(
-        vector, start, size, -1, allow_negative_indices=False
-    )
 
 
 def _private_copy(array: np.ndarray) -> np.ndarray:
@@ -311,7 +280,7 @@ _concatenate_eagerly = jax.jit(concatenate, static_argnums=1)
 def _split_eagerly(
     buffer: Buffer, vector: jax.Array, start: Any, offsets: Any
 ) -> list[jax.Array]:
-    part = vector if start is None else _slice(replicated(vector), start, buffer.size)
+    part = vector if start is None else slice_at(replicated(vector), start, buffer.size)
     return buffer.split_at(part, offsets)
 
 
