@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 # Older versions remove the barrier before they choose kernels.
-_BARRIER_HIDES_CONSTANTS = jax.__version_info__ >= (0, 12)
+_BARRIER_HOLDS = jax.__version_info__ >= (0, 12)
 _FEWEST_PER_WINDOW = 4
 _WIDEST_WINDOW = 1024
 
@@ -67,7 +68,7 @@ class Cuts:
 
     def arguments(self) -> list[Any] | None:
         """Give what `apply` needs as an argument of the compiled function."""
-        if _BARRIER_HIDES_CONSTANTS:
+        if _BARRIER_HOLDS:
             return None
         # Arrays made under a mesh would tie later calls to it.
         outside_mesh = jax.sharding.get_abstract_mesh().empty
@@ -81,18 +82,21 @@ class Cuts:
         def cut_windows() -> list[jax.Array]:
             return [slice_at(vector, hidden[start], self._width) for start in self._windows]
 
-        def never() -> list[jax.Array]:
-            return list(map(jnp.zeros_like, cut_windows()))
-
         sources: dict[int | None, jax.Array] = {None: vector}
         if self._windows:
-            # The branch keeps XLA from fusing a window into each of its pieces.
-            windows = jax.lax.cond(numbers[0] >= 0, cut_windows, never)
+            windows = _unfused(cut_windows, numbers[0] >= 0)
             sources.update(zip(self._windows, windows, strict=True))
         return [
             slice_at(sources[window], hidden[offset], size)
             for window, offset, size in self._places
         ]
+
+
+def _unfused(compute: Callable[[], list[jax.Array]], true: jax.Array) -> list[jax.Array]:
+    """Keep XLA from fusing `compute` into each of its users. `true` is a hidden constant."""
+    if _BARRIER_HOLDS:
+        return list(jax.lax.optimization_barrier(compute()))
+    return list(jax.lax.cond(true, compute, lambda: list(map(jnp.zeros_like, compute()))))
 
 
 def slice_at(vector: jax.Array, start: Any, size: int) -> jax.Array:
