@@ -88,6 +88,19 @@ def test_every_kind_of_class_is_constructed_in_forward(transform):
     assert_same(run(torch.arange(2.0)), build_every_kind(torch.arange(2.0)))
 
 
+@lw.define(weakref_slot=False)  # So that it has a twin on Python 3.11 too.
+class Twinned:
+    x: object
+    extra: object = lw.auto()
+
+
+@transforms
+def test_a_class_with_a_twin_is_constructed_in_forward(transform):
+    with registered(Twinned):
+        run = transform(lambda x: Twinned(x + 1, "relu"), torch.ones(2))
+        assert_same(run(torch.zeros(2)), Twinned(torch.ones(2), "relu"))
+
+
 @transforms
 def test_every_kind_of_class_is_an_input(transform):
     def double(tree):

@@ -109,7 +109,8 @@ def unfrozen_twin(cls: type) -> type | None:
 
     Filling a twin and then setting its `__class__` is the fastest way past a
     `__setattr__`. Python allows that only between classes with the same bases, so
-    there is no twin where a user's base or metaclass would notice it.
+    there is no twin where a user's base or metaclass would notice it. Python 3.11 also
+    refuses it between classes with both slots and weak references.
     """
     if (
         "__slots__" not in vars(cls)
