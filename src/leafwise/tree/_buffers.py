@@ -115,7 +115,9 @@ class Buffer:
     def _join_on_host(self, arrays: Sequence[Any], uniform: bool) -> np.ndarray:
         if uniform and self.dtype.kind in "iufc":
             try:
-                return np.frombuffer(b"".join(arrays), self.dtype)
+                # A join keeps all its buffers open, which is slow once they leave the cache.
+                parts = map(b"".join, _chunked(arrays, _CALL_WIDTH))
+                return np.frombuffer(b"".join(parts), self.dtype)
             except TypeError:  # One is deleted or on another backend, as NumPy will say.
                 pass
         return np.concatenate([_numpy(array, self.dtype) for array in arrays], axis=None)
