@@ -17,7 +17,7 @@ from leafwise.torch._torch_internals import (
     taken,
     untraced,
 )
-from leafwise.tree._auto import Rule, current_role, keep_role, pinned_roles
+from leafwise.tree._auto import Rule, checked_role, keep_role, pinned_roles
 from leafwise.tree._enum import Enum
 from leafwise.tree._filters import Role, is_data
 from leafwise.tree._layout import Layout, has_layout
@@ -104,10 +104,7 @@ def split(owner: Any, name: str, value: Any, rule: Rule, where: str) -> tuple[An
         pinned = _traced_pin(name)
         role = rule(value) if pinned is None else pinned
     else:
-        try:
-            role = current_role(owner, name, value, rule)
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}") from error
+        role = checked_role(owner, name, value, rule, where)
     if role is False:
         return freeze(value, where), None
     return CHILD, _to_child(value, role, where)

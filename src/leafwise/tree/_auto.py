@@ -34,14 +34,19 @@ def current_role(owner: Any, name: Hashable, value: Any, rule: Rule) -> Role:
     return rule(value)
 
 
+def checked_role(owner: Any, name: Hashable, value: Any, rule: Rule, where: str) -> Role:
+    """Give `current_role`, and name `where` if the rule refuses the value."""
+    try:
+        return current_role(owner, name, value, rule)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from error
+
+
 def split(
     owner: Any, name: Hashable, value: Any, rule: Rule, where: str
 ) -> tuple[Any, Any]:
     """Give a field's treedef entry and, if that is `CHILD`, the child."""
-    try:
-        role = current_role(owner, name, value, rule)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from error
+    role = checked_role(owner, name, value, rule, where)
     if role is False:
         return freeze(value, where), None
     return CHILD, to_child(value, role, where)
