@@ -77,11 +77,9 @@ def minimize(
             else float(objective.value(x))
         )
 
-    def gradient(x: np.ndarray) -> np.ndarray:
-        return objective.value_and_grad(x)[1]
-
     with progress_bar(objective, "minimize", progress):
-        start, slope = value(space.x0), gradient(space.x0) if needs.derivatives else None
+        start = value(space.x0)
+        slope = objective.gradient(space.x0) if needs.derivatives else None
         objective.check_start(start, slope)
         defaults: dict[str, Any] = _methods.default_budget(name, space.x0.size)
         tolerances = _methods.default_tolerances(
@@ -89,7 +87,11 @@ def minimize(
         )
         if tol is None:
             defaults |= tolerances
-        derivatives = {"jac": gradient, "hess": objective.hessian, "hessp": objective.hessp}
+        derivatives = {
+            "jac": objective.gradient,
+            "hess": objective.hessian,
+            "hessp": objective.hessp,
+        }
         box = scipy.optimize.Bounds(space.low, space.high) if space.bounded_name else None
         own_tolerances = tol is None and not tolerances.keys() & (options or {}).keys()
 
@@ -131,9 +133,7 @@ def _review(
     stalled: tuple[int, ...],
 ) -> None:
     def is_minimum() -> bool:
-        return _verdict.is_minimum(
-            objective, lambda x: objective.value_and_grad(x)[1], x, limits
-        )
+        return _verdict.is_minimum(objective, objective.gradient, x, limits)
 
     x = np.atleast_1d(found.x)
     loss = float(np.squeeze(found.get("fun", start)))
@@ -157,6 +157,6 @@ def _review(
 
 def _has_gradient(objective: Objective) -> bool:
     try:
-        return bool(np.isfinite(objective.value_and_grad(objective.space.x0)[1]).all())
+        return bool(np.isfinite(objective.gradient(objective.space.x0)).all())
     except (TypeError, ValueError, NotImplementedError):
         return False

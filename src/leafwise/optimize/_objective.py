@@ -118,6 +118,10 @@ class Objective:
             )
         return float(known[0]), np.array(known[1], float)
 
+    def gradient(self, x: Any) -> np.ndarray:
+        """Give the gradient of the loss."""
+        return self.value_and_grad(x)[1]
+
     def jacobian(self, x: Any, outputs: int) -> np.ndarray:
         """Give the Jacobian of the residuals, by the mode that needs fewer passes."""
         x = self.space.checked(x)

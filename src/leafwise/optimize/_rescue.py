@@ -12,7 +12,7 @@ import scipy.optimize
 from scipy.optimize import OptimizeResult
 
 from leafwise.optimize._objective import Objective
-from leafwise.optimize._verdict import is_minimum, mark_failed, resolution
+from leafwise.optimize._verdict import is_minimum, mark_failed, resolution, scale
 
 Solve = Callable[[np.ndarray], OptimizeResult]
 
@@ -46,10 +46,9 @@ def scaled_descent(objective: Objective, x: np.ndarray) -> np.ndarray | None:
     space = objective.space
     if not objective.value_and_grad(x)[0] <= objective.value_and_grad(space.x0)[0]:
         x = space.x0
-    elif is_minimum(objective, lambda x: objective.value_and_grad(x)[1], x):
+    elif is_minimum(objective, objective.gradient, x):
         return None
-    step = resolution(objective, x)
-    unit = step / min(8 * np.sqrt(objective.eps), 0.1)
+    unit = scale(objective, x)
     loss, gradient = objective.value_and_grad(x)
     size = np.abs(gradient * unit).max()
     if not 0 < size < np.inf:

@@ -19,12 +19,17 @@ OVERRULED = -1
 """The status of a fit that SciPy wrongly called a success."""
 
 
-def resolution(objective: Objective, x: np.ndarray) -> np.ndarray:
-    """Give the step per entry that surely changes a smooth loss near its minimum."""
+def scale(objective: Objective, x: np.ndarray) -> np.ndarray:
+    """Give each entry's size, here or at the start, or 1 where it has none."""
     size = np.maximum(np.abs(x), np.abs(objective.space.x0))
     # An interior method moves a start of 0 off its bound by 1e-10.
     size[(objective.space.x0 == 0) & (size <= 2e-10)] = 0
-    return min(8 * np.sqrt(objective.eps), 0.1) * np.where(size > 0, size, 1.0)
+    return np.where(size > 0, size, 1.0)
+
+
+def resolution(objective: Objective, x: np.ndarray) -> np.ndarray:
+    """Give the step per entry that surely changes a smooth loss near its minimum."""
+    return min(8 * np.sqrt(objective.eps), 0.1) * scale(objective, x)
 
 
 def is_minimum(
