@@ -21,8 +21,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import leafwise as lw
+from leafwise._core._static import freeze
 from leafwise._encoding import dumps, loads
-from leafwise.tree._static import freeze
 from tests.support import Lazy, P, S
 
 built = []

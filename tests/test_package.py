@@ -1,11 +1,12 @@
 import importlib
 import pkgutil
+import re
 
 import pytest
 
 import leafwise
-from leafwise._extras import needs_extra
-from tests.support import run_python
+from leafwise._core._extras import needs_extra
+from tests.support import ROOT, run_python
 
 
 def test_import_and_class_definitions_start_no_backend_and_load_no_extra():
@@ -46,3 +47,10 @@ def test_a_missing_extra_says_how_to_install_it():
         needs_extra("plot", "Plotting"),
     ):
         importlib.import_module("a_module_that_is_absent")
+
+
+def test_a_package_is_imported_through_what_it_exports():
+    for file in (ROOT / "src" / "leafwise").rglob("*.py"):
+        own = file.relative_to(ROOT / "src").parts[1]
+        inner = re.findall(r"from leafwise\.(\w+)(?:\._| import _)", file.read_text())
+        assert set(inner) <= {own}, file

@@ -1,8 +1,9 @@
 """attrs classes as JAX pytrees that are fast and never silently wrong."""
 
+from leafwise import _released as _released
 from leafwise import lax, tree
-from leafwise._grad import filter_grad, filter_value_and_grad
-from leafwise._jit import filter_jit
+from leafwise._core import LeafwiseWarning, publish
+from leafwise._transforms import filter_grad, filter_jit, filter_value_and_grad
 from leafwise.tree import (
     Enum,
     Packed,
@@ -28,6 +29,7 @@ from leafwise.tree import (
 
 __all__ = [
     "Enum",
+    "LeafwiseWarning",
     "Packed",
     "Partial",
     "PyTreeProxy",
@@ -53,3 +55,5 @@ __all__ = [
     "static",
     "tree",
 ]
+
+publish(__name__)

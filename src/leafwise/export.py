@@ -9,16 +9,29 @@ from typing import Any, NoReturn, TypeVar, overload
 import jax.export
 import jax.tree_util as jtu
 
-from leafwise._encoding import dumps, loads
-from leafwise._encoding._names import declare, declared_class, declared_name
-from leafwise._encoding._records import record_fields, tuple_fields
-from leafwise._extras import needs_extra
+from leafwise._classes import CallableProxy
+from leafwise._core import (
+    CHILD,
+    FieldType,
+    Layout,
+    Mixed,
+    freeze,
+    layout_of,
+    needs_extra,
+    open_node,
+    stored_key,
+    thaw,
+)
+from leafwise._encoding import (
+    declare,
+    declared_class,
+    declared_name,
+    dumps,
+    loads,
+    record_fields,
+    tuple_fields,
+)
 from leafwise.tree import AuxData, Enum, Packed, Partial, PyTreeProxy, Structure
-from leafwise.tree._layout import FieldType, Layout, layout_of
-from leafwise.tree._mixed import CHILD, Mixed, stored_key
-from leafwise.tree._nodes import open_node
-from leafwise.tree._proxy import CallableProxy
-from leafwise.tree._static import freeze, thaw
 
 with needs_extra("export", "leafwise.export"):
     import flatbuffers  # noqa: F401  JAX imports it only once a program is serialized.

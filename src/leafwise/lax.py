@@ -13,11 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from leafwise._per_function import per_function
-from leafwise.tree._arrays import is_array, is_numeric
-from leafwise.tree._diff import Comparison, listing
-from leafwise.tree._flatten import flatten
-from leafwise.tree._partition import Filtered
+from leafwise._compare import Comparison, listing
+from leafwise._core import Filtered, flatten, is_array, is_numeric
+from leafwise._transforms import per_function
 
 __all__ = ["cond", "first_true_index", "fori_loop", "scan", "switch", "while_loop"]
 

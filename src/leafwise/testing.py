@@ -8,23 +8,24 @@ import jax
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._jit import filter_jit
-from leafwise.tree._arrays import is_array, is_jax_array
-from leafwise.tree._compare import diff
-from leafwise.tree._diff import listing, mismatch
-from leafwise.tree._flatten import flatten, flatten_with_paths
-from leafwise.tree._instances import attributes
-from leafwise.tree._leaf_diff import same_static
-from leafwise.tree._nodes import (
+from leafwise._compare import diff, listing, mismatch, same_static
+from leafwise._core import (
     TreeDef,
+    Visit,
+    attributes,
+    flatten,
+    flatten_with_paths,
+    is_array,
     is_container,
     is_enum,
+    is_jax_array,
     is_node,
     open_node,
     path_text,
+    walk,
 )
-from leafwise.tree._paths import Visit, walk
-from leafwise.tree._repr import brief
+from leafwise._text import brief
+from leafwise._transforms import filter_jit
 
 __all__ = ["assert_equal", "check_pytree"]
 

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import pathlib
+import re
 import sys
 
 from tests.fixtures.named import MODULES, OPTIONAL
@@ -14,7 +15,7 @@ _PROTOCOLS = {"__call__", "__getitem__", "__iter__", "__len__"}
 
 
 def _default(value):
-    return getattr(value, "__name__", None) or repr(value)
+    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
 
 
 def signature(function):

@@ -7,10 +7,22 @@ no function or constructor that the text names.
 import json
 from typing import Any
 
+from leafwise._encoding._names import declare, declared_class, declared_name
 from leafwise._encoding._read import UnknownNameError, read
+from leafwise._encoding._records import record_fields, tuple_fields
 from leafwise._encoding._write import write
 
 __all__ = ["VERSION", "dumps", "loads"]
+
+__all__ = [
+    "declare",
+    "declared_class",
+    "declared_name",
+    "dumps",
+    "loads",
+    "record_fields",
+    "tuple_fields",
+]
 
 VERSION = 1
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from leafwise._core import build
 from leafwise._encoding._names import find
 from leafwise._encoding._records import record_fields, tuple_fields
-from leafwise.tree._instances import build
 
 _COLLECTIONS = {cls.__name__: cls for cls in (tuple, list, set, frozenset)}
 _DTYPE = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?|(b?float|u?int|b?complex)\d\w*")

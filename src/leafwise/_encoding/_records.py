@@ -4,9 +4,7 @@ import dataclasses
 
 import attrs
 
-from leafwise.tree._instances import is_plain_class
-from leafwise.tree._layout import has_layout
-from leafwise.tree._static import is_frozen
+from leafwise._core import has_layout, is_frozen, is_plain_class
 
 
 def record_fields(cls: type) -> list[str] | None:

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from leafwise._core import attributes, describe, is_jax_array
 from leafwise._encoding._names import name_of
 from leafwise._encoding._records import record_fields, tuple_fields
-from leafwise.tree._arrays import describe, is_jax_array
-from leafwise.tree._instances import attributes
 
 _MAX_DEPTH = 100  # Leaves room on the stack for `json`, and for the reader.
 _EXACT_IN_JSON = 2**53

@@ -1,6 +1,6 @@
 """Fit any pytree with SciPy, with exact derivatives from JAX."""
 
-from leafwise._extras import needs_extra
+from leafwise._core import needs_extra, publish
 
 with needs_extra("optimize", "leafwise.optimize"):
     from leafwise.optimize._least_squares import least_squares
@@ -11,5 +11,4 @@ with needs_extra("optimize", "leafwise.optimize"):
 
 __all__ = ["FitResult", "Problem", "least_squares", "minimize", "root"]
 
-# Pickles name it by this module, which stays when the private ones move.
-FitResult.__module__ = __name__
+publish(__name__)

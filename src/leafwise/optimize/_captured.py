@@ -18,12 +18,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._per_function import per_function
-from leafwise.tree._arrays import is_array, is_inexact, is_jax_array, is_traced
-from leafwise.tree._flatten import flatten
-from leafwise.tree._instances import attributes, is_plain_class
-from leafwise.tree._partial import Partial
-from leafwise.tree._static import Identity, freeze
+from leafwise._classes import Partial
+from leafwise._core import (
+    Identity,
+    attributes,
+    flatten,
+    freeze,
+    is_array,
+    is_inexact,
+    is_jax_array,
+    is_plain_class,
+    is_traced,
+)
+from leafwise._transforms import per_function
 
 _MAX_LEVELS = 6
 _MAX_REMEMBERED = 256

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from leafwise.tree._buffers import concatenate
+from leafwise._vectors import concatenate
 
 Pieces = list[jax.Array]
 

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
+from leafwise._core import flatten, is_enum, is_key, is_numeric
 from leafwise.optimize import _rescue, _verdict
 from leafwise.optimize._objective import Objective
 from leafwise.optimize._result import FitResult, fit_result
 from leafwise.optimize._space import Space
 from leafwise.optimize._watch import progress_bar, tree_callback
-from leafwise.tree._arrays import is_key, is_numeric
-from leafwise.tree._flatten import flatten
-from leafwise.tree._nodes import is_enum
 
 _EPS = float(np.finfo(float).eps)
 

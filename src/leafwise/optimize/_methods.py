@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.tree._paths import suggestion
+from leafwise._core import suggestion
 
 # Above this, the dense matrix of BFGS costs more than it saves.
 _MAX_DENSE = 200

@@ -9,22 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._per_function import per_function
-from leafwise.optimize._captured import Captured, is_argument
-from leafwise.optimize._derivatives import Traced
-from leafwise.optimize._space import Coordinates, Space
-from leafwise.tree._arrays import (
+from leafwise._core import (
+    Filtered,
+    check_narrowing,
     describe,
+    flatten,
+    flatten_with_paths,
     is_array,
     is_key,
     is_numeric,
+    path_text,
 )
-from leafwise.tree._buffers import concatenate
-from leafwise.tree._flatten import flatten, flatten_with_paths
-from leafwise.tree._nodes import path_text
-from leafwise.tree._partition import Filtered
-from leafwise.tree._repr import brief
-from leafwise.tree._slots import check_narrowing
+from leafwise._text import brief
+from leafwise._transforms import per_function
+from leafwise._vectors import concatenate
+from leafwise.optimize._captured import Captured, is_argument
+from leafwise.optimize._derivatives import Traced
+from leafwise.optimize._space import Coordinates, Space
 
 _HESSIAN_PRODUCTS = ("mixed_hessp", "reverse_hessp", "forward_hessp")
 

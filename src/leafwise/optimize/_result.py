@@ -3,11 +3,9 @@
 import numpy as np
 import scipy.optimize
 
+from leafwise._core import describe, is_key, is_numeric, path_text
+from leafwise._text import pretty, table
 from leafwise.optimize._objective import Objective
-from leafwise.tree._arrays import describe, is_key, is_numeric
-from leafwise.tree._nodes import path_text
-from leafwise.tree._repr import pretty
-from leafwise.tree._table import table
 
 _LISTED_ELEMENTS = 16
 

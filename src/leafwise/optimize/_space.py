@@ -3,9 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
-import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from leafwise.tree._arrays import is_array, is_inexact, is_numeric, is_traced
-from leafwise.tree._buffers import Buffer
-from leafwise.tree._fields import checked_bounds
-from leafwise.tree._flatten import flatten
-from leafwise.tree._nodes import is_enum, path_text
-from leafwise.tree._parameters import free_steps, settings_of
-from leafwise.tree._paths import Steps, steps_of
-from leafwise.tree._plan import Flattened, Plan, plan_for
-from leafwise.tree._selector import covering, prefix_places
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from leafwise._core import (
+    Steps,
+    checked_bounds,
+    flatten,
+    is_array,
+    is_enum,
+    is_inexact,
+    is_numeric,
+    is_traced,
+    path_text,
+    steps_of,
+    warn,
+)
+from leafwise._select import covering, free_steps, prefix_places, settings_of
+from leafwise._vectors import Buffer, Flattened, Plan, plan_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -248,11 +249,4 @@ def _check_parameters(
             )
         )
     if suspects:
-        warnings.warn(advice, stacklevel=_users_frame())
-
-
-def _users_frame() -> int:
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    return level
+        warn(advice)

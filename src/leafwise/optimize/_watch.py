@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from leafwise._extras import needs_extra
+from leafwise._core import needs_extra
 from leafwise.optimize._objective import Objective
 from leafwise.optimize._space import Space
 

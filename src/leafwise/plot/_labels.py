@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from leafwise._core import describe, is_array, is_node, is_shaped, path_text
+from leafwise._text import brief
 from leafwise.plot._fold import Row
 from leafwise.plot._outline import Place, Span, Totals, totals
-from leafwise.tree._arrays import describe, is_array, is_shaped
-from leafwise.tree._nodes import is_node, path_text
-from leafwise.tree._repr import brief
 
 
 class Labels(NamedTuple):

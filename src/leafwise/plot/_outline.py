@@ -9,16 +9,26 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from leafwise._classes import PyTreeProxy
+from leafwise._core import (
+    Path,
+    Steps,
+    Visit,
+    Wrapper,
+    dtype_name,
+    flatten,
+    is_container,
+    is_enum,
+    is_node,
+    is_shaped,
+    layout_of,
+    open_node,
+    steps_of,
+    walk,
+)
+from leafwise._select import settings_of
+from leafwise._vectors import Flattened, array_slot, plan_for
 from leafwise.plot._torch import TorchNode, with_torch_nodes
-from leafwise.tree._arrays import dtype_name, is_shaped
-from leafwise.tree._flatten import flatten
-from leafwise.tree._layout import layout_of
-from leafwise.tree._nodes import is_container, is_enum, is_node, open_node
-from leafwise.tree._parameters import settings_of
-from leafwise.tree._paths import Path, Steps, Visit, Wrapper, steps_of, walk
-from leafwise.tree._plan import Flattened, plan_for
-from leafwise.tree._proxy import PyTreeProxy
-from leafwise.tree._slots import array_slot
 
 Kind = Literal["node", "in vector", "left out", "static", "empty"]
 Span = tuple[int, int]

@@ -6,8 +6,7 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise.tree._flatten import flatten
-from leafwise.tree._nodes import MAX_DEPTH, Key, is_enum, is_node
+from leafwise._core import MAX_DEPTH, Key, flatten, is_enum, is_node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

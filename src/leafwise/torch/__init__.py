@@ -1,10 +1,11 @@
 """Use the same classes with torch: `torch.export`, `torch.compile` and `torch.func`."""
 
-from leafwise._extras import needs_extra
+from leafwise._core import needs_extra, publish
 
 with needs_extra("torch", "leafwise.torch"):
     import torch as _torch  # noqa: F401
 
+from leafwise.torch._auto import Mixed
 from leafwise.torch._convert import to_jax, to_torch
 from leafwise.torch._derive import make_flattening_function_for_dataclass
 from leafwise.torch._register import (
@@ -12,7 +13,8 @@ from leafwise.torch._register import (
     registered,
     unregister_class_flattening,
 )
-from leafwise.torch._saving import load_node as load_node  # Saved programs call it here.
+from leafwise.torch._saving import load_node
+from leafwise.torch._statics import unpickle_static
 
 __all__ = [
     "make_flattening_function_for_dataclass",
@@ -22,3 +24,6 @@ __all__ = [
     "to_torch",
     "unregister_class_flattening",
 ]
+
+# Saved programs and pickled treespecs also name these here.
+publish(__name__, Mixed, load_node, unpickle_static)

@@ -6,6 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from leafwise._classes import Enum
+from leafwise._core import (
+    CHILD,
+    MAX_DEPTH,
+    Layout,
+    Role,
+    Rule,
+    checked_role,
+    has_layout,
+    is_container,
+    is_data,
+    keep_role,
+    pinned_roles,
+)
 from leafwise.torch._containers import places, refilled
 from leafwise.torch._statics import freeze, thaw
 from leafwise.torch._torch_internals import (
@@ -17,12 +31,6 @@ from leafwise.torch._torch_internals import (
     taken,
     untraced,
 )
-from leafwise.tree._auto import Rule, checked_role, keep_role, pinned_roles
-from leafwise.tree._enum import Enum
-from leafwise.tree._filters import Role, is_data
-from leafwise.tree._layout import Layout, has_layout
-from leafwise.tree._mixed import CHILD
-from leafwise.tree._nodes import MAX_DEPTH, is_container
 
 
 class Mixed:

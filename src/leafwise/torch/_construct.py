@@ -13,22 +13,28 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from leafwise._classes import STATIC_CHECK, plain_setattr
+from leafwise._core import (
+    generated_init,
+    is_numeric,
+    plain_hooks,
+    plain_init,
+    store,
+    with_factory,
+)
 from leafwise.torch._statics import check
 from leafwise.torch._torch_internals import is_transforming, traced_as
-from leafwise.tree import _attrs_internals
-from leafwise.tree._arrays import is_numeric
-from leafwise.tree._methods import STATIC_CHECK, plain_setattr
 
 
 @contextlib.contextmanager
 def traceable(cls: type) -> Iterator[None]:
     """Adapt the methods that attrs and `define` generated for `cls` itself."""
     with contextlib.ExitStack() as undo:
-        init = _attrs_internals.generated_init(cls)
+        init = generated_init(cls)
         for field in attrs.fields(cls):
             if factory := _tensor_factory(field.default):
-                undo.enter_context(_attrs_internals.with_factory(init, field.name, factory))
-        stand_in = _attrs_internals.plain_init(init, {STATIC_CHECK: check})
+                undo.enter_context(with_factory(init, field.name, factory))
+        stand_in = plain_init(init, {STATIC_CHECK: check})
         undo.enter_context(traced_as(init, stand_in))
         if setter := _traceable_setattr(cls):
             undo.enter_context(traced_as(vars(cls)["__setattr__"], setter))
@@ -38,9 +44,9 @@ def traceable(cls: type) -> Iterator[None]:
 def _traceable_setattr(cls: type) -> Any:
     """Give a stand-in that leaves out the pins of auto fields, which go by `id`."""
     wrapped = plain_setattr(cls)
-    if hooked := _attrs_internals.plain_hooks(wrapped or vars(cls).get("__setattr__")):
+    if hooked := plain_hooks(wrapped or vars(cls).get("__setattr__")):
         return hooked
-    return _attrs_internals.store if wrapped is object.__setattr__ else wrapped
+    return store if wrapped is object.__setattr__ else wrapped
 
 
 def _tensor_factory(default: Any) -> Callable[[], Any] | None:

@@ -10,17 +10,29 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from leafwise._classes import UNKNOWN, unresolved
+from leafwise._core import (
+    MAX_DEPTH,
+    FieldType,
+    current_role,
+    describe,
+    is_array,
+    is_container,
+    is_enum,
+    is_jax_array,
+    is_key,
+    is_node,
+    keep_role,
+    layout_of,
+    open_node,
+    why_unreadable,
+)
 from leafwise.torch import _auto
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._containers import refilled
 from leafwise.torch._derive import derive, read_layout
 from leafwise.torch._fields import MIXED
 from leafwise.torch._torch_internals import NODES
-from leafwise.tree._arrays import describe, is_array, is_jax_array, is_key, why_unreadable
-from leafwise.tree._auto import current_role, keep_role
-from leafwise.tree._enum_leaves import UNKNOWN, unresolved
-from leafwise.tree._layout import FieldType, layout_of
-from leafwise.tree._nodes import MAX_DEPTH, is_container, is_enum, is_node, open_node
 
 T = TypeVar("T")
 

@@ -8,16 +8,14 @@ from typing import Any
 
 import attrs
 
+from leafwise._classes import Enum
+from leafwise._core import Layout, check_buildable, declared_fields, layout_of, read_field
 from leafwise._encoding import dumps, loads
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
 from leafwise.torch._dicts import dict_callbacks
 from leafwise.torch._enums import enum_callbacks
 from leafwise.torch._fields import field_callbacks
 from leafwise.torch._torch_internals import SequenceKey
-from leafwise.tree._enum import Enum
-from leafwise.tree._fields import declared_fields, read_field
-from leafwise.tree._instances import check_buildable
-from leafwise.tree._layout import Layout, layout_of
 
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _CODEC = "context_codec"

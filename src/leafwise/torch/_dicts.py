@@ -3,11 +3,11 @@
 import collections
 from typing import Any
 
+from leafwise._core import disposable_names, has_dict, slot_names
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._codec import dump_entry, load_entry
 from leafwise.torch._statics import freeze, thaw
 from leafwise.torch._torch_internals import MappingKey
-from leafwise.tree._instances import disposable_names, has_dict, slot_names
 
 
 def dict_callbacks(cls: Any) -> Callbacks:

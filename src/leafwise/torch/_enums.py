@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from leafwise._classes import UNKNOWN
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._torch_internals import GetAttrKey, is_readable
-from leafwise.tree._enum_leaves import UNKNOWN
 
 _KEY = GetAttrKey("value")
 

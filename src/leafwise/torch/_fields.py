@@ -2,14 +2,12 @@
 
 from typing import Any
 
+from leafwise._classes import Emitter
+from leafwise._core import CHILD, FieldType, Layout, store
 from leafwise.torch import _auto, _statics
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._codec import dump_entry, load_entry
 from leafwise.torch._torch_internals import GetAttrKey
-from leafwise.tree._attrs_internals import store
-from leafwise.tree._emit import Emitter
-from leafwise.tree._layout import FieldType, Layout
-from leafwise.tree._mixed import CHILD
 
 
 def field_callbacks(layout: Layout) -> Callbacks:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from leafwise._classes import Enum
+from leafwise._core import FieldType
 from leafwise.torch import _torch_internals
 from leafwise.torch._auto import Mixed
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
@@ -14,8 +16,6 @@ from leafwise.torch._derive import check_class, derive, from_user, read_layout
 from leafwise.torch._enums import is_member
 from leafwise.torch._fields import MIXED
 from leafwise.torch._saving import load_node, saved_as_node
-from leafwise.tree._enum import Enum
-from leafwise.tree._layout import FieldType
 
 _lock = threading.RLock()
 _registrations: dict[type, contextlib.ExitStack] = {}

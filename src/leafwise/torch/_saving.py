@@ -28,9 +28,6 @@ def load_node(name: str, context: str, children: list[Any]) -> Any:
     return NODES[cls].unflatten_fn(children, load(json.loads(context)))
 
 
-load_node.__module__ = "leafwise.torch"
-
-
 @contextlib.contextmanager
 def saved_as_node(cls: type) -> Iterator[None]:
     """Pickle `cls` through `load_node` in a saved program, and as before anywhere else."""

@@ -13,14 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from leafwise._core import (
+    PLAIN,
+    Static,
+    StaticFieldError,
+    build,
+    compared_fields,
+    declared_fields,
+    describe,
+    has_dict,
+    is_container,
+    is_plain_class,
+    layout_of,
+    slot_names,
+)
+from leafwise._core import freeze as core_freeze
+from leafwise._core import thaw as core_thaw
 from leafwise.torch._containers import places, refilled
 from leafwise.torch._torch_internals import NODES, specialized, untraced
-from leafwise.tree import _static
-from leafwise.tree._arrays import describe
-from leafwise.tree._fields import declared_fields
-from leafwise.tree._instances import build, has_dict, is_plain_class, slot_names
-from leafwise.tree._layout import layout_of
-from leafwise.tree._nodes import is_container
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -55,7 +65,7 @@ class Held(enum.Enum):
     __str__ = __repr__
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return freeze, (thaw(self), "A static value")
+        return unpickle_static, (thaw(self),)
 
 
 def freeze(value: Any, where: str) -> Any:
@@ -68,11 +78,16 @@ def freeze(value: Any, where: str) -> Any:
         return getattr(_compiled, _freeze_parts(_parts(value, where), where))
     if type(value) is int:
         return value
-    key = _static.freeze(value, where)
+    key = core_freeze(value, where)
     _refuse_tensors(value, where, {})
     held = object.__new__(Held)
     vars(held).update(key=key, _name_="static", _value_=None)
     return held
+
+
+def unpickle_static(value: Any) -> Any:
+    """Rebuild an entry. Stored treespecs call this as `leafwise.torch.unpickle_static`."""
+    return freeze(value, "A static value")
 
 
 def thaw(entry: Any) -> Any:
@@ -80,8 +95,8 @@ def thaw(entry: Any) -> Any:
     if type(entry) is not Held:
         return entry
     if not torch.compiler.is_dynamo_compiling():
-        return _static.thaw(entry.key)
-    return _unshared(entry.key.value) if type(entry.key) is _static.Static else entry.key
+        return core_thaw(entry.key)
+    return _unshared(entry.key.value) if type(entry.key) is Static else entry.key
 
 
 def _unshared(value: Any) -> Any:
@@ -97,7 +112,7 @@ def check(value: Any, where: str) -> None:
 
 
 def _holds_tensor(where: str, detail: str) -> Exception:
-    return _static.StaticFieldError(
+    return StaticFieldError(
         f"{where} is static but holds a torch tensor{detail}.\n"
         "Static values are fixed in a compiled program. "
         "Declare it with array(), or auto() if it varies."
@@ -105,13 +120,13 @@ def _holds_tensor(where: str, detail: str) -> Exception:
 
 
 def _refuse_tensors(value: Any, where: str, seen: dict[int, Any]) -> None:
-    if type(value) in _static.PLAIN or id(value) in seen:
+    if type(value) in PLAIN or id(value) in seen:
         return
     seen[id(value)] = value
     if isinstance(value, torch.Tensor):
         raise _holds_tensor(where, f" {describe(value)}")
     if isinstance(value, _SYMBOLS):
-        raise _static.StaticFieldError(
+        raise StaticFieldError(
             f"{where} is static but holds the dynamic size {value}, which differs "
             "between calls. Declare it with array(), or read it from a tensor's shape."
         )
@@ -204,7 +219,7 @@ def _same(a: Held, b: Held) -> bool:
 
 @untraced
 def _compares_by_fields(cls: type) -> bool:
-    return _static.compared_fields(cls) is not None
+    return compared_fields(cls) is not None
 
 
 @untraced

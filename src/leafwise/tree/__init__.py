@@ -1,32 +1,43 @@
 """Make pytrees, and work on any pytree."""
 
-from leafwise.tree import codegen, prelude
-from leafwise.tree._compare import diff, equal
-from leafwise.tree._define import PyTreeType, define, frozen, frozen_static
-from leafwise.tree._diff import Difference
-from leafwise.tree._edit import apply, mask, replace, update
-from leafwise.tree._enum import Enum
-from leafwise.tree._fields import array, auto, field, static
-from leafwise.tree._filters import is_data, is_leaf
-from leafwise.tree._layout import FieldType
-from leafwise.tree._mixed import Mixed
-from leafwise.tree._pack import Packed, pack
-from leafwise.tree._partial import Partial, partial
-from leafwise.tree._partition import (
+from leafwise._batch import select, stack, unstack, where
+from leafwise._classes import (
+    CallableProxy,
+    Enum,
+    Partial,
+    PyTreeProxy,
+    PyTreeType,
+    define,
+    frozen,
+    frozen_static,
+    partial,
+    register_fieldz,
+    register_generic,
+    unpickle_with_roles,
+)
+from leafwise._compare import Difference, diff, equal
+from leafwise._core import (
     AuxData,
+    FieldType,
+    Mixed,
+    StaticFieldError,
+    array,
+    auto,
     combine,
     combine_leaves,
+    field,
+    is_data,
+    is_leaf,
     partition,
     partition_leaves,
+    publish,
+    static,
+    unpickle_static,
 )
-from leafwise.tree._pickling import unpickle_with_roles
-from leafwise.tree._proxy import CallableProxy, PyTreeProxy
-from leafwise.tree._ravel import Structure, ravel
-from leafwise.tree._register import register_fieldz, register_generic
-from leafwise.tree._stack import stack, unstack
-from leafwise.tree._static import StaticFieldError, unpickle_static
-from leafwise.tree._summary import summary
-from leafwise.tree._where import select, where
+from leafwise._select import apply, mask, replace, update
+from leafwise._text import Table, summary
+from leafwise._vectors import Packed, Structure, pack, ravel, unpickle_aux
+from leafwise.tree import codegen, prelude
 from leafwise.tree.codegen import codegen_pytree_functions
 
 __all__ = [
@@ -74,20 +85,13 @@ __all__ = [
     "where",
 ]
 
-# Pickles name these by this module, which stays when the private ones move.
-for _stored in (
-    AuxData,
+# Stored pickles also name these here.
+publish(
+    __name__,
     CallableProxy,
-    Difference,
-    FieldType,
     Mixed,
-    Packed,
-    Partial,
-    PyTreeProxy,
-    PyTreeType,
-    StaticFieldError,
-    Structure,
+    Table,
+    unpickle_aux,
     unpickle_static,
     unpickle_with_roles,
-):
-    _stored.__module__ = __name__
+)

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from leafwise.tree._emit import Emitter
-from leafwise.tree._filters import is_data
-from leafwise.tree._instances import check_buildable
-from leafwise.tree._layout import listed_layout
+from leafwise._classes import Emitter
+from leafwise._core import check_buildable, is_data, listed_layout
 
 __all__ = ["PyTreeFunctions", "codegen_pytree_functions"]
 

@@ -3,7 +3,7 @@
 This needs the extra `leafwise[warp]`.
 """
 
-from leafwise._extras import needs_extra
+from leafwise._core import needs_extra, publish
 
 with needs_extra("warp", "leafwise.warp"):
     import warp  # noqa: F401
@@ -12,3 +12,5 @@ from leafwise.warp._convert import to_jax, to_warp
 from leafwise.warp._wrappers import jax_callable, jax_kernel
 
 __all__ = ["jax_callable", "jax_kernel", "to_jax", "to_warp"]
+
+publish(__name__)

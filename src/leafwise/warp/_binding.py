@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 import warp as wp
 
-from leafwise.tree._arrays import is_array
-from leafwise.tree._paths import suggestion
-from leafwise.tree._repr import brief
+from leafwise._core import is_array, suggestion
+from leafwise._text import brief
 from leafwise.warp import _dtypes
 from leafwise.warp._call import Call, Target
 from leafwise.warp._overloads import Parameter, choose, value_for

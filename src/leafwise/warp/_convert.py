@@ -9,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise.tree._arrays import (
+from leafwise._core import (
+    Steps,
     describe,
     dtype_name,
+    flatten,
     is_array,
+    is_enum,
     is_jax_array,
     is_key,
     is_traced,
+    path_text,
+    steps_of,
     why_unreadable,
 )
-from leafwise.tree._flatten import flatten
-from leafwise.tree._nodes import is_enum, path_text
-from leafwise.tree._paths import Steps, steps_of
-from leafwise.tree._repr import brief
-from leafwise.tree._selector import covering, prefix_places
+from leafwise._select import covering, prefix_places
+from leafwise._text import brief
 from leafwise.warp import _dtypes
 
 # A kernel takes no array without axes, so a lone element gets one, until `to_jax`.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise.tree._arrays import describe, dtype_name, is_array, is_traced
-from leafwise.tree._repr import brief
+from leafwise._core import describe, dtype_name, is_array, is_traced
+from leafwise._text import brief
 from leafwise.warp import _dtypes
 
 _FAMILIES: dict[Any, Any] = {

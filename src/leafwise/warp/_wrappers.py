@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, overload
 import jax
 import warp as wp
 
-from leafwise.tree._repr import brief
+from leafwise._text import brief
 from leafwise.warp._binding import Binder, Dims, OutputDims
 from leafwise.warp._call import Call, Target, apply
 from leafwise.warp._tape import has_adjoint

@@ -5,8 +5,7 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise.tree._nodes import is_node
-from leafwise.tree._static import Identity
+from leafwise._core import Identity, is_node
 
 _KEY = jtu.GetAttrKey("__self__")
 

@@ -1,0 +1,90 @@
+"""Line up the leaves of several trees that must match."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise._compare import mismatch, same_static
+from leafwise._core import JAX_TYPES, Form, check_narrowing, flatten, is_numeric, is_shaped
+from leafwise._text import brief
+
+Column = tuple[Any, ...]
+
+_CHUNK = 256
+
+
+def map_columns(
+    trees: Sequence[Any],
+    names: Sequence[str],
+    compute: Callable[[list[Column]], list[Any]],
+    is_constant: Callable[[int, Column], bool],
+) -> Any:
+    """Rebuild the trees' common structure from `compute` of their numeric leaves.
+
+    Other leaves must be equal, and pass through, as do those that are `is_constant`.
+    `compute` gets the columns in chunks, which keeps compile time linear.
+    """
+    flattened = [flatten(tree) for tree in trees]
+    form = flattened[0][1]
+    for name, tree, (_, other) in zip(names, trees, flattened, strict=True):
+        if other != form:
+            heading = f"{names[0]} and {name} must have the same structure and statics:"
+            raise ValueError(mismatch(heading, trees[0], tree))
+    rows = [leaves for leaves, _ in flattened]
+    columns = list(zip(*rows, strict=True))
+    results = list(rows[0])
+    wanted: Sequence[int] = range(len(columns))
+    if not JAX_TYPES.issuperset(map(type, itertools.chain(*rows))):
+        wanted = [
+            index
+            for index, column in enumerate(columns)
+            if _is_numeric(column, names, form, index) and not is_constant(index, column)
+        ]
+    for start in range(0, len(wanted), _CHUNK):
+        chunk = wanted[start : start + _CHUNK]
+        try:
+            computed = compute([columns[index] for index in chunk])
+        except (TypeError, ValueError, OverflowError):
+            for index in chunk:
+                _name_failure(compute, columns[index], form, index)
+            raise
+        for index, result in zip(chunk, computed, strict=True):
+            results[index] = result
+    return form.unflatten(results)
+
+
+def _is_numeric(column: Column, names: Sequence[str], form: Form, index: int) -> bool:
+    for leaf in column:
+        check_narrowing(leaf, functools.partial(form.leaf_name, index))
+        if is_shaped(leaf) and not isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
+            raise TypeError(
+                f"{form.leaf_name(index)} is a {type(leaf).__name__}, not a JAX or NumPy "
+                "array. Convert the tree first, as leafwise.torch.to_jax does."
+            )
+    if all(map(is_numeric, column)):
+        return True
+    for name, leaf in zip(names, column, strict=True):
+        if not same_static(column[0], leaf):
+            raise ValueError(
+                f"At {form.leaf_name(index)}, {names[0]} has "
+                f"{brief(column[0])} and {name} has {brief(leaf)}. Leaves that are no "
+                "arrays must be equal. For a choice that varies, use a leafwise.Enum."
+            )
+    return False
+
+
+def _name_failure(
+    compute: Callable[[list[Column]], list[Any]],
+    column: Column,
+    form: Form,
+    index: int,
+) -> None:
+    try:
+        compute([column])
+    except (TypeError, ValueError, OverflowError) as error:
+        where = form.leaf_name(index)
+        raise ValueError(f"At {where}: {str(error).splitlines()[0]}") from error

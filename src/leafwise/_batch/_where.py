@@ -1,0 +1,114 @@
+"""Choose between trees, leaf by leaf."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from leafwise._batch._columns import Column, map_columns
+from leafwise._compare import same_static
+from leafwise._core import is_array
+
+T = TypeVar("T")
+
+
+def where(condition: ArrayLike, x: T, y: T, *, axis: int | None = None) -> T:
+    """Take each leaf from `x` where `condition` holds, and from `y` elsewhere.
+
+    ```python
+    import jax.numpy as jnp
+    from leafwise import tree
+
+    old = {"x": jnp.zeros((2, 3)), "t": jnp.zeros(2), "unit": "m"}
+    new = {"x": jnp.ones((2, 3)), "t": jnp.ones(2), "unit": "m"}
+    state = tree.where(jnp.array([True, False]), new, old, axis=0)
+    assert state["x"].sum() == 3 and state["unit"] == "m"
+    ```
+
+    Args:
+        condition: The mask.
+        x: A tree. Its leaves that are no arrays pass through if `y` has the same.
+        y: A tree with the structure and statics of `x`.
+        axis: The axis of each leaf at which the mask's axes begin. `None` broadcasts
+            as NumPy does, from the last axis.
+    """
+    return _choose([condition], [x, y], ["x", "y"], axis)
+
+
+def select(
+    condlist: Sequence[ArrayLike],
+    choicelist: Sequence[T],
+    default: T,
+    *,
+    axis: int | None = None,
+) -> T:
+    """Take each leaf from the first choice whose condition holds, or from `default`.
+
+    ```python
+    import jax.numpy as jnp
+    from leafwise import tree
+
+    x = jnp.array([-1.0, 0.0, 1.0])
+    sign = tree.select([x < 0, x > 0], [{"s": -1}, {"s": 1}], {"s": 0})
+    assert sign["s"].tolist() == [-1, 0, 1]
+    ```
+
+    `axis` and the rule for leaves that are no arrays are those of
+    [`where`][leafwise.tree.where].
+    """
+    conditions, choices = list(condlist), list(choicelist)
+    if len(conditions) != len(choices):
+        raise ValueError(
+            f"condlist has {len(conditions)} conditions but choicelist has {len(choices)} "
+            "choices. Give one choice for each."
+        )
+    names = [*(f"choicelist[{index}]" for index in range(len(choices))), "default"]
+    return _choose(conditions, [*choices, default], names, axis)
+
+
+def _choose(
+    conditions: list[Any], trees: list[Any], names: list[str], axis: int | None
+) -> Any:
+    masks = [each if is_array(each) else jnp.asarray(each) for each in conditions]
+    start = None if axis is None else operator.index(axis)
+    compute = functools.partial(_choose_leaves, masks, start)
+    return map_columns(trees, names, compute, _are_equal_numbers)
+
+
+def _are_equal_numbers(_: int, column: Column) -> bool:
+    return all(not is_array(leaf) and same_static(leaf, column[0]) for leaf in column)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _choose_leaves(masks: list[Any], axis: int | None, columns: list[Column]) -> list[Any]:
+    results = []
+    for *choices, result in columns:
+        shape = jnp.broadcast_shapes(result.shape, *(choice.shape for choice in choices))
+        for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
+            result = jnp.where(_aligned(mask, shape, axis), choice, result)
+        results.append(result)
+    return results
+
+
+def _aligned(mask: jax.Array, shape: tuple[int, ...], axis: int | None) -> jax.Array:
+    aligned = mask
+    if axis is not None and mask.ndim and shape:
+        start = axis + len(shape) if axis < 0 else axis
+        if not 0 <= start <= len(shape) - mask.ndim:
+            raise ValueError(
+                f"the leaf of shape {shape} has no room for a mask of shape {mask.shape} "
+                f"at axis {axis}. Give every leaf the batch axes."
+            )
+        aligned = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim - start))
+    try:
+        jnp.broadcast_shapes(aligned.shape, shape)
+    except ValueError:
+        hint = "If the mask is for the leading axes, pass axis=0." if axis is None else ""
+        raise ValueError(
+            f"a mask of shape {mask.shape} does not fit the leaf of shape {shape}. {hint}"
+        ) from None
+    return aligned

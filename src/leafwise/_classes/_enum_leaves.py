@@ -1,0 +1,94 @@
+"""How an enum crosses JAX: as one int32 leaf."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.tree_util as jtu
+import numpy as np
+
+from leafwise._core import is_jax_array, is_traced, why_unreadable
+
+UNKNOWN = "<unknown>"
+
+_INT32 = np.dtype(np.int32)
+_KEY = jtu.GetAttrKey("value")
+_concrete_types: set[type] = {np.int32, np.ndarray}
+
+
+def unresolved(cls: type, leaf: Any) -> Any:
+    """Make an instance of `cls` that is no member and holds `leaf`."""
+    instance: Any = object.__new__(cls)
+    instance.__dict__.update(_value_=leaf, _name_=UNKNOWN)
+    return instance
+
+
+def register_enum(cls: Any, *, resolve: bool) -> None:
+    """Register an enum class that has members."""
+    flatten = _flatten_to_device(cls) if resolve else _flatten_to_numpy
+
+    def flatten_with_keys(instance: Any) -> tuple[Any, None]:
+        return ((_KEY, flatten(instance)[0][0]),), None
+
+    def keep(_: None, children: Any) -> Any:
+        (leaf,) = children
+        return unresolved(cls, leaf)
+
+    jtu.register_pytree_node(
+        cls, flatten, _resolver(cls) if resolve else keep, flatten_with_keys
+    )
+
+
+def _flatten_to_numpy(instance: Any) -> tuple[tuple[Any], None]:
+    value = instance._value_
+    # An array, since Orbax refuses a NumPy scalar in the target of a restore.
+    return (value if instance._name_ is UNKNOWN else np.array(value, _INT32),), None
+
+
+def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[tuple[Any], None]]:
+    # `jit` flattens its result again, and leaves its fast path unless that gives JAX
+    # arrays. So each member keeps one, made on first use and again after a donation.
+    arrays: dict[int, Any] = {}
+
+    def flatten(instance: Any) -> tuple[tuple[Any], None]:
+        value = instance._value_
+        if instance._name_ is UNKNOWN:
+            return (value,), None
+        array = arrays.get(value)
+        if array is None or array.is_deleted():
+            with jax.ensure_compile_time_eval():
+                array = jax.device_put(np.int32(value))
+            # An array made under a mesh or `shard_map` would tie later calls to that.
+            if is_traced(array) or isinstance(array.sharding, jax.NamedSharding):
+                return _flatten_to_numpy(instance)
+            arrays[value] = array
+        return (array,), None
+
+    return flatten
+
+
+def _resolver(cls: Any) -> Callable[[None, Any], Any]:
+    members = {member.value: member for member in cls}
+
+    def unflatten(_: None, children: Any) -> Any:
+        (leaf,) = children
+        # Other leaves are placeholders such as axes and masks, which must come back as is.
+        if type(leaf) in _concrete_types or _is_concrete(leaf):
+            if leaf.shape == () and leaf.dtype == _INT32:
+                try:
+                    return members[np.asarray(leaf).item()]
+                except KeyError:
+                    pass
+                except RuntimeError:
+                    if not why_unreadable(leaf):
+                        raise
+        return unresolved(cls, leaf)
+
+    return unflatten
+
+
+def _is_concrete(leaf: Any) -> bool:
+    if is_jax_array(leaf) and not is_traced(leaf):
+        _concrete_types.add(type(leaf))
+        return True
+    return False

@@ -1,0 +1,160 @@
+"""Partial application whose bound arrays stay visible to JAX."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import jax.tree_util as jtu
+
+from leafwise._compare import equal_parts, hash_parts
+from leafwise._core import (
+    CHILD,
+    Part,
+    Role,
+    Wrapper,
+    fits,
+    freeze,
+    from_child,
+    open_node,
+    role_of,
+    thaw,
+    to_child,
+)
+from leafwise._text import brief
+
+T_co = TypeVar("T_co", covariant=True)
+
+_KEYS = tuple(map(jtu.GetAttrKey, ("_self_args", "_self_kwargs", "__wrapped__")))
+
+
+class Partial(Wrapper, Generic[T_co]):
+    """The pytree that [`partial`][leafwise.tree.partial] gives."""
+
+    __slots__ = ("__weakref__", "__wrapped__", "_roles", "_self_args", "_self_kwargs")
+
+    def __init__(self, func: Callable[..., T_co], /, *args: Any, **kwargs: Any) -> None:
+        if not callable(func):
+            raise TypeError(f"partial takes a callable first, got {brief(func)}.")
+        self.__wrapped__ = func
+        self._self_args = args
+        self._self_kwargs = kwargs
+        self._roles: tuple[Role, ...] = _roles(args), _roles(kwargs), role_of(func)
+
+    @property
+    def func(self) -> Callable[..., T_co]:
+        """The function."""
+        return self.__wrapped__
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The bound positional arguments."""
+        return self._self_args
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The bound keyword arguments."""
+        return self._self_kwargs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> T_co:
+        """Call the function with the bound arguments, and then these."""
+        return self.__wrapped__(*self._self_args, *args, **{**self._self_kwargs, **kwargs})
+
+    def __getattr__(self, name: str) -> Any:
+        # Not a property, which `inspect.signature(Partial)` would trip over.
+        if name == "__signature__":
+            try:
+                return inspect.signature(
+                    functools.partial(self.func, *self.args, **self.keywords)
+                )
+            except ValueError as error:
+                raise AttributeError(name) from error
+        if name in ("__name__", "__qualname__") or not name.startswith("_"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def _self_parts(self) -> list[Part]:
+        values = self._self_args, self._self_kwargs, self.__wrapped__
+        return [
+            Part(key, value, role if fits(value, role) else _roles(value))
+            for key, value, role in zip(_KEYS, values, self._roles, strict=True)
+        ]
+
+    def _self_with(self, values: Mapping[Any, Any]) -> Any:
+        args, kwargs, func = (
+            values.get(key.name, value) for key, value, _ in self._self_parts()
+        )
+        return Partial(func, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Partial):
+            return NotImplemented
+        return self is other or equal_parts(self._self_parts(), other._self_parts(), self)
+
+    def __hash__(self) -> int:
+        return hash_parts(self._self_parts())
+
+    def __repr__(self) -> str:
+        keywords = [f"{name}={brief(value)}" for name, value in self.keywords.items()]
+        return f"partial({', '.join([*map(brief, (self.func, *self.args)), *keywords])})"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._self_args, self._self_kwargs, self.__wrapped__, self._roles
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._self_args, self._self_kwargs, self.__wrapped__, self._roles = state
+
+
+def partial(func: Callable[..., T_co], /, *args: Any, **kwargs: Any) -> Partial[T_co]:
+    """Bind arguments to `func`. Arrays and numbers become leaves, and the rest is static.
+
+    ```python
+    import jax
+    import leafwise as lw
+
+    def scale(factor, x, unit):
+        return factor * x
+
+    double = lw.partial(scale, 2.0, unit="m")
+    assert jax.tree.leaves(double) == [2.0]
+    assert jax.jit(lambda f: f(3.0))(double) == 6.0
+    ```
+
+    A bool stays static, as do the numbers in a tuple such as a shape.
+    """
+    return Partial(func, *args, **kwargs)
+
+
+def _roles(arguments: Any) -> Role:
+    roles = tuple(
+        type(value) in (int, float, complex) or role_of(value)
+        for value in open_node(arguments)[1]
+    )
+    return all(role is True for role in roles) or roles
+
+
+def _flatten(bound: Partial[Any]) -> tuple[list[Any], Any]:
+    args, kwargs, func = bound._self_parts()
+    children = [
+        to_child(part.value, part.role, "A partial's argument ") for part in (args, kwargs)
+    ]
+    if func.role is False:
+        # No placeholder child: Orbax would replace a `None`, and expect it to stay so.
+        return children, freeze(func.value, "A partial's function")
+    return [*children, func.value], CHILD
+
+
+def _flatten_with_keys(bound: Partial[Any]) -> tuple[list[Any], Any]:
+    children, aux = _flatten(bound)
+    return list(zip(_KEYS, children, strict=False)), aux
+
+
+def _unflatten(aux: Any, children: Any) -> Partial[Any]:
+    (args, args_role), (kwargs, kwargs_role), *func = map(from_child, children)
+    bound: Partial[Any] = object.__new__(Partial)
+    roles = args_role, kwargs_role, aux is CHILD
+    bound.__setstate__((args, kwargs, func[0][0] if func else thaw(aux), roles))
+    return bound
+
+
+jtu.register_pytree_node(Partial, _flatten, _unflatten, _flatten_with_keys)

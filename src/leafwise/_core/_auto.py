@@ -1,0 +1,119 @@
+"""The roles of `auto()` fields, and the memory that keeps law 1.
+
+Unflatten may put any object into a field that was a child. Where the value alone
+would not show that role, it is pinned until the field is assigned again. Pins live
+beside the instances, so that no class needs a slot for them.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from leafwise._core._filters import Role
+from leafwise._core._mixed import CHILD, fits, from_child, to_child
+from leafwise._core._static import freeze, thaw
+
+Rule = Callable[[Any], Role]
+
+pins: dict[int, dict[Hashable, tuple[Any, Role]]] = {}
+"""By `id` of the owner: each pinned field's value and role."""
+
+_watchers: dict[int, weakref.ref[Any]] = {}
+_held: dict[int, Any] = {}
+_next_sweep = 64
+_sweeping = threading.Lock()
+
+
+def current_role(owner: Any, name: Hashable, value: Any, rule: Rule) -> Role:
+    """Give the role of `value` in a field: the pinned one, or else the rule's."""
+    if (pin := pins.get(id(owner), {}).get(name)) and pin[0] is value:
+        if fits(value, pin[1]):
+            return pin[1]
+    return rule(value)
+
+
+def checked_role(owner: Any, name: Hashable, value: Any, rule: Rule, where: str) -> Role:
+    """Give `current_role`, and name `where` if the rule refuses the value."""
+    try:
+        return current_role(owner, name, value, rule)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from error
+
+
+def split(
+    owner: Any, name: Hashable, value: Any, rule: Rule, where: str
+) -> tuple[Any, Any]:
+    """Give a field's treedef entry and, if that is `CHILD`, the child."""
+    role = checked_role(owner, name, value, rule, where)
+    if role is False:
+        return freeze(value, where), None
+    return CHILD, to_child(value, role, where)
+
+
+def join(owner: Any, name: Hashable, entry: Any, child: Any, rule: Rule) -> Any:
+    """Undo `split`: give the field's value, and make it keep its role."""
+    value, role = from_child(child) if entry is CHILD else (thaw(entry), False)
+    keep_role(owner, name, value, role, rule)
+    return value
+
+
+def keep_role(owner: Any, name: Hashable, value: Any, role: Role, rule: Rule) -> None:
+    """Pin `role` for a field, unless the rule would decide the same."""
+    try:
+        if rule(value) == role:
+            return
+    except Exception:  # noqa: S110  A user's filter need not accept JAX's placeholders.
+        pass
+    if id(owner) not in pins:
+        _watch(owner)
+    pins[id(owner)][name] = value, role
+
+
+def forget_role(owner: Any, name: Hashable) -> None:
+    """Let the next flatten decide a field's role afresh."""
+    pins.get(id(owner), {}).pop(name, None)
+
+
+def pinned_roles(owner: Any, read: Callable[[Any], Any]) -> dict[Hashable, Role]:
+    """Give the pins that still hold. `read` gives a field's value by its name."""
+    return {
+        name: role
+        for name, (value, role) in pins.get(id(owner), {}).items()
+        if read(name) is value
+    }
+
+
+def _watch(owner: Any) -> None:
+    """Start the pins of `owner`, and arrange to drop them before its `id` is reused."""
+    key = id(owner)
+
+    def drop(_: object, pins: Any = pins, watchers: Any = _watchers) -> None:
+        # The defaults keep both tables reachable while the interpreter shuts down.
+        del pins[key], watchers[key]
+
+    try:
+        _watchers[key] = weakref.ref(owner, drop)
+    except TypeError:
+        _sweep()
+        _held[key] = owner
+    pins[key] = {}
+
+
+def _sweep() -> None:
+    """Release the owners without weak references that only this module holds."""
+    global _next_sweep
+    # A second sweep could free an `id` for reuse while this one is about to drop its pins.
+    if len(_held) < _next_sweep or not _sweeping.acquire(blocking=False):
+        return
+    try:
+        probe = {0: object()}
+        alone = sys.getrefcount(probe.get(0))
+        for key in list(_held):
+            if sys.getrefcount(_held.get(key)) <= alone:
+                pins.pop(key, None)
+                _held.pop(key, None)
+        _next_sweep = 2 * len(_held) + 64
+    finally:
+        _sweeping.release()

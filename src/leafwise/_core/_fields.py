@@ -1,0 +1,241 @@
+"""Field specifiers, and the metadata through which they declare a layout."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, Unpack
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core._arrays import is_array, is_jax_array, is_numeric
+from leafwise._core._filters import is_data
+from leafwise._core._layout import Field, FieldType
+from leafwise._core._nodes import is_enum
+
+ROLE = "static"  # JAX's own key, as in `register_dataclass`.
+_TRAINABLE = "leafwise.trainable"
+_BOUNDS = "leafwise.bounds"
+_IS_ARRAY = "leafwise.array"
+_INHERITED = (ROLE, _TRAINABLE, _BOUNDS, _IS_ARRAY)
+
+
+class FieldOptions(TypedDict, total=False):
+    """The options of `attrs.field`."""
+
+    default: Any
+    factory: Callable[[], Any] | None
+    validator: Any
+    converter: Any
+    repr: bool | Callable[[Any], str]
+    hash: bool | None
+    init: bool
+    metadata: Mapping[Any, Any] | None
+    type: Any
+    kw_only: bool | None
+    eq: bool | Callable[[Any], Any] | None
+    order: bool | Callable[[Any], Any] | None
+    on_setattr: Any
+    alias: str | None
+
+
+def field(
+    *, static: FieldType | str | bool | None = None, **options: Unpack[FieldOptions]
+) -> Any:
+    """Declare a field whose role is given by `static`.
+
+    ```python
+    import leafwise as lw
+
+    @lw.define
+    class Grid:
+        size: int = lw.field(static=True, converter=int)
+    ```
+
+    Args:
+        static: A [`FieldType`][leafwise.tree.FieldType], or a bool. `None` keeps the
+            role that the field has in a base class, and otherwise means data.
+        **options: Any option of `attrs.field`.
+    """
+    if static is None:
+        return _specifier({}, options)
+    role = FieldType(static)  # type: ignore[arg-type]
+    return _specifier(
+        {ROLE: role if role is FieldType.AUTO else role is FieldType.META}, options
+    )
+
+
+def array(
+    *,
+    trainable: bool | None = None,
+    bounds: tuple[Any, Any] | None = None,
+    **options: Unpack[FieldOptions],
+) -> Any:
+    """Declare a field that is always a child.
+
+    ```python
+    import jax
+    import leafwise as lw
+
+    @lw.define
+    class Decay:
+        rate: jax.Array = lw.array(default=1.0, bounds=(0.0, None))
+        offset: jax.Array = lw.array(default=0.0, trainable=False)
+
+    assert isinstance(Decay().rate, jax.Array)
+    ```
+
+    Constructor arguments are stored as given. A numeric `default` becomes a new JAX
+    array for each instance.
+
+    Args:
+        trainable: If false, `ravel`, `filter_grad` and `leafwise.optimize` leave the
+            field's whole subtree out. `None` means true, or what a base class says.
+        bounds: `(low, high)` for the field's whole subtree. Each is a number, an
+            array that broadcasts to the leaves, or `None` for no limit.
+        **options: Any option of `attrs.field`.
+    """
+    metadata: dict[str, Any] = {ROLE: False, _IS_ARRAY: True}
+    if trainable is not None:
+        metadata[_TRAINABLE] = bool(trainable)
+    if bounds is not None:
+        metadata[_BOUNDS] = checked_bounds(bounds, "array(bounds=...)")
+    if "default" in options:
+        options["default"] = array_default(options["default"], "array(default=...)")
+    return _specifier(metadata, options)
+
+
+def static(**options: Unpack[FieldOptions]) -> Any:
+    """Declare a field that is always metadata: `jit` compiles once per value.
+
+    ```python
+    import jax
+    import leafwise as lw
+
+    @lw.define
+    class Solver:
+        method: str = lw.static(default="newton")
+
+    assert jax.tree.leaves(Solver()) == []
+    ```
+
+    Args:
+        **options: Any option of `attrs.field`.
+    """
+    return field(static=FieldType.META, **options)
+
+
+def auto(**options: Unpack[FieldOptions]) -> Any:
+    """Declare a field that is a child if [`is_data`][leafwise.tree.is_data] says so.
+
+    ```python
+    import jax
+    import jax.numpy as jnp
+    import leafwise as lw
+
+    @lw.define
+    class Boundary:
+        value: object = lw.auto()
+
+    assert len(jax.tree.leaves(Boundary("periodic"))) == 0
+    assert len(jax.tree.leaves(Boundary(jnp.ones(3)))) == 1
+    ```
+
+    Args:
+        **options: Any option of `attrs.field`.
+    """
+    return field(static=FieldType.AUTO, **options)
+
+
+def _specifier(metadata: dict[str, Any], options: FieldOptions) -> Any:
+    options["metadata"] = {**(options.get("metadata") or {}), **metadata}
+    return attrs.field(**options)  # type: ignore[misc,call-overload,unused-ignore]
+
+
+def checked_bounds(bounds: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
+    """Give `(low, high)` as float arrays, with infinities for `None`."""
+    try:
+        low, high = bounds
+        low = np.array(-np.inf if low is None else low, dtype=float)
+        high = np.array(np.inf if high is None else high, dtype=float)
+        ordered = np.all(low <= high)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{where} is {bounds!r}. Give (low, high): numbers, arrays or None."
+        ) from error
+    if not ordered:
+        raise ValueError(f"{where} is {bounds!r}, but low must not exceed high.")
+    return low, high
+
+
+def array_default(default: Any, where: str) -> Any:
+    """Turn the default of an `array()` field into a factory of JAX arrays."""
+    if default is attrs.NOTHING or isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+        return default
+    if default is None or is_enum(default):
+        return default
+    leaves = jax.tree.leaves(default, is_enum)
+    if not all(is_numeric(leaf) or is_enum(leaf) for leaf in leaves):
+        raise TypeError(
+            f"{where} is {default!r}, which can't become a JAX array. "
+            "Declare the field with static(), or auto() if it varies."
+        )
+    if type(default) in (list, tuple) and not any(map(is_array, leaves)):
+        if all(map(is_numeric, leaves)):
+            default = np.array(default)
+    return _copying_factory(default, is_numeric)
+
+
+def unshared_default(default: Any) -> Any:
+    """Give each instance its own copy of the JAX arrays in a default, for donation."""
+    if is_data(default) and any(map(is_jax_array, jax.tree.leaves(default, is_enum))):
+        return _copying_factory(default, is_jax_array)
+    return default
+
+
+def _copying_factory(default: Any, chosen: Callable[[Any], bool]) -> Any:
+    def fresh(leaf: Any) -> Any:
+        if not chosen(leaf):
+            return leaf
+        # An explicit dtype avoids a weak type, which would cost a second trace.
+        return jnp.array(leaf, dtype=jnp.result_type(leaf))
+
+    return attrs.Factory(functools.partial(jax.tree.map, fresh, default, is_leaf=is_enum))
+
+
+def declared_fields(cls: type) -> tuple[Any, ...]:
+    """Give the fields of an attrs class or a dataclass, or none for another class."""
+    for base in cls.__mro__:
+        if "__attrs_attrs__" in vars(base):
+            return tuple(attrs.fields(base))
+        if "__dataclass_fields__" in vars(base):
+            return dataclasses.fields(base)
+    return ()
+
+
+def inherited_metadata(cls: type, name: str) -> dict[str, Any]:
+    """Give the role and settings that field `name` has in the bases of `cls`."""
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__[1:-1]):
+        for declared in declared_fields(base):
+            if declared.name == name and ROLE in declared.metadata:
+                found.pop(_IS_ARRAY, None)
+                found |= {k: v for k, v in declared.metadata.items() if k in _INHERITED}
+    return found
+
+
+def declares_array(metadata: Mapping[Any, Any]) -> bool:
+    """Tell whether `array()` made this metadata."""
+    return _IS_ARRAY in metadata
+
+
+def read_field(cls: type, declared: Any) -> Field:
+    """Give the layout entry for one of `declared_fields(cls)`."""
+    metadata = {**inherited_metadata(cls, declared.name), **declared.metadata}
+    try:
+        role = FieldType(metadata.get(ROLE, False))
+    except ValueError as error:
+        raise ValueError(f"{cls.__name__}.{declared.name}: {error}") from None
+    return Field(declared.name, role, metadata.get(_TRAINABLE, True), metadata.get(_BOUNDS))

@@ -1,0 +1,59 @@
+"""Refuse integers that a conversion would change."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_traced
+
+
+def check_narrowing(leaf: Any, where: Callable[[], str]) -> None:
+    """Refuse a NumPy array whose integers JAX would wrap around."""
+    if is_array(leaf) and not is_jax_array(leaf):
+        check_exact(
+            leaf, [jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))], where
+        )
+
+
+def check_exact(leaf: Any, dtypes: Sequence[Any], where: Callable[[], str]) -> None:
+    """Refuse a concrete leaf that would lose more than precision in one of `dtypes`."""
+    if hasattr(leaf, "mask"):
+        raise TypeError(
+            f"{where()} is a masked array, and JAX has no masks. Use .filled()."
+        )
+    if (
+        is_traced(leaf)
+        or not is_array(leaf)
+        or leaf.dtype.kind not in "iu"
+        or not leaf.size
+    ):
+        return
+    for dtype in dtypes:
+        if not _always_fits(leaf.dtype, dtype) and not _fits(leaf, dtype):
+            raise ValueError(
+                f"{where()} holds an integer that {dtype_name(dtype)} can't hold exactly. "
+                "Enable x64 and use wider dtypes, or keep it out, as ravel's free= does."
+            )
+
+
+def _always_fits(source: Any, target: Any) -> bool:
+    limits = np.iinfo(source)
+    if jnp.issubdtype(target, jnp.inexact):
+        return bool(limits.bits <= jnp.finfo(target).nmant + 1)
+    return bool(np.can_cast(source, target))
+
+
+def _fits(leaf: Any, dtype: Any) -> bool:
+    # A placed array is tested on its devices, so that one bool reaches the host.
+    xp: Any = jnp if is_jax_array(leaf) and leaf.committed else np
+    values = xp.asarray(leaf)
+    with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+        cast = values.astype(dtype).real
+        # A cast that saturates or wraps could come back to the same integer.
+        in_range = (cast < 0) == (values < 0)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            in_range &= xp.isfinite(cast) & (cast / 2 != (np.iinfo(leaf.dtype).max + 1) / 2)
+        return bool((in_range & (cast.astype(leaf.dtype) == values)).all())

@@ -1,0 +1,156 @@
+"""Separate a tree's arrays from the rest, and put them together again."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax.tree_util as jtu
+
+from leafwise._core._arrays import JAX_TYPES, is_array
+from leafwise._core._filters import is_leaf
+from leafwise._core._flatten import Form, flatten
+from leafwise._core._mixed import CHILD
+from leafwise._core._nodes import TreeDef, path_text
+from leafwise._core._static import StaticFieldError, freeze, thaw
+
+
+@jtu.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class AuxData:
+    """What `partition` leaves of a tree: its treedef and its static leaves.
+
+    It is hashable and has no leaves, so it crosses `jit` in either way.
+    """
+
+    _form: Form
+    _entries: tuple[Any, ...]
+
+    @property
+    def treedef(self) -> TreeDef:
+        """The structure of the whole tree."""
+        return self._form.treedef
+
+    @property
+    def meta_leaves(self) -> tuple[Any, ...]:
+        """The static leaves, with `None` in the positions of the data."""
+        return tuple(None if entry is CHILD else thaw(entry) for entry in self._entries)
+
+    def __repr__(self) -> str:
+        return f"AuxData(meta_leaves={self.meta_leaves}, treedef={self.treedef})"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._form.skeleton(), self.meta_leaves
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        entries = tuple(CHILD if leaf is None else freeze(leaf) for leaf in state[1])
+        object.__setattr__(self, "_form", flatten(state[0])[1])
+        object.__setattr__(self, "_entries", entries)
+
+
+def partition(tree: Any) -> tuple[list[Any], AuxData]:
+    """Give the leaves of `tree`, with `None` in static positions, and all the rest.
+
+    ```python
+    import jax.numpy as jnp
+    from leafwise import tree
+
+    leaves, aux = tree.partition([jnp.ones(2), "relu"])
+    assert leaves[1] is None
+    assert tree.combine(leaves, aux)[1] == "relu"
+    ```
+    """
+    leaves, form = flatten(tree)
+    return partition_leaves(leaves)[0], AuxData(form, entries_of(leaves, form, is_array))
+
+
+def combine(data_leaves: Iterable[Any], aux: AuxData) -> Any:
+    """Undo [`partition`][leafwise.tree.partition], with the same leaves or new ones."""
+    return aux.treedef.unflatten(combine_leaves(data_leaves, aux.meta_leaves))
+
+
+def partition_leaves(leaves: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """Split a list of leaves into the data and the rest, each padded with `None`."""
+    marked = [(leaf, is_leaf(leaf)) for leaf in leaves]
+    return (
+        [leaf if data else None for leaf, data in marked],
+        [None if data else leaf for leaf, data in marked],
+    )
+
+
+def combine_leaves(data_leaves: Iterable[Any], meta_leaves: Iterable[Any]) -> list[Any]:
+    """Undo [`partition_leaves`][leafwise.tree.partition_leaves]."""
+    data, meta = list(data_leaves), list(meta_leaves)
+    if len(data) != len(meta):
+        raise ValueError(
+            f"Expected {len(meta)} leaves, got {len(data)}. "
+            "Keep the None that stands in each static position."
+        )
+    for index, (leaf, static) in enumerate(zip(data, meta, strict=True)):
+        if leaf is not None and static is not None:
+            raise ValueError(
+                f"Leaf {index} is given both as data and as the static {static!r}. "
+                "Keep the None that stands in each static position."
+            )
+    return [
+        leaf if static is None else static for leaf, static in zip(data, meta, strict=True)
+    ]
+
+
+def entries_of(
+    leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]
+) -> tuple[Any, ...]:
+    """Give `CHILD` for each dynamic leaf, and the static key of each other one.
+
+    JAX arrays are always dynamic and strings never, whatever `is_dynamic` says.
+    """
+    try:
+        return tuple(
+            [
+                CHILD
+                if type(leaf) in JAX_TYPES
+                else leaf
+                if type(leaf) is str
+                else CHILD
+                if is_dynamic(leaf)
+                else freeze(leaf)
+                for leaf in leaves
+            ]
+        )
+    except StaticFieldError:
+        for path, leaf in zip(form.paths(), leaves, strict=True):
+            if not is_dynamic(leaf):
+                freeze(leaf, f"The {type(leaf).__name__} at {path_text(path)}")
+        raise
+
+
+def merge(entries: Iterable[Any], dynamic: Iterable[Any]) -> list[Any]:
+    """Undo `entries_of`, given the dynamic leaves in order."""
+    remaining = iter(dynamic)
+    return [next(remaining) if entry is CHILD else thaw(entry) for entry in entries]
+
+
+class Filtered:
+    """A tree whose static leaves travel in the treedef, so that JAX accepts it."""
+
+    __slots__ = ("aux", "dynamic")
+
+    def __init__(self, aux: tuple[Form, tuple[Any, ...]], dynamic: Iterable[Any]) -> None:
+        self.aux = aux
+        self.dynamic = dynamic
+
+    @classmethod
+    def of(
+        cls, leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]
+    ) -> "Filtered":
+        """Wrap a flattened tree."""
+        entries = entries_of(leaves, form, is_dynamic)
+        pairs = zip(leaves, entries, strict=True)
+        return cls((form, entries), [leaf for leaf, entry in pairs if entry is CHILD])
+
+    def tree(self) -> Any:
+        """Give the tree back."""
+        form, entries = self.aux
+        return form.unflatten(merge(entries, self.dynamic))
+
+
+jtu.register_pytree_node(Filtered, lambda node: (node.dynamic, node.aux), Filtered)

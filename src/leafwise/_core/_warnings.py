@@ -1,0 +1,28 @@
+"""The one warning of leafwise."""
+
+import os
+import sys
+import warnings
+
+import attr
+import jax
+
+_LIBRARIES = (
+    *(os.path.dirname(package.__file__ or "") + os.sep for package in (attr, jax)),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+    "<leafwise generated",
+    "<attrs generated",
+)
+
+
+class LeafwiseWarning(UserWarning):
+    """A call is right for some programs, but may be a slip. The message has the repair."""
+
+
+def warn(message: str) -> None:
+    """Give a `LeafwiseWarning` that points at the user's line, also from inside a trace."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LeafwiseWarning, stacklevel=level)

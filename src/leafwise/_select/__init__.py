@@ -1,0 +1,17 @@
+"""Point at parts of a tree, and edit them."""
+
+from leafwise._select._edit import apply, mask, replace, update
+from leafwise._select._parameters import Setting, free_steps, settings_of
+from leafwise._select._selector import covering, prefix_places
+
+__all__ = [
+    "Setting",
+    "apply",
+    "covering",
+    "free_steps",
+    "mask",
+    "prefix_places",
+    "replace",
+    "settings_of",
+    "update",
+]

@@ -1,0 +1,155 @@
+"""Short, indented text for trees that hold large arrays."""
+
+import dataclasses
+import math
+import threading
+import types
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise._core import (
+    declared_fields,
+    describe,
+    is_array,
+    is_container,
+    is_key,
+    is_node,
+    is_shaped,
+    why_unreadable,
+)
+
+_WIDTH = 88
+_SMALL_ARRAY = 10
+_MAX_LEVELS = 64
+_MAX_ITEMS = 100
+
+_printing = threading.local()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    """Stands for a value whose text is already decided."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def instance_repr(self: Any) -> str:
+    """Show the fields, with large arrays as their dtype and shape."""
+    return _format(self, _record_items(self), 0)
+
+
+def treescope_repr(self: Any, path: str | None, subtree_renderer: Any) -> Any:
+    """Render the fields in Treescope."""
+    import treescope  # Only Treescope calls this.
+
+    return treescope.repr_lib.render_object_constructor(
+        type(self), dict(_shown_fields(self)), path, subtree_renderer
+    )
+
+
+def pretty(value: Any) -> str:
+    """Give any value as a field of an instance is shown."""
+    return _format(value, _items(value), 0)
+
+
+def brief(value: Any, limit: int = 60) -> str:
+    """Give `value` on one short line, for messages and tables."""
+    text = " ".join(line.strip() for line in pretty(value).splitlines())
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def array_text(array: Any) -> str:
+    """Give the dtype and shape, and the values if they are few and at hand."""
+    if reason := why_unreadable(array):
+        return f"{describe(array)} <{reason}>"
+    if is_key(array) or not 0 < math.prod(array.shape) <= _SMALL_ARRAY:
+        return describe(array)
+    with jax.transfer_guard_device_to_host("allow"):
+        return f"{describe(array)} {_values_text(np.asarray(array))}"
+
+
+def _values_text(values: Any) -> str:
+    return f"[{', '.join(map(_values_text, values))}]" if values.ndim else str(values[()])
+
+
+def _shown_fields(obj: Any) -> list[tuple[str, Any]]:
+    shown = []
+    for field in declared_fields(type(obj)):
+        if not field.repr:
+            continue
+        if not hasattr(obj, field.name):
+            shown.append((field.name, _Text("<unset>")))
+            continue
+        value = getattr(obj, field.name)
+        shown.append(
+            (field.name, value if field.repr is True else _Text(field.repr(value)))
+        )
+    return shown
+
+
+_Items = tuple[str, list[tuple[str, Any]], str]
+"""An opening, the labelled values, and a closing."""
+
+
+def _record_items(obj: Any) -> _Items:
+    name = type(obj).__qualname__.rpartition(">.")[2]
+    return f"{name}(", [(f"{key}=", value) for key, value in _shown_fields(obj)], ")"
+
+
+def _items(value: Any) -> _Items | None:
+    cls: Any = type(value)
+    generated = hasattr(cls.__repr__, "__wrapped__") and dataclasses.is_dataclass(cls)
+    if cls.__repr__ is instance_repr or (generated and is_node(value)):
+        return _record_items(value)
+    if not is_container(value):
+        return None
+    if isinstance(value, dict):
+        items = [(f"{key!r}: ", item) for key, item in value.items()]
+        return ("{", items, "}") if cls is dict else (f"{cls.__name__}({{", items, "})")
+    if cls is list:
+        return "[", [("", item) for item in value], "]"
+    if cls is tuple:
+        return "(", [("", item) for item in value], ")"
+    labels = [f"{name}=" for name in value._fields]
+    return f"{cls.__name__}(", list(zip(labels, value, strict=True)), ")"
+
+
+def _atom(value: Any) -> str:
+    if isinstance(value, types.FunctionType) or type(value).__name__ == "custom_jvp":
+        return f"<function {getattr(value, '__name__', '')}>"
+    if is_node(value):
+        return repr(value)
+    if is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
+        return array_text(value)
+    if is_shaped(value) and math.prod(value.shape) > _SMALL_ARRAY:
+        return f"{type(value).__name__} {describe(value)}"
+    return repr(value)
+
+
+def _format(value: Any, items: _Items | None, level: int, label: str = "") -> str:
+    if items is None:
+        return label + _atom(value)
+    opening, labelled, closing = items
+    # Per thread, so that a cycle through another class's `repr` is seen too.
+    active = vars(_printing).setdefault("ids", set())
+    if id(value) in active or len(active) >= _MAX_LEVELS:
+        return f"{label}{opening}...{closing}"
+    if len(labelled) > _MAX_ITEMS and is_container(value):
+        more = f"<{len(labelled) - _MAX_ITEMS} more>"
+        labelled = [*labelled[:_MAX_ITEMS], ("", _Text(more))]
+    active.add(id(value))
+    try:
+        texts = [_format(item, _items(item), level + 1, name) for name, item in labelled]
+    finally:
+        active.discard(id(value))
+    comma = "," if opening == "(" and len(texts) == 1 else ""
+    line = f"{label}{opening}{', '.join(texts)}{comma}{closing}"
+    if not texts or ("\n" not in line and 4 * level + len(line) < _WIDTH):
+        return line
+    body = "".join(f"\n{text}," for text in texts).replace("\n", "\n    ")
+    return f"{label}{opening}{body}\n{closing}"

@@ -1,0 +1,62 @@
+"""A table of what a tree holds."""
+
+import math
+from typing import Any
+
+from leafwise._core import (
+    describe,
+    is_container,
+    is_enum,
+    is_numeric,
+    is_shaped,
+    path_text,
+    walk,
+)
+from leafwise._text._repr import brief
+from leafwise._text._table import table
+
+
+def summary(tree: Any) -> str:
+    """Give a table of the paths, roles, shapes and bytes in `tree`, with totals.
+
+    ```python
+    import jax.numpy as jnp
+    from leafwise import tree
+
+    text = tree.summary({"w": jnp.ones((64, 2)), "activation": "relu"})
+    assert "f32[64,2]" in text and "512 bytes" in text
+    ```
+
+    It reads no array's values, so it also takes tracers and `eval_shape` results.
+    """
+    rows = [["path", "role", "value", "bytes"]]
+    leaves = elements = total = statics = 0
+    for path, value, role, parts in walk(tree):
+        if parts:
+            continue
+        where = path_text(path)
+        leaf = value.value if is_enum(value) else value
+        if role is False or parts is not None or not (is_numeric(leaf) or is_shaped(leaf)):
+            empty = role is not False and (is_container(value) or value is None)
+            statics += not empty
+            rows.append([where, "empty" if empty else "static", brief(value, 40), ""])
+            continue
+        count = math.prod(getattr(leaf, "shape", ()))
+        size = count * getattr(leaf.dtype, "itemsize", 0) if is_shaped(leaf) else 0
+        text = describe(leaf) if is_shaped(leaf) else brief(value, 40)
+        if is_enum(value) and is_shaped(leaf):
+            text = f"{type(value).__name__} {text}"
+        elif is_enum(value):
+            size = 4
+        rows.append([where, "data", text, f"{size:,}" if size or is_shaped(leaf) else ""])
+        leaves, elements, total = leaves + 1, elements + count, total + size
+    footer = (
+        f"total: {_counted(leaves, 'leaf', 'leaves')}, "
+        f"{_counted(elements, 'element', 'elements')}, {_counted(total, 'byte', 'bytes')}; "
+        f"{_counted(statics, 'static', 'statics')}"
+    )
+    return table(rows, right={3}, footer=footer)
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"

@@ -1,0 +1,12 @@
+"""JAX transforms for trees that hold more than arrays."""
+
+from leafwise._transforms._grad import filter_grad, filter_value_and_grad
+from leafwise._transforms._jit import filter_jit
+from leafwise._transforms._per_function import per_function
+
+__all__ = [
+    "filter_grad",
+    "filter_jit",
+    "filter_value_and_grad",
+    "per_function",
+]

@@ -1,0 +1,103 @@
+"""Say why `filter_jit` traced again."""
+
+import collections
+import dataclasses
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from leafwise._compare import Comparison, Difference, listing, same_static
+from leafwise._core import flatten, flatten_with_paths, is_array
+from leafwise._text import brief
+
+_logger = logging.getLogger("leafwise")
+
+_REMEMBERED = 16
+
+
+class Explainer:
+    """Remembers the recent traces of one function, and logs how a new one differs."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._traces: collections.deque[dict[str, Any]] = collections.deque(
+            maxlen=_REMEMBERED
+        )
+
+    def record(
+        self, function: Callable[..., Any], owner: Any, args: Any, kwargs: Any
+    ) -> None:
+        """Note a trace. `owner` is the callable itself, if it is an argument too."""
+        leaves, form = flatten({"self": owner} | _by_name(function, args, kwargs))
+        trace = form.unflatten(map(_abstract, leaves))
+        if self._traces:
+            nearest = min((_causes(old, trace) for old in reversed(self._traces)), key=len)
+            heading = f"{self._name} is traced again (earlier != now):"
+            if not nearest:
+                heading += (
+                    " the arguments match, so a sharding or JAX's configuration changed."
+                )
+            _logger.warning("%s", listing(heading, nearest))
+        self._traces.append(trace)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _StaticLeaf:
+    """Keeps a Python number from being compared as an array."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _StaticLeaf) and same_static(self.value, other.value)
+
+    def __repr__(self) -> str:
+        return brief(self.value)
+
+
+def _abstract(leaf: Any) -> Any:
+    if not is_array(leaf):
+        return _StaticLeaf(leaf)
+    return jax.ShapeDtypeStruct(
+        leaf.shape, leaf.dtype, weak_type=jax.typeof(leaf).weak_type
+    )
+
+
+def _by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    try:
+        return inspect.signature(function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return {"args": args, "kwargs": kwargs}
+
+
+def _causes(old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:
+    causes = []
+    for name in {**old, **new}:
+        if name not in old or name not in new:
+            causes.append(Difference(name, "structure", "only one call passes it"))
+            continue
+        found = list(Comparison().differences(old[name], new[name]))
+        for each in found or _weak_type_changes(old[name], new[name]):
+            detail = each.detail.replace("_StaticLeaf", "a static value")
+            causes.append(
+                Difference(
+                    name + each.path,
+                    each.kind,
+                    detail.replace("ShapeDtypeStruct", "an array"),
+                )
+            )
+    return causes
+
+
+def _weak_type_changes(old: Any, new: Any) -> list[Difference]:
+    paths, leaves, _ = flatten_with_paths(old)
+    detail = (
+        "one is weakly typed, as an array made from a Python number is. Give it a dtype"
+    )
+    return [
+        Difference(jax.tree_util.keystr(path), "dtype", detail)
+        for path, a, b in zip(paths, leaves, flatten(new)[0], strict=True)
+        if isinstance(a, jax.ShapeDtypeStruct) and a.weak_type != b.weak_type
+    ]

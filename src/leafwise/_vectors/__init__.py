@@ -1,0 +1,22 @@
+"""Trees as vectors."""
+
+from leafwise._vectors._buffers import Buffer, concatenate
+from leafwise._vectors._pack import Packed, Packing, pack
+from leafwise._vectors._plan import Flattened, Plan, plan_for, unpickle_aux
+from leafwise._vectors._ravel import Structure, ravel
+from leafwise._vectors._slots import array_slot
+
+__all__ = [
+    "Buffer",
+    "Flattened",
+    "Packed",
+    "Packing",
+    "Plan",
+    "Structure",
+    "array_slot",
+    "concatenate",
+    "pack",
+    "plan_for",
+    "ravel",
+    "unpickle_aux",
+]
