@@ -32,6 +32,13 @@ def torch(session: nox.Session) -> None:
 
 
 @nox.session
+def fits(session: nox.Session) -> None:
+    """Run the long sweeps of fits, which the other sessions leave out."""
+    install(session, "test")
+    session.run("pytest", "tests/optimize", "-n", "2", "-m", "exhaustive", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, and mypy and import-linter on the source."""
     install(session, "lint")
