@@ -4,7 +4,7 @@ import types
 from typing import Any, TypeAlias
 
 from leafwise._core._arrays import is_array, is_jax_array
-from leafwise._core._nodes import MAX_DEPTH, is_container, is_node, open_node
+from leafwise._core._nodes import MAX_DEPTH, endless, is_container, is_node, open_node
 
 Role: TypeAlias = "bool | tuple[Role, ...]"
 """`True` for a child, `False` for a static value, or one role per item of a container."""
@@ -51,10 +51,7 @@ def role_of(value: Any, depth: int = 0) -> Role:
     if cls in DATA_TYPES:
         return True
     if depth > MAX_DEPTH:
-        raise ValueError(
-            f"A {cls.__name__} holds a cycle, or nests deeper than {MAX_DEPTH} levels. "
-            "A pytree must be finite: refer to a parent by name or index."
-        )
+        raise endless(f"A {cls.__name__}")
     if is_container(value):
         items = value.values() if isinstance(value, dict) else value
         roles = {}

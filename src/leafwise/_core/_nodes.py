@@ -24,6 +24,14 @@ _CONTAINERS = frozenset(
 )
 
 
+def endless(what: str) -> ValueError:
+    """Give the error for `what`, in which a walk went past `MAX_DEPTH`."""
+    return ValueError(
+        f"{what} holds a cycle, or nests deeper than {MAX_DEPTH} levels. "
+        "Refer to a parent by name or index, and keep a long chain in a list."
+    )
+
+
 def is_node(value: object) -> bool:
     """Tell whether JAX looks inside `value`."""
     return jtu.is_tree_node(type(value))

@@ -14,6 +14,7 @@ from leafwise._core._layout import FieldType, layout_of
 from leafwise._core._nodes import (
     MAX_DEPTH,
     Key,
+    endless,
     is_enum,
     is_node,
     open_node,
@@ -142,10 +143,7 @@ def refuse_endless(tree: Any, path: Path) -> Exception:
 
 
 def _too_deep(path: Path) -> ValueError:
-    return ValueError(
-        f"The tree nests deeper than {MAX_DEPTH} levels, below {path_text(path[:8])}. "
-        "Keep a long chain in a list instead."
-    )
+    return endless(f"The tree below {path_text(path[:8])}")
 
 
 def suggestion(wanted: object, known: Iterable[object]) -> str:

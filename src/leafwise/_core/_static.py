@@ -17,7 +17,7 @@ import attrs
 import numpy as np
 
 from leafwise._core._arrays import describe, is_jax_array
-from leafwise._core._nodes import MAX_DEPTH, is_container, is_node, open_node
+from leafwise._core._nodes import MAX_DEPTH, endless, is_container, is_node, open_node
 
 PLAIN = frozenset({str, int, types.NoneType, types.FunctionType, type})
 """Types whose own `==` is exact, so that their values are their own entries."""
@@ -181,10 +181,7 @@ class _Scan:
         if cls in PLAIN:
             return value
         if depth > MAX_DEPTH:
-            raise ValueError(
-                f"{self.where} holds a cycle, or nests deeper than {MAX_DEPTH} levels. "
-                "A static value must be finite: refer to a parent by name or index."
-            )
+            raise endless(self.where)
         if is_jax_array(value):
             raise StaticFieldError(
                 f"{self.where} is static() but holds a JAX array {describe(value)}.\n"

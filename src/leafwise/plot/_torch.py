@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise._core import MAX_DEPTH, Key, flatten, is_enum, is_node
+from leafwise._core import MAX_DEPTH, Key, endless, flatten, is_enum, is_node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,10 +35,7 @@ def with_torch_nodes(tree: Any, ancestors: tuple[Any, ...] = ()) -> Any:
         if not is_wanted(leaf):
             continue
         if len(ancestors) >= MAX_DEPTH or any(leaf is above for above in ancestors):
-            raise ValueError(
-                f"A {type(leaf).__name__} holds a cycle, or nests deeper than {MAX_DEPTH} "
-                "levels. A pytree must be finite: refer to a parent by name or index."
-            )
+            raise endless(f"A {type(leaf).__name__}")
         keys, children, context = _open(leaf, pytree)
         children = with_torch_nodes(children, (*ancestors, leaf))
         leaves[index] = TorchNode(type(leaf), context, keys, children)

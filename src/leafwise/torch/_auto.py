@@ -14,6 +14,7 @@ from leafwise._core import (
     Role,
     Rule,
     checked_role,
+    endless,
     has_layout,
     is_container,
     is_data,
@@ -85,10 +86,7 @@ def role_of(value: Any, depth: int = 0) -> Role:
         return False
     if is_container(value):
         if depth > MAX_DEPTH:
-            raise ValueError(
-                f"A {type(value).__name__} holds a cycle, or nests deeper than {MAX_DEPTH} "
-                "levels. A pytree must be finite: refer to a parent by name or index."
-            )
+            raise endless(f"A {type(value).__name__}")
         roles = tuple([role_of(value[place], depth + 1) for place in places(value)])
         if all(role is False for role in roles):
             return False

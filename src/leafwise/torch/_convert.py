@@ -16,6 +16,7 @@ from leafwise._core import (
     FieldType,
     current_role,
     describe,
+    endless,
     is_array,
     is_container,
     is_enum,
@@ -154,10 +155,7 @@ def _convert(value: Any, convert: Callable[[Any], Any], path: tuple[Any, ...]) -
     if opened is None:
         return value
     if len(path) > MAX_DEPTH:
-        raise ValueError(
-            f"The tree holds a cycle, or nests deeper than {MAX_DEPTH} levels, below "
-            f"{_spell(path[:8])}. A pytree must be finite: refer to a parent by name or index."
-        )
+        raise endless(f"The tree below {_spell(path[:8])}")
     keyed, rebuild = opened
     children = []
     for key, child in keyed:  # A comprehension would cost a second frame per level.
