@@ -1,6 +1,7 @@
 import importlib
 import pkgutil
 import re
+import tomllib
 
 import pytest
 
@@ -54,3 +55,8 @@ def test_a_package_is_imported_through_what_it_exports():
         own = file.relative_to(ROOT / "src").parts[1]
         inner = re.findall(r"from leafwise\.(\w+)(?:\._| import _)", file.read_text())
         assert set(inner) <= {own}, file
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert leafwise.__version__ == project["version"]

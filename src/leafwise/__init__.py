@@ -27,6 +27,8 @@ from leafwise.tree import (
     static,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Enum",
     "LeafwiseWarning",

@@ -1,4 +1,5 @@
 import enum
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import pytest
 
 import leafwise as lw
 from leafwise.testing import check_pytree
-from tests.support import COPIERS, Lazy, P, S, counted, paths
+from tests.support import COPIERS, Lazy, P, S, counted, paths, run_python
 
 identity = jax.jit(lambda x: x)
 
@@ -205,3 +206,113 @@ def test_first_use_inside_a_trace_leaks_no_tracer():
     with jax.checking_leaks():
         assert jax.jit(lambda: E.A)() is E.A
     assert identity(E.A) is E.A
+
+
+class Level(lw.Enum, compare="array"):
+    HIGH = 7
+    LOW = -3
+    MID = 2
+
+
+COMPARISONS = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+
+
+@pytest.mark.parametrize("compare", COMPARISONS)
+@pytest.mark.parametrize(("cls", "kind"), [(P, bool), (Level, np.bool_)])
+def test_members_compare_by_value(compare, cls, kind):
+    values = np.array([member.value for member in cls], np.int32)
+    jitted = jax.jit(compare)
+    for a in cls:
+        expected = compare(a.value, values).tolist()
+        assert [compare(a, b) for b in cls] == [jitted(a, b) for b in cls] == expected
+        assert {type(compare(a, b)) for b in cls} == {kind}
+        for many in (cls(values), values, jnp.asarray(values)):
+            assert compare(a, many).tolist() == expected
+            assert compare(many, a).tolist() == compare(values, a.value).tolist()
+
+
+@pytest.mark.parametrize("other", [1, Lazy.A, "A", None])
+def test_members_have_no_order_with_other_types(other):
+    for less in (lambda p: p < other, jax.jit(lambda p: p < other)):
+        with pytest.raises(TypeError):
+            less(P.A)
+
+
+def test_a_dict_keyed_by_members_crosses_jit():
+    result = identity({Level.HIGH: 1.0, Level.LOW: 2.0, Level.MID: 3.0})
+    assert list(result.items()) == [(Level.LOW, 2), (Level.MID, 3), (Level.HIGH, 1)]
+
+
+def test_compare_array_means_the_same_in_and_out_of_jit():
+    def flags(level):
+        found = level == Level.LOW, level > Level.LOW, level.isin(Level.MID), level.isin()
+        return [(~flag).astype(jnp.int32) for flag in found]
+
+    assert flags(Level.LOW) == jax.jit(flags)(Level.LOW) == [0, 1, 1, 1]
+    assert (S(Level.LOW, Level.MID) == S(Level.LOW, Level.MID)) is True
+
+
+def test_options_are_inherited_and_checked():
+    class Base(lw.Enum, compare="array"):
+        pass
+
+    assert type(Base("E", "A").A.isin()) is np.bool_
+    with pytest.raises(ValueError, match="E has compare='numpy'"):
+
+        class E(lw.Enum, compare="numpy"):
+            A = 0
+
+
+@pytest.mark.parametrize("bases", [(lw.Enum, enum.Flag), (enum.Flag, lw.Enum)])
+def test_a_flag_is_told(bases):
+    with pytest.warns(lw.LeafwiseWarning, match=r"F mixes in enum\.Flag") as caught:
+
+        class F(*bases):
+            A = 1
+            B = 2
+
+    assert [warning.filename for warning in caught] == [__file__]
+    assert identity(F.B) is F.B
+    with pytest.raises(ValueError, match=r"Drop enum\.Flag"):
+        F.A | F.B
+    with pytest.raises(TypeError, match=r"G mixes in enum\.Flag"):
+
+        class G(*bases):
+            NONE = 0
+            A = 1
+
+
+def test_cloudpickle_takes_an_enum_from_main_to_a_fresh_process(tmp_path):
+    pytest.importorskip("cloudpickle")
+    write = """
+        import sys, cloudpickle, numpy as np, leafwise as lw
+
+        class Phase(lw.Enum):
+            A = 3
+            B = 5
+            FIRST = 3
+
+            def twice(self):
+                return 2 * self.value
+
+        class Mode(lw.Enum, resolve=False, compare="array"):
+            A = 0
+
+        stored = cloudpickle.dumps((Phase.B, Phase(np.array([5, 3])), Mode.A))
+        assert cloudpickle.loads(stored)[0] is Phase.B
+        open(sys.argv[1], "wb").write(stored)
+    """
+    read = """
+        import sys, pickle, jax, numpy as np
+
+        for _ in range(2):  # A worker gets the class again with each task.
+            member, batch, mode = pickle.load(open(sys.argv[1], "rb"))
+        Phase, identity = type(member), jax.jit(lambda x: x)
+        assert identity(member) is Phase.B and jax.jit(Phase.twice)(member) == 10
+        assert identity(batch).tolist() == [Phase.B, Phase.FIRST]
+        assert identity(mode) is not mode and identity(mode) == mode
+        assert type(mode == mode) is np.bool_
+    """
+    run_python(write, tmp_path / "enums")
+    run_python(read, tmp_path / "enums")
+    assert b"leafwise._" not in (tmp_path / "enums").read_bytes()

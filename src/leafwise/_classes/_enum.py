@@ -5,7 +5,7 @@ import copyreg
 import enum
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,22 @@ from jax.typing import ArrayLike
 from leafwise._batch import select as tree_select
 from leafwise._batch import where as tree_where
 from leafwise._classes._enum_leaves import UNKNOWN, register_enum, unresolved
-from leafwise._core import describe, is_array, is_shaped, is_traced, why_unreadable
+from leafwise._core import describe, is_array, is_shaped, is_traced, warn, why_unreadable
 
 T = TypeVar("T")
 
 _INT32 = np.iinfo(np.int32)
 _SHOWN_LANES = 64
+_MIRRORED: dict[Any, Any] = {
+    operator.lt: operator.gt,
+    operator.le: operator.ge,
+    operator.gt: operator.lt,
+    operator.ge: operator.le,
+}
+_NO_COMBINATIONS = (
+    "a leafwise.Enum holds one member, and no combination such as A | B. Drop enum.Flag "
+    "and test with .isin(A, B), or keep each flag in a bool array."
+)
 
 
 class _EnumType(enum.EnumType):
@@ -31,8 +41,11 @@ class _EnumType(enum.EnumType):
         body: Any,
         *,
         resolve: bool | None = None,
+        compare: Literal["bool", "array"] | None = None,
         **options: Any,
     ) -> "_EnumType":
+        if compare not in (None, "bool", "array"):
+            raise ValueError(f'{name} has compare={compare!r}. Give "bool" or "array".')
         cls: Any = super().__new__(mcs, name, bases, body, **options)
         if cls._member_type_ is not object:
             raise TypeError(
@@ -41,6 +54,8 @@ class _EnumType(enum.EnumType):
             )
         if resolve is not None:
             cls.__resolve__ = resolve
+        if compare is not None:
+            cls.__compare__ = compare
         for member_name, member in cls.__members__.items():
             if (
                 not _is_int(member._value_)
@@ -51,9 +66,18 @@ class _EnumType(enum.EnumType):
                     "int32. Give it a small int, or enum.auto()."
                 )
             member._value_ = int(member._value_)
+        if issubclass(cls, enum.Flag):
+            _check_flag(cls)
         if cls.__members__:
-            register_enum(cls, resolve=getattr(cls, "__resolve__", True))
+            register_enum(cls)
         return cls
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        # cloudpickle assigns each alias again when a class comes back from a worker.
+        members: dict[str, Any] = vars(cls).get("_member_map_", {})
+        if name in members and members[name] is value:
+            return
+        super().__setattr__(name, value)
 
     if not TYPE_CHECKING:
 
@@ -61,6 +85,15 @@ class _EnumType(enum.EnumType):
             if args or options or not cls.__members__:
                 return super().__call__(value, *args, **options)
             return _from_value(cls, value)
+
+
+def _check_flag(cls: Any) -> None:
+    problem = f"{cls.__name__} mixes in enum.Flag, but {_NO_COMBINATIONS}"
+    # A Flag hides its zero and its composite members, so those would never resolve.
+    if any(member not in list(cls) for member in cls.__members__.values()):
+        raise TypeError(problem)
+    if cls.__members__:
+        warn(problem)
 
 
 def _is_int(value: object) -> bool:
@@ -85,6 +118,8 @@ def _from_value(cls: Any, value: Any) -> Any:
                 return members[values.item()]
             return unresolved(cls, jnp.asarray(value, jnp.int32))
         wrong = invalid[0].item()
+    if issubclass(cls, enum.Flag) and _is_int(wrong):
+        raise ValueError(f"{wrong} is no member of {cls.__name__}: {_NO_COMBINATIONS}")
     valid = ", ".join(f"{member.name}={member.value}" for member in cls)
     by_name = f" For a name, write {cls.__name__}[{value!r}]." if type(value) is str else ""
     raise ValueError(
@@ -114,10 +149,16 @@ class Enum(enum.Enum, metaclass=_EnumType):
     A concrete scalar resolves to the member, which waits for its value. With
     `class Phase(Enum, resolve=False)` it does not. A traced, batched or unresolved enum
     is an instance named `"<unknown>"`, whose `value` is the array.
+
+    Members are ordered by value. Comparing two members gives a Python bool. With
+    `class Phase(Enum, compare="array")` it gives a NumPy bool, on which `~` and
+    `.astype` work as they do on a traced comparison.
     """
 
     # NumPy must leave `array == member` to `__eq__` below.
     __array_ufunc__ = None
+    __resolve__ = True
+    __compare__ = "bool"
 
     @staticmethod
     def _generate_next_value_(
@@ -211,9 +252,11 @@ class Enum(enum.Enum, metaclass=_EnumType):
 
     def _compare(self, other: Any, compare: Callable[[Any, Any], Any]) -> Any:
         if type(other) is type(self):
-            return compare(self._value_, other._value_)
+            result = compare(self._value_, other._value_)
+            as_array = type(result) is bool and self.__compare__ == "array"
+            return np.bool_(result) if as_array else result
         if is_shaped(other):
-            return compare(other, self._value_)
+            return _MIRRORED.get(compare, compare)(other, self._value_)
         if type(other) is int and self._name_ is UNKNOWN:
             # A member never equals an int, and its traced twin must not either.
             raise TypeError(
@@ -226,6 +269,18 @@ class Enum(enum.Enum, metaclass=_EnumType):
 
     def __ne__(self, other: object) -> Any:
         return self._compare(other, operator.ne)
+
+    def __lt__(self, other: Self | ArrayLike) -> Any:
+        return self._compare(other, operator.lt)
+
+    def __le__(self, other: Self | ArrayLike) -> Any:
+        return self._compare(other, operator.le)
+
+    def __gt__(self, other: Self | ArrayLike) -> Any:
+        return self._compare(other, operator.gt)
+
+    def __ge__(self, other: Self | ArrayLike) -> Any:
+        return self._compare(other, operator.ge)
 
     def __hash__(self) -> int:
         if self._name_ is UNKNOWN:

@@ -23,20 +23,15 @@ def unresolved(cls: type, leaf: Any) -> Any:
     return instance
 
 
-def register_enum(cls: Any, *, resolve: bool) -> None:
+def register_enum(cls: Any) -> None:
     """Register an enum class that has members."""
-    flatten = _flatten_to_device(cls) if resolve else _flatten_to_numpy
+    # `__resolve__` is read on each call: cloudpickle sets it after it has made the class.
+    flatten = _flatten_to_device(cls)
 
     def flatten_with_keys(instance: Any) -> tuple[Any, None]:
         return ((_KEY, flatten(instance)[0][0]),), None
 
-    def keep(_: None, children: Any) -> Any:
-        (leaf,) = children
-        return unresolved(cls, leaf)
-
-    jtu.register_pytree_node(
-        cls, flatten, _resolver(cls) if resolve else keep, flatten_with_keys
-    )
+    jtu.register_pytree_node(cls, flatten, _resolver(cls), flatten_with_keys)
 
 
 def _flatten_to_numpy(instance: Any) -> tuple[tuple[Any], None]:
@@ -54,6 +49,8 @@ def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[tuple[Any], None]]:
         value = instance._value_
         if instance._name_ is UNKNOWN:
             return (value,), None
+        if not cls.__resolve__:
+            return _flatten_to_numpy(instance)
         array = arrays.get(value)
         if array is None or array.is_deleted():
             with jax.ensure_compile_time_eval():
@@ -73,7 +70,7 @@ def _resolver(cls: Any) -> Callable[[None, Any], Any]:
     def unflatten(_: None, children: Any) -> Any:
         (leaf,) = children
         # Other leaves are placeholders such as axes and masks, which must come back as is.
-        if type(leaf) in _concrete_types or _is_concrete(leaf):
+        if cls.__resolve__ and (type(leaf) in _concrete_types or _is_concrete(leaf)):
             if leaf.shape == () and leaf.dtype == _INT32:
                 try:
                     return members[np.asarray(leaf).item()]
