@@ -139,3 +139,36 @@ def test_register_fieldz(frozen):
 def test_register_fieldz_refuses_other_classes():
     with pytest.raises(TypeError, match="register_generic"):
         lw.register_fieldz(new_class())
+
+
+@pytest.mark.parametrize("decorate", [dataclasses.dataclass, attrs.define])
+def test_lists_replace_the_roles_in_the_metadata(decorate):
+    field = attrs.field if decorate is attrs.define else dataclasses.field
+
+    @decorate
+    class C:
+        a: object = field(metadata={"static": True})
+        b: object = field()
+        c: object = field()
+        unlisted_static: object = field(metadata={"static": True})
+        unlisted_data: object = field()
+
+    lw.register_fieldz(C, data_fields=["a"], meta_fields=["b"], auto_fields=iter("c"))
+    assert paths(C(1.0, "b", "c", "s", 2.0)) == [".a", ".unlisted_data"]
+    assert paths(C(1.0, "b", jnp.ones(1), "s", 2.0)) == [".a", ".c", ".unlisted_data"]
+    check_pytree(C(1.0, "b", jnp.ones(1), "s", 2.0))
+
+
+@pytest.mark.parametrize(
+    ("lists", "message"),
+    [
+        ({"meta_fields": ["units"]}, "'units', which is no field of C.*unit"),
+        ({"meta_fields": "unit"}, "one string"),
+        ({"meta_fields": ["unit"], "auto_fields": ["unit"]}, "listed in meta_fields"),
+    ],
+)
+def test_a_bad_list_registers_nothing(lists, message):
+    cls = dataclasses.make_dataclass("C", ["x", "unit"])
+    with pytest.raises((TypeError, ValueError), match=message):
+        lw.register_fieldz(cls, **lists)
+    assert not jtu.is_tree_node(cls)

@@ -22,6 +22,7 @@ from leafwise._core import (
     listed_layout,
     read_field,
     record_layout,
+    suggestion,
 )
 
 ClassT = TypeVar("ClassT", bound=type)
@@ -77,6 +78,9 @@ def register_generic(
 
 def register_fieldz(
     cls: ClassT,
+    data_fields: Iterable[str] | None = None,
+    meta_fields: Iterable[str] | None = None,
+    auto_fields: Iterable[str] | None = None,
     *,
     filter_spec: Callable[[Any], bool] = is_data,
     bypass_setattr: bool | None = None,
@@ -97,19 +101,35 @@ def register_fieldz(
     assert jax.tree.leaves(Spring(2.0, "m")) == [2.0]
     ```
 
-    A field's `metadata["static"]` is `True`, `False` or `"auto"`. The options are those
-    of [`register_generic`][leafwise.tree.register_generic].
+    A field's `metadata["static"]` is `True`, `False` or `"auto"`. A field that one of the
+    three lists names takes that role instead: `register_fieldz(cls, meta_fields=["unit"])`
+    suits a class that you can't edit. The other options are those of
+    [`register_generic`][leafwise.tree.register_generic].
     """
-    options = listed_layout(cls, (), (), (), filter_spec, bypass_setattr)
+    lists = [
+        () if names is None else names for names in (data_fields, meta_fields, auto_fields)
+    ]
+    options = listed_layout(cls, lists[0], lists[1], lists[2], filter_spec, bypass_setattr)
     if not (attrs.has(cls) or dataclasses.is_dataclass(cls)):
         raise TypeError(
             f"{cls.__name__} is neither an attrs class nor a dataclass. Put "
             "@register_fieldz above that decorator, or use register_generic."
         )
+    roles = {field.name: field.type for field in options.fields}
+    names = [each.name for each in declared_fields(cls)]
+    for name, role in roles.items():
+        if name not in names:
+            raise ValueError(
+                f"{role}_fields lists {name!r}, which is no field of {cls.__name__}. "
+                f"{suggestion(name, names)}"
+            )
 
     def read(target: type) -> Layout:
         _refuse_unread_fields(target)
-        fields = tuple(read_field(target, each) for each in declared_fields(target))
+        declared = [read_field(target, each) for each in declared_fields(target)]
+        fields = tuple(
+            dataclasses.replace(f, type=roles.get(f.name, f.type)) for f in declared
+        )
         return dataclasses.replace(options, cls=target, fields=fields)
 
     register(cls, read)
