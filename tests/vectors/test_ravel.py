@@ -296,6 +296,13 @@ class TestChoosing:
         low, high = structure.bounds()
         assert (low.tolist(), high.tolist()) == ([-np.inf] * 3 + [0], [np.inf] * 3 + [10])
 
+    def test_the_recorded_layout_has_an_entry_per_leaf(self):
+        original = [np.ones((2, 3)), "text", 0.5, None, np.ones(4), P.A, np.ones(2)]
+        structure = lw.ravel(original, free=lambda m: (m[0], m[2], m[6]))[1]
+        assert structure.treedef == jax.tree.structure([0, 0, 0, None, 0, 0, 0])
+        assert structure.shapes == ((2, 3), None, (), None, None, (2,))
+        assert structure.offsets == (6, 6, 7, 7, 7, 9)
+
     def test_a_setting_covers_the_subtree(self):
         @lw.frozen
         class Outer:

@@ -2,11 +2,13 @@
 
 from leafwise._vectors._buffers import Buffer, concatenate
 from leafwise._vectors._pack import Packed, Packing, pack
-from leafwise._vectors._plan import Flattened, Plan, plan_for, unpickle_aux
+from leafwise._vectors._plan import Flattened, Plan, plan_for
 from leafwise._vectors._ravel import Structure, ravel
-from leafwise._vectors._slots import array_slot
+from leafwise._vectors._record import unpickle_aux
+from leafwise._vectors._slots import ArraySlot, array_slot
 
 __all__ = [
+    "ArraySlot",
     "Buffer",
     "Flattened",
     "Packed",

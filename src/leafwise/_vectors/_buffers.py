@@ -19,8 +19,7 @@ import numpy as np
 
 from leafwise._core import is_jax_array, is_traced, replicated
 from leafwise._vectors._cuts import Cuts, slice_at
-
-Shape = tuple[int, ...]
+from leafwise._vectors._slots import Shape
 
 _HOST_BYTES = 1 << 22
 _ALIGNMENT = 64
@@ -46,6 +45,11 @@ class Buffer:
     def size(self) -> int:
         """The length of the vector."""
         return self.offsets[-1]
+
+    @functools.cached_property
+    def is_uniform(self) -> bool:
+        """Whether all arrays have the dtype of the vector."""
+        return set(self.dtypes) <= {self.dtype}
 
     @functools.cached_property
     def _is_small(self) -> bool:

@@ -10,48 +10,63 @@ import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._core import (
-    Form,
     check_narrowing,
     describe,
     dtype_name,
-    entries_of,
     flatten,
-    freeze,
     is_shaped,
     is_traced,
-    thaw,
 )
 from leafwise._vectors._buffers import Buffer
-from leafwise._vectors._plan import unpickle_aux
-from leafwise._vectors._slots import array_slot, array_slots
+from leafwise._vectors._record import Record, restored, unpickle_aux
+from leafwise._vectors._slots import PackedSlot, array_slots, statics_of
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
-    """Where each leaf of a tree lies in the buffers."""
+class PackedLayout:
+    """Where each leaf of a tree lies in the buffers. It holds no value of the user's."""
 
-    form: Form
-    slots: tuple[Any, ...]
-    """Per leaf: its shape, dtype and PRNG implementation if any, or its static key."""
+    slots: tuple[PackedSlot | None, ...]
 
     @functools.cached_property
     def groups(self) -> dict[str, tuple[list[int], Buffer]]:
-        """By the name of each buffer: the positions of its leaves, and its layout."""
-        positions: dict[Any, list[int]] = {}
+        """By the name of each buffer: the positions of its leaves, and their shapes."""
+        shapes: dict[Any, dict[int, Any]] = {}
         for index, slot in enumerate(self.slots):
-            if type(slot) is tuple:
-                positions.setdefault(slot[1], []).append(index)
+            if slot is not None:
+                shapes.setdefault(slot.dtype, {})[index] = slot.shape
         return {
             dtype_name(dtype): (
-                indices,
-                Buffer(
-                    tuple(self.slots[i][0] for i in indices), (dtype,) * len(indices), dtype
-                ),
+                list(group),
+                Buffer(tuple(group.values()), (dtype,) * len(group), dtype),
             )
-            for dtype, indices in positions.items()
+            for dtype, group in shapes.items()
         }
+
+    @functools.cached_property
+    def key_impls(self) -> dict[int, Any]:
+        """The implementation of each typed PRNG key, by its position."""
+        slots = enumerate(self.slots)
+        return {i: slot.key_impl for i, slot in slots if slot and slot.key_impl is not None}
+
+
+@functools.lru_cache(maxsize=128)
+def _layout(slots: tuple[Any, ...]) -> PackedLayout:
+    return PackedLayout(tuple(slot and PackedSlot(*slot) for slot in slots))
+
+
+class Packing(Record):
+    """The aux data of a `Packed`."""
+
+    layout: PackedLayout
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> "Packing":
+        """Build the packing that a pickle describes."""
+        form, statics, slots = restored(state)
+        return cls(form, statics, _layout(tuple(slots)))
 
     def __repr__(self) -> str:
         return f"<packing of {self.form.treedef}>"
@@ -61,11 +76,7 @@ class Packing:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load the treedef of a `Packed` from release 0.1."""
-        vars(self).update(form=state["form"], slots=state["slots"])
-
-
-# One object per packing lets `jit` compare two of them by identity.
-_packing = functools.lru_cache(maxsize=128)(Packing)
+        vars(self).update(vars(self.restored(state)))
 
 
 def pack(tree: T) -> "Packed[T]":
@@ -91,30 +102,28 @@ def pack(tree: T) -> "Packed[T]":
     """
     leaves, form = flatten(tree)
     found, concrete = array_slots(leaves)
-    entries = (
-        entries_of(leaves, form, lambda x: array_slot(x) is not None)
-        if None in found
-        else None
-    )
-    slots, placed = [], False
+    statics = {} if concrete else statics_of(leaves, form, found)
+    slots: list[Any] = []
+    placed = False
     for index, (leaf, slot) in enumerate(zip(leaves, found, strict=True)):
         if slot is None:
-            slots.append(entries and entries[index])
+            slots.append(None)
             continue
-        placed = placed or slot[2] is not None or (not concrete and is_traced(leaf))
-        if isinstance(slot[1], np.dtype):
+        shape, dtype, sharding = slot
+        placed = placed or sharding is not None or (not concrete and is_traced(leaf))
+        if isinstance(dtype, np.dtype):
             if not concrete:
                 check_narrowing(leaf, functools.partial(form.leaf_name, index))
-            slots.append((slot[0], slot[1], None))
+            slots.append((shape, dtype, None))
         else:
             data = leaves[index] = jax.random.key_data(leaf)
             slots.append((data.shape, data.dtype, jax.random.key_impl(leaf)))
-    packing = _packing(form, tuple(slots))
+    packing = Packing(form, statics, _layout(tuple(slots)))
     return Packed(
         packing,
         [
             buffer.join([leaves[i] for i in indices], placed=placed, uniform=concrete)
-            for indices, buffer in packing.groups.values()
+            for indices, buffer in packing.layout.groups.values()
         ],
     )
 
@@ -131,9 +140,9 @@ class Packed(Generic[T]):
     def unpack(self) -> T:
         """Give the tree back. Leading axes of the buffers become those of its arrays."""
         packing = self._packing
-        leaves = list(map(thaw, packing.slots))
+        leaves = packing.static_leaves()
         for (name, (indices, buffer)), vector in zip(
-            packing.groups.items(), self._buffers, strict=True
+            packing.layout.groups.items(), self._buffers, strict=True
         ):
             if not is_shaped(vector) or vector.shape[-1:] != (buffer.size,):
                 raise ValueError(
@@ -141,30 +150,21 @@ class Packed(Generic[T]):
                     f"{_text(vector)}. Unpack before you change the shapes of leaves."
                 )
             for index, leaf in zip(indices, buffer.split(vector), strict=True):
-                impl = packing.slots[index][2]
-                leaves[index] = (
-                    leaf if impl is None else jax.random.wrap_key_data(leaf, impl=impl)
-                )
+                leaves[index] = leaf
+        for index, impl in packing.layout.key_impls.items():
+            leaves[index] = jax.random.wrap_key_data(leaves[index], impl=impl)
         return packing.form.unflatten(leaves)
 
     def __repr__(self) -> str:
         buffers = ", ".join(map(_text, self._buffers))
-        return f"Packed({len(self._packing.slots)} leaves in [{buffers}])"
+        return f"Packed({len(self._packing.layout.slots)} leaves in [{buffers}])"
 
     def __getstate__(self) -> dict[str, Any]:
         packing = self._packing
-        slots = [slot if type(slot) is tuple else [thaw(slot)] for slot in packing.slots]
-        return {
-            "tree": packing.form.skeleton(),
-            "leaves": slots,
-            "buffers": self._buffers,
-        }
+        return packing.stored(packing.layout.slots) | {"buffers": self._buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        slots = tuple(
-            freeze(slot[0]) if type(slot) is list else slot for slot in state["leaves"]
-        )
-        self._packing = _packing(flatten(state["tree"])[1], slots)
+        self._packing = Packing.restored(state)
         self._buffers = state["buffers"]
 
 
@@ -173,7 +173,7 @@ def _text(buffer: Any) -> str:
 
 
 def _flatten_with_keys(packed: Packed[Any]) -> tuple[list[Any], Packing]:
-    keys = map(jtu.DictKey, packed._packing.groups)
+    keys = map(jtu.DictKey, packed._packing.layout.groups)
     return list(zip(keys, packed._buffers, strict=True)), packed._packing
 
 

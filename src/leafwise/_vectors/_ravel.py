@@ -2,6 +2,8 @@
 
 import copyreg
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -14,10 +16,9 @@ from jax.typing import DTypeLike
 from leafwise._compare import equal_parts, mismatch
 from leafwise._core import (
     Part,
+    TreeDef,
     describe,
-    dtype_name,
     flatten,
-    freeze,
     is_array,
     is_enum,
     is_inexact,
@@ -29,7 +30,9 @@ from leafwise._core import (
 )
 from leafwise._select import free_steps
 from leafwise._text import brief
-from leafwise._vectors._plan import Flattened, Plan, is_array_slot, plan_for, unpickle_aux
+from leafwise._vectors._plan import Flattened, Plan, plan_for
+from leafwise._vectors._record import unpickle_aux
+from leafwise._vectors._slots import ArraySlot, EnumSlot
 
 T = TypeVar("T")
 
@@ -86,6 +89,24 @@ class Structure(Generic[T]):
     def is_leaf(self) -> bool:
         """Whether the tree is one bare leaf."""
         return self._plan.form.treedef.node_data() is None
+
+    @property
+    def treedef(self) -> TreeDef:
+        """The structure of the whole tree. An enum counts as one leaf."""
+        return self._plan.form.treedef
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...] | None, ...]:
+        """The shape of each leaf of `treedef`, or `None` if it is not in the vector."""
+        plan = self._plan
+        shapes = dict(zip(plan.free, plan.buffer.shapes, strict=True))
+        return tuple(map(shapes.get, range(self.treedef.num_leaves)))
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """Where each leaf of `treedef` ends in the vector. A left-out leaf has no length."""
+        sizes = (0 if shape is None else math.prod(shape) for shape in self.shapes)
+        return tuple(itertools.accumulate(sizes))
 
     @property
     def slices(self) -> dict[str, slice]:
@@ -149,8 +170,12 @@ class Structure(Generic[T]):
         return plan.tree(plan.placed(buffer.split(vector), vector.ndim - 1), held)
 
     def _is_own_leaf(self, array: Any) -> bool:
-        slots = self._plan.slots
-        return self.is_leaf and is_array_slot(slots[0]) and np.shape(array) == slots[0][0]
+        slots = self._plan.layout.slots
+        return (
+            self.is_leaf
+            and type(slots[0]) is ArraySlot
+            and np.shape(array) == slots[0].shape
+        )
 
     def _is_tree(self, value: Any) -> bool:
         if is_numeric(value):
@@ -173,7 +198,8 @@ class Structure(Generic[T]):
             shapes == [()] * self.size and len(value) == self.size
         ):
             return False
-        own = [slot[0] if is_array_slot(slot) else () for slot in self._plan.slots]
+        slots = self._plan.layout.slots
+        own = [slot.shape if type(slot) is ArraySlot else () for slot in slots]
         return shapes == own or set(shapes) != {(self.size,)}
 
     def _checked_vector(self, vector: Any, *, batches: bool) -> Any:
@@ -198,24 +224,19 @@ class Structure(Generic[T]):
             heading = "The tree does not match the one that was raveled (raveled != given):"
             own = plan.tree([np.zeros(()) for _ in plan.free], self._held)
             raise ValueError(mismatch(heading, own, tree))
-        if given.slots == plan.slots:
+        if given.slots == plan.layout.slots and given.statics == plan.statics:
             return given
-        for index, (ours, theirs) in enumerate(zip(plan.slots, given.slots, strict=True)):
-            leaf = given.leaves[index]
-            if is_array_slot(ours):
-                fits = (is_array_slot(theirs) or hasattr(leaf, "dtype")) and np.shape(
-                    leaf
-                ) == ours[0]
-                if fits and ours[1] is not None and is_inexact(leaf):
-                    kind = jnp.complexfloating if np.iscomplexobj(leaf) else jnp.inexact
-                    fits = jnp.issubdtype(self.dtype, kind)
-                expected = (
-                    f"{dtype_name(ours[1] or 'an array')}[{','.join(map(str, ours[0]))}]"
-                )
-            elif type(ours) is tuple:
-                fits, expected = ours == theirs, f"a {ours[0].__name__}"
+        for index, ours in enumerate(plan.layout.slots):
+            leaf, theirs = given.leaves[index], given.slots[index]
+            if type(ours) is ArraySlot:
+                fits = self._fits(ours, theirs, leaf)
+                expected = describe(ours._replace(dtype=ours.dtype or "an array"))
+            elif type(ours) is EnumSlot:
+                fits, expected = ours == theirs, f"a {ours.cls.__name__}"
             else:
-                fits, expected = ours == theirs or not statics, brief(thaw(ours))
+                entry = plan.statics[index]
+                fits = not statics or (theirs is None and entry == given.statics[index])
+                expected = "" if fits else brief(thaw(entry))
             if not fits:
                 raise ValueError(
                     f"{path_text(plan.settings[index].path)} was raveled as {expected}, but "
@@ -223,16 +244,25 @@ class Structure(Generic[T]):
                 )
         return given
 
+    def _fits(self, ours: ArraySlot, theirs: Any, leaf: Any) -> bool:
+        is_shaped = type(theirs) is ArraySlot or hasattr(leaf, "dtype")
+        if not is_shaped or np.shape(leaf) != ours.shape:
+            return False
+        if ours.dtype is None or not is_inexact(leaf):
+            return True
+        kind = jnp.complexfloating if np.iscomplexobj(leaf) else jnp.inexact
+        return jnp.issubdtype(self.dtype, kind)
+
     def _rebased(self, like: Any) -> "Structure[T]":
         """Give this structure with the left-out and static leaves of `like`."""
-        plan, given = self._plan, self._matching(like, statics=False)
-        slots = tuple(
-            ours if type(ours) is tuple else theirs
-            for ours, theirs in zip(plan.slots, given.slots, strict=True)
-        )
-        if slots != plan.slots:
-            plan = Plan(plan.form, slots, plan.free)
-        return Structure(plan, [given.leaves[index] for index in plan.held])
+        layout, given = self._plan.layout, self._matching(like, statics=False)
+        pairs = zip(layout.slots, given.slots, strict=True)
+        slots = tuple(ours or theirs for ours, theirs in pairs)
+        if slots != layout.slots:
+            layout = dataclasses.replace(layout, slots=slots)
+        statics = {i: entry for i, entry in given.statics.items() if slots[i] is None}
+        held = [given.leaves[index] for index in layout.held]
+        return Structure(Plan(given.form, statics, layout), held)
 
     def _parts(self) -> list[Part]:
         return [Part(jtu.SequenceKey(n), leaf, True) for n, leaf in enumerate(self._held)]
@@ -240,8 +270,9 @@ class Structure(Generic[T]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure):
             return NotImplemented
-        same_plan = self._plan is other._plan or self._plan == other._plan
-        return same_plan and equal_parts(self._parts(), other._parts(), self)
+        return self._plan == other._plan and equal_parts(
+            self._parts(), other._parts(), self
+        )
 
     def __hash__(self) -> int:
         return hash((self._plan.form, self._plan.buffer))
@@ -250,31 +281,20 @@ class Structure(Generic[T]):
         plan = self._plan
         return (
             f"Structure(size={self.size}, dtype={self.dtype}, leaves={len(plan.free)}, "
-            f"left_out={len(plan.slots) - len(plan.free)})"
+            f"left_out={self.treedef.num_leaves - len(plan.free)})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         # Shardings name devices, which another process does not have.
         plan = self._plan
-        slots = [slot[:2] if type(slot) is tuple else [thaw(slot)] for slot in plan.slots]
-        return {
-            "tree": plan.form.skeleton(),
-            "leaves": slots,
-            "free": plan.free,
-            "held": self._held,
-        }
+        slots = [
+            (slot.shape, slot.dtype) if type(slot) is ArraySlot else slot
+            for slot in plan.layout.slots
+        ]
+        return plan.stored(slots) | {"free": plan.free, "held": self._held}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        slots = tuple(
-            freeze(slot[0])
-            if type(slot) is list
-            else (*slot, None)
-            if len(slot) == 2
-            else slot
-            for slot in state["leaves"]
-        )
-        self._plan = Plan(flatten(state["tree"])[1], slots, state["free"])
-        self._held = state["held"]
+        Structure.__init__(self, Plan.restored(state), state["held"])
 
     def __copy__(self) -> "Structure[T]":
         return self

@@ -27,7 +27,7 @@ from leafwise._core import (
     walk,
 )
 from leafwise._select import settings_of
-from leafwise._vectors import Flattened, array_slot, plan_for
+from leafwise._vectors import ArraySlot, Flattened, array_slot, plan_for
 from leafwise.plot._torch import TorchNode, with_torch_nodes
 
 Kind = Literal["node", "in vector", "left out", "static", "empty"]
@@ -86,8 +86,8 @@ def outline(obj: Any) -> Outline:
     tree = with_torch_nodes(obj)
     leaves, form = flatten(tree, is_enum)
     slots = tuple(array_slot(leaf) or _foreign_slot(leaf) for leaf in leaves)
-    plan = plan_for(Flattened(leaves, form, slots, concrete=False), None)
-    sizes = [math.prod(plan.slots[index][0]) for index in plan.free]
+    plan = plan_for(Flattened(leaves, form, slots, {}, concrete=False), None)
+    sizes = [math.prod(plan.shape(index)) for index in plan.free]
     offsets = [0, *itertools.accumulate(sizes)]
     spans = dict(zip(plan.free, itertools.pairwise(offsets), strict=True))
     settings = settings_of(form, None)
@@ -164,7 +164,7 @@ def _aux_data(node: Any) -> Any:
     return open_node(node)[2].node_data()[1]
 
 
-def _foreign_slot(leaf: Any) -> tuple[Any, ...] | None:
+def _foreign_slot(leaf: Any) -> ArraySlot | None:
     """Give the slot that a tensor or an abstract array would have as a JAX array."""
     if is_node(leaf) or not is_shaped(leaf):
         return None
@@ -175,7 +175,7 @@ def _foreign_slot(leaf: Any) -> tuple[Any, ...] | None:
     numeric = jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_
     if not numeric or not all(isinstance(size, int) for size in leaf.shape):
         return None
-    return tuple(leaf.shape), jax.dtypes.canonicalize_dtype(dtype), None
+    return ArraySlot(tuple(leaf.shape), jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _reason(leaf: Any, trainable: bool) -> str:
