@@ -279,3 +279,28 @@ def test_a_fresh_process_without_the_prelude():
         check_round_trip()  # Nothing has started Warp yet.
     """
     run_python(code, env={"LEAFWISE_PRELUDE": "0"})
+
+
+def test_requires_grad_shares_memory_and_keeps_a_lone_element():
+    array = ramp(3)
+    converted = to_warp(array, wp.vec3, requires_grad=True, device=wp.get_device("cpu"))
+    assert converted.grad.shape == (1,)
+    assert to_warp(array, requires_grad=True).ptr == array.unsafe_buffer_pointer()
+    assert_same(to_jax(to_warp(converted, requires_grad=False)), array)
+    assert to_warp(ramp(0), requires_grad=True).requires_grad
+
+
+def test_the_options_leave_a_given_warp_array_as_it_is():
+    plain, tracked = wp.ones(2), wp.ones(2, requires_grad=True)
+    assert to_warp(tracked, device="cpu") is tracked is to_warp(tracked, requires_grad=True)
+    indexed = plain[wp.array([1, 0], dtype=int)]
+    for given, wanted in [(plain, True), (indexed, True), (tracked, False)]:
+        converted = to_warp(given, requires_grad=wanted)
+        assert converted.requires_grad is wanted
+        assert converted.numpy().tolist() == [1, 1]
+    assert (plain.requires_grad, tracked.requires_grad) == (False, True)
+
+
+def test_an_unknown_device_is_refused():
+    with pytest.raises(ValueError, match="abacus"):
+        to_warp(ramp(2), device="abacus")

@@ -9,7 +9,8 @@ from tests.support import counted
 
 wp = pytest.importorskip("warp", reason="needs the extra leafwise[warp]")
 
-from leafwise.warp import jax_callable, jax_kernel  # noqa: E402
+from leafwise.warp import _binding, jax_callable, jax_kernel  # noqa: E402
+from leafwise.warp._values import Carrier  # noqa: E402
 
 Floats = wp.array[float]
 Vectors = wp.array[wp.types.vector(Any, wp.Float)]
@@ -158,7 +159,17 @@ def test_in_out_arguments_leave_the_input_as_it_was():
         gradient(lambda x: update(x, jnp.float32(2), y))(X)
 
 
-def test_plain_values_keywords_and_launch_dims():
+@pytest.fixture(params=["array", "constants"])
+def each_carrier(request, monkeypatch):
+    """Pass plain values in both ways, of which a machine would use only one."""
+    if request.param == "constants":
+        monkeypatch.setattr(
+            _binding, "Carrier", lambda plain, as_array: Carrier(plain, False)
+        )
+    return request.param
+
+
+def test_plain_values_keywords_and_launch_dims(each_carrier):
     counter = jax_kernel(launch_dims=2)(count_from)
     assert counter(1, (1.0, 2.0))[0].tolist() == [[1, 2], [2, 4]]
     assert counter(step=wp.vec2(1.0, 0.0), start=3, launch_dims=1)[0].tolist() == [[3, 0]]
@@ -211,7 +222,7 @@ def test_a_generic_function_with_options(x64):
     assert gradient(lambda x: scale_and_peek(x, 2.0)[::-1])(X).tolist() == [2, 0, 0, 0]
 
 
-def test_broadcast_all_joins_the_lanes():
+def test_broadcast_all_joins_the_lanes(each_carrier):
     sizes = []
 
     @jax_callable(vmap_method="broadcast_all")
@@ -224,6 +235,62 @@ def test_broadcast_all_joins_the_lanes():
     double = jax_kernel(scale, vmap_method="broadcast_all")
     assert_close(jax.vmap(lambda x: double(x, 2.0))(BATCH)[0], 2 * BATCH)
     assert (jax.vmap(gradient(lambda x: double(x, 2.0)))(BATCH) == 2).all()
+
+
+def test_a_call_may_choose_how_it_is_mapped():
+    joined = jax.vmap(lambda x: jax_kernel(times_next)(x, vmap_method="broadcast_all"))
+    assert_close(joined(BATCH)[0].ravel(), plain_times_next(BATCH.ravel()))
+
+
+def test_plain_values_of_every_width_arrive_exactly(each_carrier):
+    received = []
+
+    @jax_callable(output_dims=1)
+    def record(a: bool, b: wp.float64, c: wp.int8, d: wp.mat22, e: wp.uint64, out: Floats):
+        received.extend([a, b.value, c.value, np.array(d).ravel().tolist(), e.value])
+
+    record(True, 0.1, -3, np.array([[1, 2], [3, 4]]), 2**64 - 1)[0].block_until_ready()
+    assert received == [True, 0.1, -3, [1, 2, 3, 4], 2**64 - 1]
+
+
+def test_plain_values_under_other_transforms(each_carrier):
+    def tripled(x):
+        return jax_kernel(scale)(x, 3.0)
+
+    x = jnp.asarray(X)
+    with jax.transfer_guard("disallow"):
+        (out,) = tripled(x)
+    assert_close(out, 3 * X)
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
+    sharded = jax.shard_map(tripled, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    assert gradient(sharded)(x).tolist() == [3] * 4
+    joined = jax_kernel(scale, vmap_method="broadcast_all")
+    assert jax.vmap(lambda x: joined(x, 3.0))(BATCH[:0])[0].shape == (0, 4)
+
+
+def test_output_dims_may_include_the_axes_of_an_element():
+    (out,) = jax_kernel(count_from)(1, (1.0, 2.0), launch_dims=1, output_dims=(2, 2))
+    assert out.tolist() == [[1, 2], [0, 0]]
+
+
+def test_new_values_and_new_wrappers_leave_nothing_in_warp(each_carrier):
+    from warp._src.jax.ffi import _FFI_CALLABLE_REGISTRY as callbacks
+
+    def run(factor):
+        def scaled(x):
+            return jax_kernel(scale)(x, factor, launch_dims=factor % 4 + 1, output_dims=4)
+
+        active = np.arange(4) <= factor % 4
+        out, pull = jax.vjp(jax.jit(scaled), X)
+        assert out[0].tolist() == (factor * X * active).tolist()
+        assert pull((jnp.ones(4),))[0].tolist() == (factor * active).tolist()
+        return len(callbacks), sum(
+            len(each.call_descriptors) for each in callbacks.values()
+        )
+
+    before, *_, after = map(run, range(10))
+    assert after[0] == before[0]
+    assert after[1] == before[1] or each_carrier == "constants"
 
 
 def test_eager_calls_compile_once(caplog):
@@ -311,6 +378,7 @@ def unannotated(x, out: Floats):
         (lambda: jax_kernel(scale, num_outputs=2), "'factor' is an output, but no array"),
         (lambda: jax_kernel(add_scaled, in_out_argnames=["yy"]), "Did you mean 'y'"),
         (lambda: jax_kernel(times_next, vmap_method="expand_dims"), "Use one of"),
+        (lambda: jax_kernel(times_next, arg_types_factory=list), "nothing to choose"),
         (lambda: jax_kernel(times_next, has_side_effects=True), "mean 'has_side_effect'"),
     ],
 )
@@ -329,6 +397,7 @@ def test_mistakes_in_a_declaration(declare, message):
         (times_next, (X,), {"output_dims": (2, 2)}, "'out' is 1-dimensional"),
         (times_next, (X,), {"output_dims": {"ou": 2}}, "Did you mean 'out'"),
         (times_next, (X,), {"launch_dims": 2.5}, "launch_dims of times_next is 2.5"),
+        (times_next, (X,), {"vmap_method": "expand_dims"}, "Use one of"),
         (scale, (np.ones(2), 1.0), {}, "narrow scale's argument 'x' from f64"),
         (scale, (np.ones(2, np.int32), 0.5), {}, "'factor', can't hold 0.5"),
         (scale, (X, 1e300), {}, "can't hold 1e"),

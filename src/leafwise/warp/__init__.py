@@ -8,9 +8,11 @@ from leafwise._core import needs_extra, publish
 with needs_extra("warp", "leafwise.warp"):
     import warp  # noqa: F401
 
+from leafwise.warp import types
 from leafwise.warp._convert import to_jax, to_warp
+from leafwise.warp._struct import struct
 from leafwise.warp._wrappers import jax_callable, jax_kernel
 
-__all__ = ["jax_callable", "jax_kernel", "to_jax", "to_warp"]
+__all__ = ["jax_callable", "jax_kernel", "struct", "to_jax", "to_warp", "types"]
 
 publish(__name__)

@@ -1,17 +1,21 @@
 """Match the arguments of a call to the parameters of a kernel or a function."""
 
+import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import warp as wp
 
 from leafwise._core import is_array, suggestion
 from leafwise._text import brief
 from leafwise.warp import _dtypes
-from leafwise.warp._call import Call, Target
-from leafwise.warp._overloads import Parameter, choose, value_for
+from leafwise.warp._call import GRID, Call, Signature, Target
+from leafwise.warp._factories import call_factory, scalars_of
+from leafwise.warp._overloads import Parameter, check_arguments, choose, value_for
+from leafwise.warp._values import Carrier
 
 Dims: TypeAlias = int | Sequence[int]
 OutputDims: TypeAlias = Dims | Mapping[str, Dims]
@@ -28,7 +32,7 @@ class Binder:
         function: Callable[..., Any],
         annotations: Mapping[str, Any],
         num_outputs: int,
-        kernel: Any,
+        arg_types_factory: Callable[..., Any] | None = None,
     ) -> None:
         declared = list(inspect.signature(function).parameters.values())
         for each in declared:
@@ -37,7 +41,8 @@ class Binder:
                     f"{target.name}'s argument {each.name!r} must be positional and have a "
                     "Warp type. Annotate it as in a kernel: wp.array[float]."
                 )
-        self._target, self._kernel = target, kernel
+        self._target, self._arg_types_factory = target, arg_types_factory
+        self._kernel = target.callee if isinstance(target.callee, wp.Kernel) else None
         self._parameters = self._read(
             {each.name: annotations[each.name] for each in declared}
         )
@@ -51,15 +56,46 @@ class Binder:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         output_dims: OutputDims | None,
+        vmap_method: str | None,
         launch_dims: Dims | None = None,
     ) -> tuple[Call, list[Any]]:
         """Give the static part of a call, and its input arrays."""
-        target, kernel = self._target, self._kernel
+        target = self._target
+        if vmap_method is not None:
+            target = dataclasses.replace(target, vmap_method=vmap_method)
+            _check_vmap_method(target)
         arguments = self._arguments(args, kwargs)
-        overloads = list(kernel.overloads.values()) if kernel else []
-        declared = [self._read(each.adj.arg_types) for each in overloads]
-        parameters = choose(self._parameters, arguments, declared)
+        parameters = self._concrete(arguments)
         inputs, outputs = parameters[: self._num_inputs], parameters[self._num_inputs :]
+        pairs = list(zip(inputs, arguments, strict=True))
+        arrays = {each: array for each, array in pairs if each.ndim is not None}
+        values = {each: value_for(each, x) for each, x in pairs if each.ndim is None}
+        shapes = [array.shape[: each.ndim] for each, array in arrays.items()]
+        grid = self._grid(target, launch_dims, shapes)
+        if grid is not None:
+            sizes = Parameter(
+                GRID, "launch_dims", wp.types.vector(len(grid), wp.int64), None
+            )
+            values[sizes] = np.array(grid, np.int64)
+        carrier = Carrier(tuple(values), as_array=not wp.is_cuda_available())
+        constants, words = carrier.pack(list(values.values()))
+        default = shapes[0] if grid is None and shapes else grid
+        call = Call(
+            Signature(target, inputs, outputs, carrier),
+            constants,
+            _output_shapes(outputs, output_dims, default),
+        )
+        return call, [*words, *arrays.values()]
+
+    def _concrete(self, arguments: list[Any]) -> tuple[Parameter, ...]:
+        """Give the parameters with the types that they have in this call."""
+        kernel = self._kernel
+        if self._arg_types_factory is not None:
+            parameters = self._from_factory(self._arg_types_factory, arguments)
+        else:
+            overloads = list(kernel.overloads.values()) if kernel else []
+            declared = [self._read(each.adj.arg_types) for each in overloads]
+            parameters = choose(self._parameters, arguments, declared)
         for each in parameters:
             if each.ndim is not None:
                 _dtypes.refuse_narrowing(
@@ -68,21 +104,28 @@ class Binder:
         if kernel and kernel.is_generic:
             # Now, so that it is compiled with its module and not in the middle of a run.
             wp.overload(kernel, [each.annotation for each in parameters])
-        pairs = list(zip(inputs, arguments, strict=True))
-        shapes = [
-            array.shape[: each.ndim] for each, array in pairs if each.ndim is not None
-        ]
-        grid = self._grid(launch_dims, shapes)
-        default = shapes[0] if grid is None and shapes else grid
-        call = Call(
-            target,
-            inputs,
-            outputs,
-            tuple(value_for(each, x).tobytes() for each, x in pairs if each.ndim is None),
-            _output_shapes(outputs, output_dims, default),
-            grid,
-        )
-        return call, [array for each, array in pairs if each.ndim is not None]
+        return parameters
+
+    def _from_factory(
+        self, factory: Callable[..., Any], arguments: list[Any]
+    ) -> tuple[Parameter, ...]:
+        arrays = {
+            each.where: array
+            for each, array in zip(self._parameters, arguments, strict=False)
+            if each.ndim is not None
+        }
+        where = f"arg_types_factory of {self._target.name}"
+        types = call_factory(factory, scalars_of(arrays), where)
+        if not isinstance(types, (list, tuple, dict)):
+            raise TypeError(
+                f"{where} gave {brief(types)}. Return the types of the kernel's arguments, "
+                "in a list or in a dict by name."
+            )
+        kernel = self._target.callee
+        overload = wp.overload(kernel, types if isinstance(types, dict) else [*types])
+        parameters = tuple(self._read(overload.adj.arg_types))
+        check_arguments(parameters, arguments)
+        return parameters
 
     def _read(self, annotations: Mapping[str, Any]) -> list[Parameter]:
         return [Parameter.of(self._target.name, *item) for item in annotations.items()]
@@ -132,13 +175,15 @@ class Binder:
                 arguments[index] = arguments[index].reshape(1)
         return arguments
 
-    def _grid(self, dims: Dims | None, shapes: list[_dtypes.Shape]) -> _dtypes.Shape | None:
-        name = self._target.name
+    def _grid(
+        self, target: Target, dims: Dims | None, shapes: list[_dtypes.Shape]
+    ) -> _dtypes.Shape | None:
+        name = target.name
         if dims is None:
             if self._kernel and not shapes:
                 raise ValueError(f"{name} has no input array to count. Give launch_dims.")
             return None
-        if self._target.vmap_method == "broadcast_all":
+        if target.vmap_method == "broadcast_all":
             raise ValueError(
                 f'{name} has launch_dims, but "broadcast_all" launches one thread per '
                 "element of all lanes. Leave out one of the two."
@@ -146,14 +191,18 @@ class Binder:
         return _shape(dims, f"launch_dims of {name}")
 
 
-def _check_options(target: Target) -> None:
+def _check_vmap_method(target: Target) -> None:
     if target.vmap_method not in _VMAP_METHODS:
         raise ValueError(
             f"vmap_method of {target.name} is {target.vmap_method!r}. "
             f"Use one of {', '.join(map(repr, _VMAP_METHODS))}."
         )
+
+
+def _check_options(target: Target) -> None:
+    _check_vmap_method(target)
     known = list(inspect.signature(wp.jax_callable).parameters)[1:]
-    for option in target.options:
+    for option, _ in target.options:
         if option not in known:
             raise TypeError(f"There is no option {option!r}. {suggestion(option, known)}")
 
@@ -172,6 +221,9 @@ def _output_shapes(
     for each in outputs:
         given = by_name.get(each.name)
         shape = default if given is None else _shape(given, f"output_dims of {each.where}")
+        inner = _dtypes.split(each.element)[1]
+        if given is not None and shape and shape[each.ndim :] == inner:
+            shape = shape[: each.ndim]  # As in Warp, it may be the shape of the JAX array.
         if shape is None or len(shape) != each.ndim:
             raise ValueError(
                 f"{each.where} is {each.ndim}-dimensional, but its shape would be {shape}. "

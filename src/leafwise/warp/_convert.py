@@ -37,7 +37,9 @@ _WHEN_UNREADABLE = {
 }
 
 
-def to_warp(array: Any, dtype: Any = None) -> Any:
+def to_warp(
+    array: Any, dtype: Any = None, *, requires_grad: bool | None = None, device: Any = None
+) -> Any:
     """Give an array as a Warp array, or a tree with each of its arrays converted.
 
     ```python
@@ -62,18 +64,24 @@ def to_warp(array: Any, dtype: Any = None) -> Any:
             a size of -1 is read from the trailing axes and a scalar of `None` from the
             array. A Warp type is taken as it is. For a tree, give one for all arrays,
             or a prefix tree of them, in which a dict may stand for a class.
+        requires_grad: Whether the results get a gradient array, for `wp.Tape`. With
+            `None`, only a Warp array that has one keeps it.
+        device: The Warp device of the results, such as `"cuda:0"`. An array that is
+            elsewhere is copied. With `None`, each array stays where it is.
 
     Raises:
         TypeError: If `dtype` can't hold every value of the array's own dtype.
     """
     wp.init()
+    device = None if device is None else wp.get_device(device)
     settings: dict[Steps, Any] = {(): dtype}
     if not (_is_setting(dtype) or _is_convertible(array)):
         places = prefix_places(array, dtype, _is_setting, "Warp dtypes", partial=True)
         settings = {steps_of(place.path): setting for place, setting in places}
 
     def convert(leaf: Any, steps: Steps, where: str) -> Any:
-        return _array_to_warp(leaf, covering(settings, steps), where)
+        converted = _array_to_warp(leaf, covering(settings, steps), where)
+        return _with_options(converted, requires_grad, device, is_new=converted is not leaf)
 
     # Warp has 64-bit types whatever JAX's mode is.
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
@@ -182,6 +190,23 @@ def _array_to_warp(array: Any, setting: Any, where: str) -> Any:
         return wp.empty(array.shape[:axes], dtype=element, device=device)
     result = wp.from_jax(array if axes else array[None], element)
     if not axes:
+        _padded.add(result)
+    return result
+
+
+def _with_options(
+    array: Any, requires_grad: bool | None, device: Any, *, is_new: bool
+) -> Any:
+    has_grad = getattr(array, "requires_grad", False)
+    wants_grad = has_grad if requires_grad is None else bool(requires_grad)
+    if device is None or device == array.device:
+        if wants_grad == has_grad:
+            return array
+        if is_new:  # The caller's own Warp array must stay as it is.
+            array.requires_grad = wants_grad
+            return array
+    result = wp.clone(array, device=device, requires_grad=wants_grad)
+    if array in _padded:
         _padded.add(result)
     return result
 

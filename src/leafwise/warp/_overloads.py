@@ -70,12 +70,14 @@ def choose(
     if len(fitting) == 1:
         return fitting[0]
     inferred = _infer(parameters, arguments)
-    for parameter, argument in zip(inferred, arguments, strict=False):
-        if parameter.ndim is None:
-            value_for(parameter, argument)
-        else:
-            _check_array(parameter, argument)
+    check_arguments(inferred, arguments)
     return inferred
+
+
+def check_arguments(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
+    """Refuse `arguments` unless the leading parameters take them."""
+    for parameter, argument in zip(parameters, arguments, strict=False):
+        (value_for if parameter.ndim is None else _check_array)(parameter, argument)
 
 
 def value_for(parameter: Parameter, argument: Any) -> Any:
@@ -106,8 +108,7 @@ def value_for(parameter: Parameter, argument: Any) -> Any:
 
 def _takes(overload: Sequence[Parameter], arguments: Sequence[Any]) -> bool:
     try:
-        for parameter, argument in zip(overload, arguments, strict=False):
-            (value_for if parameter.ndim is None else _check_array)(parameter, argument)
+        check_arguments(overload, arguments)
     except TypeError:
         return False
     return True

@@ -1,8 +1,7 @@
 """Warp kernels and functions as functions of JAX arrays."""
 
-import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 import jax
@@ -10,7 +9,8 @@ import warp as wp
 
 from leafwise._text import brief
 from leafwise.warp._binding import Binder, Dims, OutputDims
-from leafwise.warp._call import Call, Target, apply
+from leafwise.warp._call import Target, apply
+from leafwise.warp._factories import by_scalars
 from leafwise.warp._tape import has_adjoint
 
 Wrapped: TypeAlias = Callable[..., tuple[jax.Array, ...]]
@@ -27,6 +27,7 @@ def jax_kernel(
     vmap_method: str = ...,
     enable_backward: bool = ...,
     block_dim: int | None = ...,
+    arg_types_factory: Callable[..., Any] | None = ...,
     **options: Any,
 ) -> Callable[[wp.Kernel], Wrapped]: ...
 @overload
@@ -40,6 +41,7 @@ def jax_kernel(
     vmap_method: str = ...,
     enable_backward: bool = ...,
     block_dim: int | None = ...,
+    arg_types_factory: Callable[..., Any] | None = ...,
     **options: Any,
 ) -> Wrapped: ...
 def jax_kernel(
@@ -52,6 +54,7 @@ def jax_kernel(
     vmap_method: str = "sequential",
     enable_backward: bool = True,
     block_dim: int | None = None,
+    arg_types_factory: Callable[..., Any] | None = None,
     **options: Any,
 ) -> Any:
     """Make a Warp kernel a function of JAX arrays, for `jit`, `vmap` and `grad`.
@@ -76,7 +79,7 @@ def jax_kernel(
 
     The function takes the kernel's inputs and gives a tuple of its outputs, which start
     as zeros. A generic kernel gets the overload for the arguments' dtypes. A call may
-    give `launch_dims=` and `output_dims=` of its own.
+    give `launch_dims=`, `output_dims=` and `vmap_method=` of its own.
 
     Args:
         kernel: The kernel, with its outputs last. Leave it out to get a decorator.
@@ -89,6 +92,8 @@ def jax_kernel(
             lanes in one launch, which is right only for an elementwise kernel.
         enable_backward: Whether to allow gradients.
         block_dim: The number of threads in a block, as for `wp.launch`.
+        arg_types_factory: Chooses a generic kernel's overload. It takes the Warp scalar
+            type of each input array, and gives the argument types for `wp.overload`.
         **options: Further options of `wp.jax_callable`, such as `has_side_effect`.
     """
 
@@ -98,18 +103,26 @@ def jax_kernel(
                 f"Expected a Warp kernel, got {brief(given)}. Put @wp.kernel below "
                 "@jax_kernel, or use jax_callable for a function that launches kernels."
             )
+        name = given.func.__name__
+        if arg_types_factory is not None and not given.is_generic:
+            raise TypeError(
+                f"{name} has concrete types, so arg_types_factory has nothing to choose. "
+                "Leave it out, or annotate the kernel's arguments with Any."
+            )
         target = Target(
-            name=given.func.__name__,
+            callee=given,
+            name=name,
             module=given.module.name,
-            run=functools.partial(_launch, given, block_dim),
             in_out=_names(in_out_argnames),
             vmap_method=vmap_method,
             enable_backward=enable_backward and has_adjoint(given),
-            options=options,
+            options=_hashable(options),
+            block_dim=block_dim,
         )
-        binder = Binder(target, given.func, given.adj.arg_types, num_outputs, given)
+        annotations = given.adj.arg_types
+        binder = Binder(target, given.func, annotations, num_outputs, arg_types_factory)
         return _function(
-            binder, given.func, launch_dims=launch_dims, output_dims=output_dims
+            lambda _: binder, given.func, launch_dims=launch_dims, output_dims=output_dims
         )
 
     return decorate if kernel is None else decorate(kernel)
@@ -124,17 +137,19 @@ def jax_callable(
     in_out_argnames: Sequence[str] = ...,
     vmap_method: str = ...,
     enable_backward: bool = ...,
+    generic: bool = ...,
     **options: Any,
-) -> Callable[[Callable[..., None]], Wrapped]: ...
+) -> Callable[[Callable[..., Any]], Wrapped]: ...
 @overload
 def jax_callable(
-    func: Callable[..., None],
+    func: Callable[..., Any],
     *,
     num_outputs: int = ...,
     output_dims: OutputDims | None = ...,
     in_out_argnames: Sequence[str] = ...,
     vmap_method: str = ...,
     enable_backward: bool = ...,
+    generic: bool = ...,
     **options: Any,
 ) -> Wrapped: ...
 def jax_callable(
@@ -145,6 +160,7 @@ def jax_callable(
     in_out_argnames: Sequence[str] = (),
     vmap_method: str = "sequential",
     enable_backward: bool = True,
+    generic: bool = False,
     **options: Any,
 ) -> Any:
     """Make a Python function that launches Warp kernels a function of JAX arrays.
@@ -184,28 +200,35 @@ def jax_callable(
         vmap_method: `"sequential"` calls it once per lane. `"broadcast_all"` joins the
             lanes in one call, which is right only for an elementwise function.
         enable_backward: Whether to allow gradients.
+        generic: If true, `func` is a factory. It takes the Warp scalar type of each array
+            that a call passes by position, and gives the function to call.
         **options: Further options of `wp.jax_callable`, such as `graph_mode`.
     """
 
-    def decorate(given: Any) -> Wrapped:
+    def binder_of(given: Any, scope: Mapping[str, Any]) -> Binder:
         if not (inspect.isfunction(given) or inspect.ismethod(given)):
             raise TypeError(
                 f"Expected an annotated Python function, got {brief(given)}. "
                 "For a Warp kernel, use jax_kernel."
             )
         target = Target(
+            callee=given,
             name=given.__name__,
             module=given.__module__,
-            run=lambda _, arguments: given(*arguments),
             in_out=_names(in_out_argnames),
             vmap_method=vmap_method,
             enable_backward=enable_backward,
-            options=options,
+            options=_hashable(options),
         )
-        enclosing = inspect.getclosurevars(given).nonlocals
+        enclosing = {**scope, **inspect.getclosurevars(given).nonlocals}
         annotations = inspect.get_annotations(given, locals=enclosing, eval_str=True)
-        binder = Binder(target, given, annotations, num_outputs, None)
-        return _function(binder, given, output_dims=output_dims)
+        return Binder(target, given, annotations, num_outputs)
+
+    def decorate(given: Any) -> Wrapped:
+        if generic:
+            return _function(by_scalars(given, binder_of), given, output_dims=output_dims)
+        binder = binder_of(given, {})
+        return _function(lambda _: binder, given, output_dims=output_dims)
 
     return decorate if func is None else decorate(func)
 
@@ -214,23 +237,26 @@ def _names(names: Sequence[str] | None) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
 
-def _launch(kernel: Any, block_dim: int | None, call: Call, arguments: list[Any]) -> None:
-    dims = call.launch_dims
-    if dims is None:
-        # Under "broadcast_all", only the arrays know the size of the joined lanes.
-        dims = next(each.shape for each in arguments if isinstance(each, wp.array))
-    wp.launch(kernel, dims, arguments, **({"block_dim": block_dim} if block_dim else {}))
+def _hashable(options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple(
+        (name, _names(value) if name.endswith("_argnames") else value)
+        for name, value in sorted(options.items())
+    )
 
 
-def _function(binder: Binder, model: Any, **defaults: Any) -> Wrapped:
-    def function(*args: Any, **kwargs: Any) -> tuple[jax.Array, ...]:
+def _function(
+    binder_for: Callable[[Sequence[Any]], Binder], model: Any, **defaults: Any
+) -> Wrapped:
+    def function(
+        *args: Any, vmap_method: str | None = None, **kwargs: Any
+    ) -> tuple[jax.Array, ...]:
         wp.init()
         given = {name: kwargs.pop(name, None) for name in defaults}
         dims = {name: defaults[name] if d is None else d for name, d in given.items()}
-        call, arrays = binder.bind(args, kwargs, **dims)
+        call, arrays = binder_for(args).bind(args, kwargs, vmap_method=vmap_method, **dims)
         return apply(call, *arrays)
 
     # Not `functools.wraps`: JAX would read the model's signature, outputs included.
     for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-        setattr(function, name, getattr(model, name))
+        setattr(function, name, getattr(model, name, getattr(function, name)))
     return function
