@@ -2,12 +2,14 @@
 
 from leafwise._select._edit import apply, mask, replace, update
 from leafwise._select._parameters import Setting, free_steps, settings_of
-from leafwise._select._selector import covering, prefix_places
+from leafwise._select._selector import covering, data_steps, find, prefix_places
 
 __all__ = [
     "Setting",
     "apply",
     "covering",
+    "data_steps",
+    "find",
     "free_steps",
     "mask",
     "prefix_places",

@@ -34,7 +34,7 @@ from leafwise._core import (
     static,
     unpickle_static,
 )
-from leafwise._select import apply, mask, replace, update
+from leafwise._select import apply, find, mask, replace, update
 from leafwise._text import Table, summary
 from leafwise._vectors import Packed, Structure, pack, ravel, unpickle_aux
 from leafwise.tree import codegen, prelude
@@ -62,6 +62,7 @@ __all__ = [
     "diff",
     "equal",
     "field",
+    "find",
     "frozen",
     "frozen_static",
     "is_data",
