@@ -71,9 +71,10 @@ def slot_names(cls: type) -> list[str]:
         own = [n for n, v in vars(base).items() if inspect.ismemberdescriptor(v)]
         if "__attrs_attrs__" in vars(base):
             # attrs keeps each `cached_property` in a slot.
-            own = [name for name in own if name in attrs.fields_dict(base)]
-        names += [name for name in own if name not in names and name not in _DISPOSABLE]
-    return names
+            fields = attrs.fields_dict(base)
+            own = [name for name in own if name in fields]
+        names += [name for name in own if name not in _DISPOSABLE]
+    return list(dict.fromkeys(names))
 
 
 def disposable_names(cls: type) -> frozenset[str]:
