@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from leafwise._core import Filtered, flatten, is_array, is_inexact, is_key, is_numeric
 from leafwise._select import free_steps, settings_of
+from leafwise._transforms._per_function import note_recipe
 
 P = ParamSpec("P")
 
@@ -60,7 +61,7 @@ def filter_value_and_grad(
         ]
         return (value, aux.tree()) if has_aux else value, form.unflatten(gradient)
 
-    return value_and_grad
+    return note_recipe(value_and_grad, filter_value_and_grad, has_aux=has_aux, free=free)
 
 
 @overload
@@ -102,7 +103,7 @@ def filter_grad(
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
-    return grad
+    return note_recipe(grad, filter_grad, has_aux=has_aux, free=free)
 
 
 def _no_gradient(leaf: Any) -> Any:

@@ -1,9 +1,7 @@
 """`jit` for functions whose arguments and results hold more than arrays."""
 
 import collections
-import contextlib
 import functools
-import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +14,7 @@ from leafwise._compare import diff, listing
 from leafwise._core import (
     CHILD,
     JAX_TYPES,
-    Filtered,
+    Identity,
     entries_of,
     flatten,
     freeze,
@@ -24,14 +22,17 @@ from leafwise._core import (
     is_node,
     merge,
 )
-from leafwise._transforms._donation import (
-    Donated,
-    distinct,
-    donated_arguments,
-    donated_leaves,
+from leafwise._transforms._compiled import (
+    Kind,
+    Variant,
+    Variants,
+    kind_of,
+    owner_of,
+    variants_of,
 )
-from leafwise._transforms._explain import Explainer
-from leafwise._transforms._per_function import per_function
+from leafwise._transforms._options import Options, distinct
+from leafwise._transforms._outcome import finish
+from leafwise._transforms._pickling import couriers, is_importable, may_go_by_value
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -47,6 +48,7 @@ def filter_jit(
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Iterable[str] = (),
     explain: bool = False,
+    **jit_options: Any,
 ) -> "Jitted[P, R]": ...
 @overload
 def filter_jit(
@@ -54,6 +56,7 @@ def filter_jit(
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Iterable[str] = (),
     explain: bool = False,
+    **jit_options: Any,
 ) -> "Callable[[Callable[P, R]], Jitted[P, R]]": ...
 def filter_jit(
     fun: Callable[..., Any] | None = None,
@@ -61,6 +64,7 @@ def filter_jit(
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Iterable[str] = (),
     explain: bool = False,
+    **jit_options: Any,
 ) -> Any:
     """Compile `fun`, tracing the arrays among its arguments and keeping the rest static.
 
@@ -85,85 +89,57 @@ def filter_jit(
         donate_argnames: Names of such arguments.
         explain: Log a warning on the logger `leafwise` at each trace after the first,
             with the paths that caused it.
+        **jit_options: Other options of `jax.jit`, such as `inline`, `keep_unused`,
+            `in_shardings` and `out_shardings`. A sharding applies to the arrays below it.
     """
+    given = {
+        "donate_argnums": donate_argnums,
+        "donate_argnames": donate_argnames,
+        "explain": explain,
+        **jit_options,
+    }
     if fun is None:
-        return functools.partial(
-            filter_jit,
-            donate_argnums=donate_argnums,
-            donate_argnames=donate_argnames,
-            explain=explain,
-        )
+        return functools.partial(filter_jit, **given)
     if not callable(fun):
         raise TypeError(
             f"filter_jit takes a callable, got {fun!r}. Give options by keyword."
         )
-    donated = donated_arguments(fun, donate_argnums, donate_argnames)
-    anchor = getattr(fun, "__func__", fun)
-    name = getattr(fun, "__name__", type(fun).__name__)
-    jitted = per_function(
-        anchor if isinstance(anchor, types.FunctionType) else type(fun),
-        (type(fun), name, donated is not None, explain),
-        lambda function: _compile(
-            function, name, donates=donated is not None, explain=explain
-        ),
-    )
-    return Jitted((jitted, donated), fun)
-
-
-def _compile(function: Any, name: str, *, donates: bool, explain: bool) -> Any:
-    explainer = Explainer(name) if explain else None
-
-    def run(key: tuple[Any, ...], *arrays: Any) -> Any:
-        form, entries, gifts = key
-        leaves = list(arrays)
-        if gifts is not None:
-            given, kept = iter(arrays[0]), iter(arrays[1:])
-            leaves = [next(given if gift else kept) for gift in gifts]
-        owner, args, kwargs = form.unflatten(
-            leaves if entries is None else merge(entries, leaves)
-        )
-        callee = function if owner is None else owner
-        if explainer:
-            explainer.record(callee, owner, args, kwargs or {})
-        result = callee(*args, **kwargs or {})
-        leaves, form = flatten(result)
-        # A result of arrays alone is rebuilt by JAX, without a call into Python.
-        return result if all(map(is_array, leaves)) else Filtered.of(leaves, form, is_array)
-
-    run.__name__ = run.__qualname__ = name
-    return jax.jit(run, static_argnums=0, donate_argnums=1 if donates else ())
+    kind, options = kind_of(fun), Options(fun, given)
+    return Jitted((variants_of(fun, kind, options), kind, options), fun)
 
 
 class Jitted(Generic[P, R]):
     """What `filter_jit` gives. It is a pytree, with the wrapped callable as its child."""
 
     def __init__(
-        self, options: tuple[Any, Donated | None], fun: Any, bound: tuple[Any, ...] = ()
+        self, code: tuple[Variants, Kind, Options], fun: Any, bound: tuple[Any, ...] = ()
     ) -> None:
-        self._jitted, self._donated = options
+        self._code = code
+        self._variants, kind, self._options = code
         self._fun = fun
         self._bound = bound
-        # A plain function is known to the compiled code. Anything else may hold arrays.
-        self._owner = None if type(fun) is types.FunctionType else fun
+        self._owner = owner_of(fun, kind)
         if not bound:
             functools.update_wrapper(self, fun, updated=())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = self._jitted(*self._arguments(args, kwargs))
-        return result.tree() if type(result) is Filtered else result
+        call = self._owner, self._bound + args, kwargs or None
+        variant, arrays = self._prepare(call)
+        return finish(variant.jitted(*arrays), call)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
         """Lower for these arguments, in which a `ShapeDtypeStruct` may stand for an array."""
-        key, *arrays = self._arguments(args, kwargs, _is_array_or_abstract)
-        return Lowered(self, key, self._jitted.lower(key, *arrays))
+        call = self._owner, self._bound + args, kwargs or None
+        variant, arrays = self._prepare(call, _is_array_or_abstract)
+        return Lowered(self, variant, variant.jitted.lower(*arrays))
 
-    def _arguments(
-        self, args: Any, kwargs: Any, is_dynamic: Callable[[Any], bool] = is_array
-    ) -> Sequence[Any]:
+    def _prepare(
+        self, call: tuple[Any, Any, Any], is_dynamic: Callable[[Any], bool] = is_array
+    ) -> tuple[Variant, list[Any]]:
         try:
-            leaves, form = flatten((self._owner, self._bound + args, kwargs or None))
+            leaves, form = flatten(call)
         except ValueError:
-            flatten(_Call(self._owner, self._bound + args, kwargs))  # For readable paths.
+            flatten(_Call(*call))  # For readable paths.
             raise
         entries, arrays = None, leaves
         if not JAX_TYPES.issuperset(map(type, leaves)):
@@ -171,16 +147,8 @@ class Jitted(Generic[P, R]):
             arrays = [leaf for leaf, entry in zip(leaves, entries) if entry is CHILD]  # noqa: B905
             if len(arrays) == len(leaves):
                 entries = None
-        if self._donated is None:
-            return (form, entries, None), *arrays
-        gifts = donated_leaves(form, sorted(kwargs), self._donated)
-        if entries is not None:
-            gifts = [
-                gift for gift, entry in zip(gifts, entries, strict=True) if entry is CHILD
-            ]
-        kept = [array for array, gift in zip(arrays, gifts, strict=True) if not gift]
-        given = [array for array, gift in zip(arrays, gifts, strict=True) if gift]
-        return (form, entries, tuple(gifts)), distinct(given, kept), *kept
+        variant = self._variants(form, entries)
+        return variant, distinct(arrays, variant.donated) if variant.donated else arrays
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -189,28 +157,34 @@ class Jitted(Generic[P, R]):
         self: "Jitted[Concatenate[Any, Q], R]", instance: Any, owner: type | None = None
     ) -> "Jitted[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or self._bound or self._owner is not None:
+        if instance is None or self._bound or type(self._fun) is not types.FunctionType:
             return self
-        return Jitted((self._jitted, self._donated), self._fun, (instance,))
+        return Jitted(self._code, self._fun, (instance,))
 
     def __getattr__(self, name: str) -> Any:
         # A bound method is made on every call, so it looks these up only when asked.
         if name in ("__name__", "__qualname__", "__wrapped__") and vars(self).get("_bound"):
             method = types.MethodType(self._fun, self._bound[0])
             return method if name == "__wrapped__" else getattr(method, name)
+        if name in ("_pickled_object", "_pickled_state") and "_fun" in vars(self):
+            blank = functools.partial(filter_jit, len)
+            made = couriers(self, blank, (self._fun, self._options.given))
+            return vars(self).setdefault(name, made[name])
         raise AttributeError(name)
 
     def __reduce__(self) -> Any:
         if self._bound:
             return getattr, (self._bound[0], self._fun.__name__)
-        with contextlib.suppress(AttributeError):
-            module: Any = inspect.getmodule(self._fun)
-            if functools.reduce(getattr, self.__qualname__.split("."), module) is self:
-                return self.__qualname__
-        positions, names = self._donated or ((), ())
-        return functools.partial(
-            filter_jit, donate_argnums=positions, donate_argnames=names
-        ), (self._fun,)
+        if not is_importable(self, self._fun):
+            return functools.partial(filter_jit, **self._options.given), (self._fun,)
+        if may_go_by_value(self.__module__):
+            return self._pickled_object, (), self._pickled_state
+        return self.__qualname__
+
+    def __setstate__(self, state: Callable[[], tuple[Any, dict[str, Any]]]) -> None:
+        fun, given = state()
+        if fun is not self._fun:
+            vars(self).update(vars(filter_jit(fun, **given)))
 
     def __repr__(self) -> str:
         return f"filter_jit({getattr(self._fun, '__qualname__', None) or self._fun!r})"
@@ -223,46 +197,52 @@ def _is_array_or_abstract(leaf: Any) -> bool:
 class Lowered:
     """A lowered or compiled `filter_jit` function. It has the methods of JAX's own."""
 
-    def __init__(self, function: Jitted[..., Any], key: Any, stage: Any) -> None:
+    def __init__(self, function: Jitted[..., Any], variant: Variant, stage: Any) -> None:
         self._function = function
-        self._key = key
+        self._variant = variant
         self._stage = stage
 
     def compile(self, *args: Any, **kwargs: Any) -> "Lowered":
         """Compile. The result is called like the function, with the same statics."""
-        return Lowered(self._function, self._key, self._stage.compile(*args, **kwargs))
+        return Lowered(self._function, self._variant, self._stage.compile(*args, **kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        key, *arrays = self._function._arguments(args, kwargs)
-        if key != self._key:
+        function = self._function
+        call = function._owner, function._bound + args, kwargs or None
+        variant, arrays = function._prepare(call)
+        if variant is not self._variant and variant.statics != self._variant.statics:
             trees = [
-                form.unflatten(
-                    merge(
-                        entries or [CHILD] * form.treedef.num_leaves,
-                        itertools.repeat("an array"),
-                    )
-                )[1:]
-                for form, entries, _ in (self._key, key)
+                form.unflatten(merge(entries, itertools.repeat("an array")))[1:]
+                for form, entries in (self._variant.statics, variant.statics)
             ]
             heading = "Lower again: (args, kwargs) have other statics (lowered != given):"
             raise TypeError(listing(heading, diff(*trees)))
-        result = self._stage(*arrays)
-        return result.tree() if type(result) is Filtered else result
+        return finish(self._stage(*arrays), call)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_stage"), name)
+        value = getattr(vars(self).get("_stage"), name)
+        if name == "out_tree":
+            return jax.tree.structure(self.out_info)
+        # These have the structure of the result.
+        return finish(value, None) if name.startswith("out") else value
 
 
 def _flatten(function: Jitted[..., Any]) -> tuple[Any, Any]:
     # An owner that is no pytree stays out of the leaves, where `jax.jit` would refuse it.
-    held = function._fun, *function._bound
-    entries = tuple(CHILD if is_node(each) else freeze(each) for each in held)
-    return list(filter(is_node, held)), ((function._jitted, function._donated), entries)
+    closed = Identity(function._fun) if function._owner is None else None
+    held = None if closed else function._fun, *function._bound
+    entries = tuple(CHILD if _is_child(each) else freeze(each) for each in held)
+    return list(filter(_is_child, held)), (function._code, closed, entries)
+
+
+def _is_child(held: Any) -> bool:
+    return held is not None and is_node(held)
 
 
 def _unflatten(aux: Any, children: Any) -> Jitted[..., Any]:
-    fun, *bound = merge(aux[1], children)
-    return Jitted(aux[0], fun, tuple(bound))
+    code, closed, entries = aux
+    fun, *bound = merge(entries, children)
+    return Jitted(code, closed.value if closed else fun, tuple(bound))
 
 
 jtu.register_pytree_node(Jitted, _flatten, _unflatten)

@@ -1,0 +1,146 @@
+"""The functions that `filter_jit` hands to `jax.jit`, and who shares them."""
+
+import contextlib
+import enum
+import functools
+import inspect
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from leafwise._core import (
+    CHILD,
+    Filtered,
+    Form,
+    flatten,
+    is_array,
+    is_frozen,
+    is_jax_array,
+    is_node,
+    merge,
+)
+from leafwise._transforms._explain import Explainer
+from leafwise._transforms._options import Options
+from leafwise._transforms._outcome import Build, Outcome, packed
+from leafwise._transforms._per_function import per_function, remembered
+
+_MOST_VARIANTS = 2048  # As many traces as JAX keeps of one function.
+
+
+class Kind(enum.Enum):
+    """Which part of a callable is passed with the arguments, as their owner."""
+
+    CLOSED = enum.auto()
+    """None: the compiled code knows the callable."""
+    METHOD = enum.auto()
+    """The pytree that the method is bound to."""
+    INSTANCE = enum.auto()
+    """The callable itself, which is a pytree or is compared by its contents."""
+
+
+def kind_of(fun: Any) -> Kind:
+    """Decide how `fun` reaches the compiled code."""
+    if type(fun) is types.MethodType:
+        return Kind.METHOD if is_node(fun.__self__) else Kind.CLOSED
+    return Kind.INSTANCE if is_node(fun) or is_frozen(type(fun)) else Kind.CLOSED
+
+
+def owner_of(fun: Any, kind: Kind) -> Any:
+    """Give the part of `fun` that is passed with the arguments, or `None`."""
+    return None if kind is Kind.CLOSED else fun.__self__ if kind is Kind.METHOD else fun
+
+
+def variants_of(fun: Any, kind: Kind, options: Options) -> "Variants":
+    """Give the table of compiled code for `fun`, shared with earlier wrappers if that is safe."""
+    name = getattr(fun, "__name__", type(fun).__name__)
+    variant = kind, name, options
+    make = functools.partial(_variants, kind=kind, name=name, options=options)
+    if type(fun) is functools.partial:
+        return remembered(fun, variant, lambda: make(weakref.proxy(fun)))
+    if kind is Kind.CLOSED:
+        return per_function(fun, variant, make)
+    owner, statics = owner_of(fun, kind), None
+    with contextlib.suppress(AttributeError, TypeError, ValueError):  # The call will say.
+        statics = Filtered.of(*flatten(owner), is_array).aux
+    # A class lives for good, so it keeps the code for only its last few sets of statics.
+    if kind is Kind.METHOD:
+        return remembered(
+            owner,
+            (fun.__func__, variant, statics),
+            lambda: per_function(fun.__func__, (variant, statics), make),
+        )
+    return remembered(
+        owner,
+        (variant, statics),
+        lambda: remembered(type(fun), (variant, statics), lambda: make(operator.call)),
+    )
+
+
+def _variants(function: Any, *, kind: Kind, name: str, options: Options) -> "Variants":
+    callee = _Callee(function, kind, name, Explainer(name) if options.explain else None)
+    # As static arguments, the statics would outlive the function in JAX's global caches.
+    return functools.lru_cache(_MOST_VARIANTS)(functools.partial(Variant, callee, options))
+
+
+class _Callee(NamedTuple):
+    function: Any
+    kind: Kind
+    name: str
+    explainer: Explainer | None
+
+    def bound(self, owner: Any) -> Any:
+        if self.kind is Kind.METHOD:
+            return types.MethodType(self.function, owner)
+        return self.function if self.kind is Kind.CLOSED else owner
+
+
+class Variant:
+    """A `jax.jit` function of a call's arrays, for one structure and one set of statics."""
+
+    def __init__(
+        self, callee: _Callee, options: Options, form: Form, entries: tuple[Any, ...] | None
+    ) -> None:
+        entries = entries or (CHILD,) * form.treedef.num_leaves
+        keeper: list[Build] = []
+        is_traced = [entry is CHILD for entry in entries]
+
+        def run(*arrays: Any) -> Any:
+            call = form.unflatten(merge(entries, map(_on_device, arrays)))
+            return _run(callee, options, call, keeper)
+
+        run.__name__ = run.__qualname__ = callee.name
+        # JAX's errors then point at the user's source.
+        vars(run).update(__signature__=inspect.signature(run), __wrapped__=callee.function)
+        gifts = itertools.compress(options.donated_leaves(form), is_traced)
+        self.donated = tuple(index for index, gift in enumerate(gifts) if gift)
+        for_jax = dict(options.for_jax)
+        if options.inputs:
+            placements = options.placed_leaves(form)
+            for_jax["in_shardings"] = tuple(itertools.compress(placements, is_traced))
+        if options.outputs:
+            for_jax["out_shardings"] = Outcome(None, options.outputs.each, None)  # type: ignore[arg-type]
+        self.jitted = jax.jit(run, donate_argnums=self.donated, **for_jax)
+        self.statics = form, entries
+
+
+Variants: TypeAlias = Callable[[Form, tuple[Any, ...] | None], Variant]
+"""Gives the variant for a call's form and entries, which are `None` if all are arrays."""
+
+
+def _run(callee: _Callee, options: Options, call: Any, keeper: list[Build]) -> Any:
+    owner, args, kwargs = call
+    function = callee.bound(owner)
+    if callee.explainer:
+        callee.explainer.record(function, owner, args, kwargs or {})
+    return packed(function(*args, **kwargs or {}), options.outputs, keeper)
+
+
+def _on_device(array: Any) -> Any:
+    # Under `disable_jit`, JAX would pass a NumPy array as it is.
+    return array if is_jax_array(array) else jnp.array(array)
