@@ -1,8 +1,12 @@
 import abc
+import copy
 import dataclasses
 import functools
+import gc
 import inspect
-from typing import ClassVar, Generic, TypeVar
+import sys
+import types
+from typing import Annotated, ClassVar, Generic, TypeVar, get_type_hints
 
 import attrs
 import jax
@@ -12,6 +16,7 @@ import pytest
 
 import leafwise as lw
 from leafwise import tree
+from leafwise._core import _defaults
 from leafwise.testing import check_pytree
 from tests.support import COPIERS, A, Layer, Model, P, S, counted, model, paths, round_trip
 
@@ -382,3 +387,265 @@ class TestDefaults:
     def test_bad_bounds_are_refused(self, bounds):
         with pytest.raises((TypeError, ValueError), match="bounds"):
             lw.array(bounds=bounds)
+
+
+def with_default(default, decorate=lw.define):
+    return decorate(type("C", (), {"__annotations__": {"x": object}, "x": default}))
+
+
+class TestMutableDefaults:
+    @pytest.mark.parametrize(
+        "specify", [lw.static, lw.auto, lw.field, lambda default: default]
+    )
+    @pytest.mark.parametrize(
+        ("make", "change"),
+        [
+            (lambda: [0, 1], lambda v: v.append(2)),
+            (lambda: {"b": [], "a": 1}, lambda v: v["b"].append(2)),
+            (lambda: ({1}, "a"), lambda v: v[0].add(2)),
+            (lambda: np.zeros(3), lambda v: v.fill(1)),
+            (lambda: types.SimpleNamespace(a=[]), lambda v: v.a.append(1)),
+        ],
+    )
+    def test_no_instance_changes_anothers(self, decorate, specify, make, change):
+        default = make()
+        cls = with_default(specify(default=default), decorate)
+        first, second = cls(), cls()
+        change(first.x)
+        change(default)
+        assert repr(first.x) != repr(make())
+        assert repr(second.x) == repr(cls().x) == repr(make())
+
+    def test_parts_that_compare_by_identity_are_shared(self):
+        parts = [object(), lambda x: x, P.A]
+        cls = with_default(lw.static(default=parts))
+        assert cls().x == parts
+        assert jax.tree.structure(cls()) == jax.tree.structure(cls())
+
+    def test_jax_arrays_inside_are_spared_by_donation(self):
+        cls = with_default({"w": jnp.ones(2), "layer": Layer(jnp.ones(2)), "log": []})
+        for leaf in jax.tree.leaves(cls()):
+            leaf.delete()
+        assert sum(leaf.sum() for leaf in jax.tree.leaves(cls())) == 4
+        assert list(cls().x) == ["w", "layer", "log"]
+
+    def test_a_converter_gets_the_copy(self):
+        assert with_default(lw.static(default=[1], converter=tuple))().x == (1,)
+
+    def test_one_that_cannot_be_copied_is_refused(self):
+        with pytest.raises(TypeError, match=r"C\.x.*factory="):
+            with_default(memoryview(bytearray(2)))
+
+    def test_an_unhashable_annotation(self, decorate):
+        @decorate
+        class C:
+            x: Annotated[float, {"unit": "m"}] = 1.0
+
+        assert jax.tree.leaves(C()) == [1.0]
+
+
+class TestWideDefaults:
+    @pytest.mark.parametrize(
+        "default",
+        [2**40 + 1, [2**40 + 1], np.array([2**40 + 1]), {"n": np.uint64(2**40 + 1)}],
+    )
+    def test_an_integer_is_exact_or_refused(self, default):
+        cls = with_default(lw.array(default=default))
+        with pytest.raises(OverflowError, match=r"C\.x.*x64"):
+            cls()
+        with jax.enable_x64(True):
+            assert jax.tree.leaves(cls())[0].item() == 2**40 + 1
+
+    @pytest.mark.parametrize("default", [[2**70], [2**63 + 1, -1], 2**70])
+    def test_an_integer_that_nothing_holds(self, default, x64):
+        with pytest.raises(OverflowError, match="static"):
+            with_default(lw.array(default=default))()
+
+    def test_the_ends_of_the_range_pass(self):
+        ends = [-(2**31), 2**31 - 1]
+        assert with_default(lw.array(default=ends))().x.tolist() == ends
+
+    def test_a_rounded_float_is_remembered_while_its_array_lives(self):
+        before = len(_defaults._unrounded)
+        epoch = with_default(lw.array(default=2460000.37))().x
+        assert epoch.item() == 2460000.25
+        assert _defaults.unrounded(epoch) == 2460000.37
+        assert _defaults.unrounded(epoch + 0).item() == 2460000.25
+        del epoch
+        assert len(_defaults._unrounded) <= before
+
+
+class TestForeignHooks:
+    @pytest.mark.parametrize("hook", ["__post_init__", "__check_init__"])
+    def test_one_that_never_runs_is_told(self, decorate, hook):
+        with pytest.warns(lw.LeafwiseWarning, match=rf"C\.{hook} never runs") as told:
+            decorate(type("C", (), {hook: lambda self: None}))
+        assert [each.filename for each in told] == [__file__]
+
+    def test_so_is_that_of_a_dataclass_base(self):
+        @dataclasses.dataclass
+        class Base:
+            def __post_init__(self): ...
+
+        with pytest.warns(lw.LeafwiseWarning, match="__attrs_post_init__"):
+            lw.define(type("C", (Base,), {}))
+
+    def test_one_that_runs_is_not(self):
+        @lw.define
+        class Calling:
+            x: int
+
+            def __post_init__(self):
+                self.x += 1
+
+            def __attrs_post_init__(self):
+                self.__post_init__()
+
+        @lw.define
+        class Aliased:
+            x: int
+
+            def __post_init__(self):
+                self.x += 1
+
+            __attrs_post_init__ = __post_init__
+
+        assert Calling(1).x == Aliased(1).x == 2
+
+
+def test_a_transformer_may_rename_and_remove_fields(decorate):
+    def rename(_, fields):
+        return [f.evolve(name=f.name.upper(), alias=f.name.upper()) for f in fields[:2]]
+
+    @decorate(field_transformer=rename)
+    class C:
+        x: float = lw.array()
+        s: str = lw.static()
+        gone: str = lw.static()
+
+    assert paths(C(X=1.0, S="s")) == [".X"]
+    check_pytree(C(1.0, "s"))
+
+
+def test_a_specifier_beside_these_is_refused():
+    with pytest.raises(TypeError, match=r"C\.k.*these="):
+        lw.define(type("C", (), {"k": lw.static()}), these={"x": lw.array()})
+
+
+class TestSubclasses:
+    @pytest.mark.parametrize(
+        "decorator",
+        [
+            lw.define,
+            lw.define(slots=False),
+            lw.define(pytree="none"),
+            attrs.define,
+            dataclasses.dataclass(slots=True),
+        ],
+    )
+    def test_each_is_listed_once(self, decorator):
+        @lw.define
+        class Base:
+            x: float
+
+        @decorator
+        class Child(Base):
+            y: float = 0.0
+
+        class Plain(Base):
+            pass
+
+        @decorator
+        class Grandchild(Child):
+            pass
+
+        gc.collect()
+        assert Base.__subclasses__() == [Child, Plain]
+        assert Child.__subclasses__() == [Grandchild]
+
+    def test_what_a_mixin_lists_builds_the_class(self):
+        class Plugin:
+            pass
+
+        @lw.define
+        class Child(S, Plugin):
+            y: float = lw.array(default=2.0)
+
+        gc.collect()
+        assert {type(cls(1.0, "s")) for cls in Plugin.__subclasses__()} == {Child}
+
+
+class TestConstructor:
+    def test_it_looks_like_that_of_attrs(self):
+        def body():
+            class C:
+                x: "int"
+                _s: tuple = lw.static(default=())
+                k: list = lw.static(factory=list, kw_only=True)
+
+            return C
+
+        ours, theirs = lw.define(body()).__init__, attrs.define(body()).__init__
+        assert inspect.signature(ours) == inspect.signature(theirs)
+        assert get_type_hints(ours) == get_type_hints(theirs)
+        with pytest.raises(TypeError, match=r"C\.__init__\(\) missing 1 required"):
+            ours(None)
+
+    def test_statics_are_checked_as_the_constructor_leaves_them(self):
+        @lw.define
+        class C:
+            shape: tuple = lw.static()
+            late: object = lw.static(default=None)
+
+            def __attrs_post_init__(self):
+                self.shape = tuple(self.shape.tolist())
+                if self.late:
+                    self.late = [jnp.ones(1)]
+
+        assert C(jnp.array([2, 3])).shape == (2, 3)
+        with pytest.raises(lw.StaticFieldError, match=r"C\.late"):
+            C(jnp.array([2, 3]), True)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are lazy from 3.14.")
+def test_annotations_may_name_what_is_not_defined(decorate):
+    @decorate
+    class Node:
+        value: Missing = lw.static(default=1)  # noqa: F821
+        next: Node | None = None  # noqa: F821
+        count: ClassVar[Missing] = 0  # noqa: F821
+
+    @decorate
+    class Leaf(Node):
+        value = 2
+        parent: Leaf | None = None  # noqa: F821
+
+    assert jax.tree.leaves(Node(1, 3.0)) == [3.0]
+    assert Leaf().value == 2
+    check_pytree(Leaf(next=Node()))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="copy.replace is new in 3.13.")
+class TestCopyReplace:
+    def test_pinned_roles_stay(self):
+        @lw.register_fieldz
+        @dataclasses.dataclass
+        class D:
+            x: object
+            s: object = dataclasses.field(metadata={"static": "auto"})
+
+        for cls in (A, D, type("Child", (A,), {})):
+            axes = jax.tree.map(lambda _: 0, cls(1.0, np.ones(1)))
+            assert jax.tree.leaves(copy.replace(axes, x=1)) == [1, 0]
+            assert jax.tree.leaves(copy.replace(axes, s=1)) == [0]
+
+    def test_without_pins_derived_fields_are_computed_again(self):
+        @lw.define
+        class C:
+            x: object = lw.auto()
+            double: object = lw.auto(init=False)
+
+            def __attrs_post_init__(self):
+                self.double = 2 * self.x
+
+        assert copy.replace(C(1), x=2).double == 4

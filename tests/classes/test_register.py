@@ -172,3 +172,24 @@ def test_a_bad_list_registers_nothing(lists, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lw.register_fieldz(cls, **lists)
     assert not jtu.is_tree_node(cls)
+
+
+def test_listed_roles_reach_subclasses_and_equality():
+    @attrs.frozen
+    class Base:
+        x: object
+        n: object
+
+    lw.register_fieldz(Base, meta_fields=["n"])
+
+    @lw.frozen
+    class Child(Base):
+        y: object = 0.0
+
+    @lw.frozen
+    class Changed(Base):
+        n: object = lw.array()
+
+    assert paths(Child(1.0, 2)) == [".x", ".y"]
+    assert paths(Changed(1.0, 2)) == [".x", ".n"]
+    assert Child(1.0, 0.0) != Child(1.0, -0.0)

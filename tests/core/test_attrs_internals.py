@@ -1,25 +1,29 @@
-import inspect
-
 import attrs
 
 from leafwise._core import _attrs_internals
 
 
-def test_the_initializer_is_extended_and_keeps_its_signature():
+def test_the_hooks_of_assignment_are_where_we_expect():
+    @attrs.define
+    class C:
+        x: int = attrs.field(converter=int)
+
+    field, hook, is_generator = _attrs_internals.setattr_hooks(C.__setattr__)["x"]
+    assert (field.name, hook(C(0), field, "3"), is_generator) == ("x", 3, False)
+    assert _attrs_internals.setattr_hooks(object.__setattr__) is None
+
+
+def test_generated_code_is_recognized():
     @attrs.define
     class C:
         x: int
-        y: list = attrs.Factory(list)
 
-    seen, signature = [], inspect.signature(C)
-    C.__setattr__ = lambda *_: 1 / 0
-    _attrs_internals.extend_init(
-        C, ["    _note(self.x)"], {"_note": seen.append}, bypass_setattr=True
-    )
-    assert C(1).y == []
-    assert seen == [1]
-    assert inspect.signature(C) == signature
-    assert "_note" not in globals()
+    class Child(C):
+        pass
+
+    assert C.__eq__.__code__.co_filename.startswith(_attrs_internals.GENERATED_FILE)
+    assert _attrs_internals.is_attrs_class(C)
+    assert not _attrs_internals.is_attrs_class(Child)
 
 
 def test_the_cached_hash_is_where_we_expect():

@@ -1,20 +1,24 @@
 """The class decorators."""
 
-import dataclasses
 import enum
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, dataclass_transform, overload
 
 import attrs
 
 from leafwise._classes._methods import add_guards, add_value_methods
-from leafwise._classes._register import OPAQUE, register_fieldz
+from leafwise._classes._register import register_fieldz
+from leafwise._classes._registry import keep_opaque
+from leafwise._classes._slips import (
+    refuse_ignored_specifiers,
+    refuse_lost_fields,
+    warn_of_unused_hooks,
+)
 from leafwise._core import (
     ROLE,
     FieldType,
-    Specifier,
+    annotations_of,
     array,
     array_default,
     auto,
@@ -23,6 +27,7 @@ from leafwise._core import (
     field,
     freeze,
     has_layout,
+    has_own_fields,
     inherited_metadata,
     static,
     unshared_default,
@@ -143,7 +148,7 @@ def _decorator(maybe_cls: type | None, options: dict[str, Any]) -> Any:
 def _define(cls: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
     if not isinstance(cls, type):
         raise TypeError(f"Expected a class, got {cls!r}. Give options by keyword.")
-    if "__attrs_attrs__" in vars(cls) or "__dataclass_fields__" in vars(cls):
+    if has_own_fields(cls):
         raise TypeError(
             f"{cls.__name__} already has fields from another decorator. "
             "Remove that one, or use register_fieldz in place of define."
@@ -155,11 +160,16 @@ def _define(cls: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
         )
     if options.get("these") is None and options.get("auto_attribs") is not False:
         _annotate_new_defaults(cls)
-        _refuse_lost_fields(cls)
+        refuse_lost_fields(cls)
+    refuse_ignored_specifiers(cls, options.get("these"))
     transformer = _transformer(pytree, options.get("field_transformer"))
-    if pytree is PyTreeType.NONE:
-        setattr(cls, OPAQUE, True)
-    cls = attrs.define(cls, **{**options, "field_transformer": transformer})
+    if pytree is PyTreeType.NONE and has_layout(cls):
+        keep_opaque(cls)
+    draft, cls = cls, attrs.define(cls, **{**options, "field_transformer": transformer})
+    if pytree is PyTreeType.NONE and has_layout(draft):
+        keep_opaque(cls)
+    _drop_repeated_slots(cls)
+    warn_of_unused_hooks(cls)
     add_value_methods(cls)
     if pytree is not PyTreeType.NONE:
         add_guards(cls)
@@ -169,7 +179,7 @@ def _define(cls: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
 
 def _annotate_new_defaults(cls: type) -> None:
     """Make `name = value` in a subclass change the default, as it seems to."""
-    annotations = inspect.get_annotations(cls)
+    annotations = annotations_of(cls)
     missing = {
         declared.name: declared.type or Any
         for base in reversed(cls.__bases__)
@@ -182,28 +192,13 @@ def _annotate_new_defaults(cls: type) -> None:
         cls.__annotations__ = {**missing, **annotations}
 
 
-def _refuse_lost_fields(cls: type) -> None:
-    """Refuse the slips in a class body that attrs would accept."""
-    annotations = inspect.get_annotations(cls)
-    bare = [
-        name
-        for name, annotation in annotations.items()
-        if type(vars(cls).get(name)) is not Specifier
-        and not re.match(r"""['"]?(\w+\.)?ClassVar\b""", str(annotation))
-    ]
-    for name, value in vars(cls).items():
-        where = f"{cls.__name__}.{name}"
-        if type(value) is Specifier and name not in annotations and bare:
-            raise TypeError(
-                f"{where} has no annotation, which would make attrs ignore the field "
-                f"{bare[0]!r}. Annotate it: `{name}: object = ...`."
-            )
-        if type(value) is tuple and Specifier in map(type, value):
-            raise TypeError(f"{where} is a tuple of a field specifier. Remove the comma.")
-        if type(value) is dataclasses.Field:
-            raise TypeError(f"{where} is a dataclasses.field(). Use leafwise.field().")
-        if any(value is specifier for specifier in (array, auto, field, static)):
-            raise TypeError(f"{where} lacks parentheses. Write {value.__name__}().")
+def _drop_repeated_slots(cls: type) -> None:
+    """Remove attrs' copy of a slot that `cls` inherits anyway: cloudpickle can't load it."""
+    for name, value in list(vars(cls).items()):
+        if inspect.ismemberdescriptor(value):
+            inherited = (vars(base)[name] for base in cls.__mro__[1:] if name in vars(base))
+            if next(inherited, None) is value:
+                type.__delattr__(cls, name)
 
 
 def _transformer(
@@ -222,8 +217,8 @@ def _settle(cls: type, declared: Any, pytree: PyTreeType) -> Any:
     if ROLE not in metadata:
         if inherited := inherited_metadata(cls, declared.name):
             metadata = {**inherited, **metadata}
-        if declares_array(metadata):
-            default = array_default(default, f"The default of {where}")
+    if declares_array(metadata) and not (ROLE in declared.metadata and declared.inherited):
+        default = array_default(default, f"The default of {where}")
     if pytree is PyTreeType.STATIC:
         if declares_array(metadata):
             raise TypeError(
@@ -232,10 +227,14 @@ def _settle(cls: type, declared: Any, pytree: PyTreeType) -> Any:
             )
         metadata = {**metadata, ROLE: True}
     if default is not attrs.NOTHING and not isinstance(default, attrs.Factory):  # type: ignore[arg-type]
-        if metadata.get(ROLE) not in (True, FieldType.META):
-            default = unshared_default(default)
-        elif declared.converter is None and pytree is not PyTreeType.NONE:
+        is_static = metadata.get(ROLE) in (True, FieldType.META)
+        is_pytree = pytree is not PyTreeType.NONE
+        if is_static and is_pytree and declared.converter is None:
             freeze(default, where)
+        if is_pytree or not is_static:
+            default = unshared_default(
+                default, f"The default of {where}", mutable_too=is_pytree
+            )
     if metadata is declared.metadata and default is declared.default:
         return declared
     return declared.evolve(metadata=metadata, default=default)

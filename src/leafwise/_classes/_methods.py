@@ -1,26 +1,28 @@
 """The methods that `define` puts in place of attrs' own, which know no arrays."""
 
+import functools
+import inspect
 import types
 from typing import Any
 
 import attrs
 
+from leafwise import _core
 from leafwise._compare import instance_eq, instance_hash
 from leafwise._core import (
     PLAIN,
     FieldType,
     cached,
-    extend_init,
-    forget_role,
+    compile_source,
     freeze,
-    pins,
+    init_name,
     read_field,
-    unfrozen_twin,
+    signature_of,
 )
 from leafwise._text import instance_repr, treescope_repr
 
 STATIC_CHECK = "_leafwise_check"
-"""The global through which a generated initializer checks a static value."""
+"""The global through which a checking initializer tests a static value."""
 
 _SCALARS = PLAIN | {bool, float, complex, bytes}
 
@@ -45,30 +47,61 @@ def add_guards(cls: type) -> None:
 
     Flatten checks static fields too, but an exception there leaks stack depth in jaxlib.
     """
-    roles = {each: read_field(cls, each).type for each in attrs.fields(cls)}
-    lines = []
-    for declared, role in roles.items():
-        if role is FieldType.META and (
-            declared.init or declared.default is not attrs.NOTHING
-        ):
-            value, where = f"self.{declared.name}", f"{cls.__name__}.{declared.name}"
-            lines += [
-                f"    if {value}.__class__ is not _leafwise_str:",
-                f"        if _leafwise_type({value}) not in _leafwise_scalars:",
-                f"            {STATIC_CHECK}({value}, {where!r})",
-            ]
-    bypass = False
-    if FieldType.AUTO in roles.values() and not attrs.inspect(cls).is_frozen:
-        bypass = _reset_roles_on_assignment(cls) is object.__setattr__
-    if lines or bypass:
-        names = {
-            "_leafwise_type": type,
-            "_leafwise_str": str,
-            "_leafwise_scalars": _SCALARS,
-            STATIC_CHECK: freeze,
-        }
-        twin = unfrozen_twin(cls) if bypass else None
-        extend_init(cls, lines, names, bypass_setattr=bypass, twin=twin)
+    roles = [(each, read_field(cls, each).type) for each in attrs.fields(cls)]
+    statics = [
+        declared.name
+        for declared, role in roles
+        if role is FieldType.META
+        and (declared.init or declared.default is not attrs.NOTHING)
+    ]
+    if statics:
+        _check_statics_after_init(cls, statics)
+    if (
+        any(role is FieldType.AUTO for _, role in roles)
+        and not attrs.inspect(cls).is_frozen
+    ):
+        _reset_roles_on_assignment(cls)
+
+
+def _check_statics_after_init(cls: type, statics: list[str]) -> None:
+    """Wrap attrs' initializer in one with the same parameters.
+
+    A wrapper that takes `*args` and `**kwargs`, or a validator per field, would more than
+    double the cost of an instance.
+    """
+    name = init_name(cls)
+    init = vars(cls)[name]
+    parameters = signature_of(init).parameters.values()
+    positional = [
+        p.name for p in parameters if p.kind is not inspect.Parameter.KEYWORD_ONLY
+    ]
+    keywords = [p.name for p in parameters if p.kind is inspect.Parameter.KEYWORD_ONLY]
+    lines = [
+        f"def {name}({', '.join([*positional, '*', *keywords] if keywords else positional)}):",
+        f"    _leafwise_init({', '.join([*positional, *(f'{k}={k}' for k in keywords)])})",
+    ]
+    for field in statics:
+        value, where = f"self.{field}", f"{cls.__name__}.{field}"
+        lines += [
+            f"    if {value}.__class__ is not _leafwise_str:",
+            f"        if _leafwise_type({value}) not in _leafwise_scalars:",
+            f"            {STATIC_CHECK}({value}, {where!r})",
+        ]
+    # The prefix keeps a parameter, such as `type`, from shadowing a global.
+    namespace: dict[str, Any] = {
+        "_leafwise_init": init,
+        "_leafwise_type": type,
+        "_leafwise_str": str,
+        "_leafwise_scalars": _SCALARS,
+        STATIC_CHECK: freeze,
+    }
+    label = f"{cls.__module__}.{cls.__qualname__}.{name}"
+    exec(compile_source("\n".join([*lines, ""]), label), namespace)  # noqa: S102
+    checking = namespace[name]
+    functools.update_wrapper(checking, init)
+    checking.__annotations__ = init.__annotations__
+    checking.__defaults__, checking.__kwdefaults__ = init.__defaults__, init.__kwdefaults__
+    setattr(cls, name, checking)
 
 
 def plain_setattr(cls: type) -> Any:
@@ -76,17 +109,16 @@ def plain_setattr(cls: type) -> Any:
     return getattr(vars(cls).get("__setattr__"), "without_roles", None)
 
 
-def _reset_roles_on_assignment(cls: Any) -> Any:
-    """Wrap the `__setattr__` of `cls`, and give the one that was wrapped."""
+def _reset_roles_on_assignment(cls: Any) -> None:
     store = cls.__setattr__
     if isinstance(store, types.FunctionType):
         store = vars(store).get("without_roles", store)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:  # noqa: N807
         store(self, name, value)
-        if pins:
-            forget_role(self, name)
+        # Through the module: cloudpickle would send a copy of a global table.
+        if _core.pins:
+            _core.forget_role(self, name)
 
     vars(__setattr__)["without_roles"] = store
     cls.__setattr__ = __setattr__
-    return store

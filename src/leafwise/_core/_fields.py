@@ -1,25 +1,23 @@
 """Field specifiers, and the metadata through which they declare a layout."""
 
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict, Unpack
 
 import attrs
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core._arrays import is_array, is_jax_array, is_numeric
-from leafwise._core._filters import is_data
+from leafwise._core._attrs_internals import is_attrs_class
+from leafwise._core._defaults import array_default
 from leafwise._core._layout import Field, FieldType
-from leafwise._core._nodes import is_enum
 
 ROLE = "static"  # JAX's own key, as in `register_dataclass`.
 _TRAINABLE = "leafwise.trainable"
 _BOUNDS = "leafwise.bounds"
 _IS_ARRAY = "leafwise.array"
 _INHERITED = (ROLE, _TRAINABLE, _BOUNDS, _IS_ARRAY)
+_OVERRIDES = "__leafwise_roles__"
 
 
 class FieldOptions(TypedDict, total=False):
@@ -170,45 +168,15 @@ def checked_bounds(bounds: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
     return low, high
 
 
-def array_default(default: Any, where: str) -> Any:
-    """Turn the default of an `array()` field into a factory of JAX arrays."""
-    if default is attrs.NOTHING or isinstance(default, attrs.Factory):  # type: ignore[arg-type]
-        return default
-    if default is None or is_enum(default):
-        return default
-    leaves = jax.tree.leaves(default, is_enum)
-    if not all(is_numeric(leaf) or is_enum(leaf) for leaf in leaves):
-        raise TypeError(
-            f"{where} is {default!r}, which can't become a JAX array. "
-            "Declare the field with static(), or auto() if it varies."
-        )
-    if type(default) in (list, tuple) and not any(map(is_array, leaves)):
-        if all(map(is_numeric, leaves)):
-            default = np.array(default)
-    return _copying_factory(default, is_numeric)
-
-
-def unshared_default(default: Any) -> Any:
-    """Give each instance its own copy of the JAX arrays in a default, for donation."""
-    if is_data(default) and any(map(is_jax_array, jax.tree.leaves(default, is_enum))):
-        return _copying_factory(default, is_jax_array)
-    return default
-
-
-def _copying_factory(default: Any, chosen: Callable[[Any], bool]) -> Any:
-    def fresh(leaf: Any) -> Any:
-        if not chosen(leaf):
-            return leaf
-        # An explicit dtype avoids a weak type, which would cost a second trace.
-        return jnp.array(leaf, dtype=jnp.result_type(leaf))
-
-    return attrs.Factory(functools.partial(jax.tree.map, fresh, default, is_leaf=is_enum))
+def has_own_fields(cls: type) -> bool:
+    """Tell whether attrs or `dataclasses` has decorated `cls` itself, not only a base."""
+    return is_attrs_class(cls) or "__dataclass_fields__" in vars(cls)
 
 
 def declared_fields(cls: type) -> tuple[Any, ...]:
     """Give the fields of an attrs class or a dataclass, or none for another class."""
     for base in cls.__mro__:
-        if "__attrs_attrs__" in vars(base):
+        if is_attrs_class(base):
             return tuple(attrs.fields(base))
         if "__dataclass_fields__" in vars(base):
             return dataclasses.fields(base)
@@ -231,9 +199,39 @@ def declares_array(metadata: Mapping[Any, Any]) -> bool:
     return _IS_ARRAY in metadata
 
 
+@contextlib.contextmanager
+def overriding_roles(cls: type, roles: Mapping[str, FieldType]) -> Iterator[None]:
+    """Give fields other roles than their metadata does. An error in the block undoes that.
+
+    Subclasses inherit such a role, unless they declare another.
+    """
+    if not roles:
+        yield
+        return
+    before = getattr(cls, _OVERRIDES, {})
+    overrides = {
+        each.name: (_metadata(cls, each).get(ROLE), roles[each.name])
+        for each in declared_fields(cls)
+        if each.name in roles
+    }
+    type.__setattr__(cls, _OVERRIDES, {**before, **overrides})
+    try:
+        yield
+    except BaseException:
+        type.__setattr__(cls, _OVERRIDES, before)
+        raise
+
+
+def _metadata(cls: type, declared: Any) -> dict[str, Any]:
+    return {**inherited_metadata(cls, declared.name), **declared.metadata}
+
+
 def read_field(cls: type, declared: Any) -> Field:
     """Give the layout entry for one of `declared_fields(cls)`."""
-    metadata = {**inherited_metadata(cls, declared.name), **declared.metadata}
+    metadata = _metadata(cls, declared)
+    override = getattr(cls, _OVERRIDES, {}).get(declared.name)
+    if override and override[0] == metadata.get(ROLE):
+        metadata[ROLE] = override[1]
     try:
         role = FieldType(metadata.get(ROLE, False))
     except ValueError as error:

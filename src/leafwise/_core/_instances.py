@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn
 
 import attrs
 
-from leafwise._core._attrs_internals import CACHED_HASH, caches_hash
+from leafwise._core._attrs_internals import CACHED_HASH, caches_hash, is_attrs_class
 from leafwise._core._layout import Layout
 from leafwise._core._static import is_frozen
 
@@ -69,7 +69,7 @@ def slot_names(cls: type) -> list[str]:
         if "__slots__" not in vars(base):
             continue
         own = [n for n, v in vars(base).items() if inspect.ismemberdescriptor(v)]
-        if "__attrs_attrs__" in vars(base):
+        if is_attrs_class(base):
             # attrs keeps each `cached_property` in a slot.
             fields = attrs.fields_dict(base)
             own = [name for name in own if name in fields]
@@ -79,12 +79,14 @@ def slot_names(cls: type) -> list[str]:
 
 def disposable_names(cls: type) -> frozenset[str]:
     """Give the attributes that a round trip may drop: caches and bookkeeping."""
-    return _DISPOSABLE | {
-        name
-        for base in cls.__mro__[:-1]
-        for name, value in vars(base).items()
-        if isinstance(value, functools.cached_property)
-    }
+    names = set(_DISPOSABLE)
+    for base in cls.__mro__[:-1]:
+        members = vars(base).items()
+        names.update(n for n, v in members if isinstance(v, functools.cached_property))
+        if is_attrs_class(base):
+            # attrs keeps a `cached_property` in a slot, which cloudpickle turns into a dict item.
+            names.update(vars(base).get("__slots__", ()) - attrs.fields_dict(base).keys())
+    return frozenset(names)
 
 
 def attributes(obj: Any) -> dict[str, Any]:

@@ -4,63 +4,89 @@ Dynamo gets stand-ins for the generated methods, so that other callers pay nothi
 """
 
 import contextlib
+import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 
 from leafwise._classes import STATIC_CHECK, plain_setattr
 from leafwise._core import (
-    generated_init,
+    ArrayDefault,
+    compile_source,
+    init_name,
     is_numeric,
-    plain_hooks,
     plain_init,
+    setattr_hooks,
     store,
     with_factory,
 )
 from leafwise.torch._statics import check
 from leafwise.torch._torch_internals import is_transforming, traced_as
 
+# The hooks are a global, because Dynamo can't guard on the closure of a `__setattr__`.
+_RUN_HOOKS = """\
+def __setattr__(self, name, value):
+    if name not in hooks:
+        return store(self, name, value)
+    field, hook, is_generator = hooks[name]
+    if not is_generator:
+        return store(self, name, hook(self, field, value))
+    steps = hook(self, field, value)
+    store(self, name, next(steps))
+    for _ in steps:
+        raise RuntimeError("An on_setattr hook yielded more than once.")
+"""
+
 
 @contextlib.contextmanager
 def traceable(cls: type) -> Iterator[None]:
     """Adapt the methods that attrs and `define` generated for `cls` itself."""
     with contextlib.ExitStack() as undo:
-        init = generated_init(cls)
+        outer = vars(cls)[init_name(cls)]
+        init = inspect.unwrap(outer)
         for field in attrs.fields(cls):
             if factory := _tensor_factory(field.default):
                 undo.enter_context(with_factory(init, field.name, factory))
-        stand_in = plain_init(init, {STATIC_CHECK: check})
-        undo.enter_context(traced_as(init, stand_in))
+        undo.enter_context(traced_as(init, plain_init(init)))
+        if STATIC_CHECK in getattr(outer, "__globals__", ()):
+            undo.enter_context(traced_as(outer, _checking_for_tensors(outer)))
         if setter := _traceable_setattr(cls):
             undo.enter_context(traced_as(vars(cls)["__setattr__"], setter))
         yield
 
 
+def _checking_for_tensors(init: Any) -> Any:
+    """Copy the initializer that checks static fields, with a check that Dynamo can trace."""
+    namespace = {**init.__globals__, STATIC_CHECK: check}
+    copy = types.FunctionType(init.__code__, namespace, init.__name__, init.__defaults__)
+    copy.__kwdefaults__ = init.__kwdefaults__
+    return copy
+
+
 def _traceable_setattr(cls: type) -> Any:
     """Give a stand-in that leaves out the pins of auto fields, which go by `id`."""
     wrapped = plain_setattr(cls)
-    if hooked := plain_hooks(wrapped or vars(cls).get("__setattr__")):
-        return hooked
+    if hooks := setattr_hooks(wrapped or vars(cls).get("__setattr__")):
+        namespace: dict[str, Any] = {"hooks": hooks, "store": store}
+        exec(compile_source(_RUN_HOOKS, f"{cls.__qualname__}.__setattr__"), namespace)  # noqa: S102
+        return namespace["__setattr__"]
     return store if wrapped is object.__setattr__ else wrapped
 
 
 def _tensor_factory(default: Any) -> Callable[[], Any] | None:
     """Make an `array(default=...)` a tensor under torch's transforms, which refuse JAX's."""
     factory: Any = getattr(default, "factory", None)
-    if getattr(factory, "func", None) is not jax.tree.map:
+    if not isinstance(factory, ArrayDefault) or not is_numeric(factory.value):
         return None
-    value = factory.args[-1]
-    if not is_numeric(value):
-        return None
-    numbers = np.asarray(value).tolist()
-    dtype = getattr(torch, jnp.result_type(value).name, None)
+    dtype = getattr(torch, jnp.result_type(factory.value).name, None)
     if dtype is None:
         return None
+    numbers = np.asarray(factory.value).tolist()
 
     def make() -> Any:
         return torch.tensor(numbers, dtype=dtype) if is_transforming() else factory()

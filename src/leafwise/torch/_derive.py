@@ -1,7 +1,6 @@
 """Choose the callbacks for a class: derived from its declaration, or a user's own."""
 
 import dataclasses
-import inspect
 import re
 from collections.abc import MutableSet
 from typing import Any
@@ -9,7 +8,14 @@ from typing import Any
 import attrs
 
 from leafwise._classes import Enum
-from leafwise._core import Layout, check_buildable, declared_fields, layout_of, read_field
+from leafwise._core import (
+    Layout,
+    check_buildable,
+    declared_fields,
+    layout_of,
+    read_field,
+    signature_of,
+)
 from leafwise._encoding import dumps, loads
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
 from leafwise.torch._dicts import dict_callbacks
@@ -113,7 +119,7 @@ def from_user(cls: type, flatten: Any, unflatten: Any, flatten_with_keys: Any) -
 
 def _check_callback(cls: type, name: str, function: Any, *parameters: str) -> None:
     try:
-        inspect.signature(function).bind(*parameters)
+        signature_of(function).bind(*parameters)
     except ValueError:
         pass  # Some built-in functions have no signature.
     except TypeError:

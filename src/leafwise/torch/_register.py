@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from leafwise._classes import Enum
-from leafwise._core import FieldType
+from leafwise._core import FieldType, is_attrs_class
 from leafwise.torch import _torch_internals
 from leafwise.torch._auto import Mixed
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
@@ -68,7 +68,7 @@ def register_class_flattening(
         if issubclass(cls, Enum):
             undo.enter_context(_torch_internals.guarded_by_contents(cls, is_member))
         for base in cls.__mro__:
-            if "__attrs_attrs__" in vars(base):
+            if is_attrs_class(base):
                 _share(undo, traceable, base)
         undo.enter_context(_node(cls, f"{cls.__module__}.{cls.__qualname__}", callbacks))
         _registrations[cls] = undo.pop_all()

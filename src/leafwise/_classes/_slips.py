@@ -1,0 +1,74 @@
+"""Slips in a class body that attrs would accept."""
+
+import dataclasses
+import inspect
+import re
+from typing import Any
+
+import attrs
+
+from leafwise._core import Specifier, annotations_of, array, auto, field, static, warn
+
+_FOREIGN_HOOKS = {"__post_init__": "a dataclass", "__check_init__": "Equinox"}
+
+
+def refuse_lost_fields(cls: type) -> None:
+    """Refuse a body in which attrs would miss a field, or take a specifier for a default."""
+    annotations = annotations_of(cls)
+    bare = [
+        name
+        for name, annotation in annotations.items()
+        if type(vars(cls).get(name)) is not Specifier and not _is_class_variable(annotation)
+    ]
+    for name, value in vars(cls).items():
+        where = f"{cls.__name__}.{name}"
+        if type(value) is Specifier and name not in annotations and bare:
+            raise TypeError(
+                f"{where} has no annotation, which would make attrs ignore the field "
+                f"{bare[0]!r}. Annotate it: `{name}: object = ...`."
+            )
+        if type(value) is tuple and Specifier in map(type, value):
+            raise TypeError(f"{where} is a tuple of a field specifier. Remove the comma.")
+        if type(value) is dataclasses.Field:
+            raise TypeError(f"{where} is a dataclasses.field(). Use leafwise.field().")
+        if any(value is specifier for specifier in (array, auto, field, static)):
+            raise TypeError(f"{where} lacks parentheses. Write {value.__name__}().")
+
+
+def _is_class_variable(annotation: Any) -> bool:
+    text = str(getattr(annotation, "__forward_arg__", annotation))
+    return bool(re.match(r"""['"]?(\w+\.)?ClassVar\b""", text))
+
+
+def refuse_ignored_specifiers(cls: type, these: dict[str, Any] | None) -> None:
+    """Refuse a specifier in the body if `these` replaces the body's fields."""
+    for name, value in vars(cls).items():
+        if these is not None and type(value) is Specifier and name not in these:
+            raise TypeError(
+                f"{cls.__name__}.{name} is a field specifier that attrs ignores, since "
+                "these= is given. Move it into these=."
+            )
+
+
+def warn_of_unused_hooks(cls: type) -> None:
+    """Warn of another library's hook that attrs never runs, unless a method calls it."""
+    for hook, origin in _FOREIGN_HOOKS.items():
+        if inspect.isfunction(getattr(cls, hook, None)) and not _is_used(cls, hook):
+            warn(
+                f"{cls.__name__}.{hook} never runs: it is a hook of {origin}, not of attrs. "
+                "Rename it to __attrs_post_init__, or call it from there."
+            )
+
+
+def _is_used(cls: Any, hook: str) -> bool:
+    for base in cls.__mro__:
+        for name, value in vars(base).items():
+            # The `__init__` of a dataclass base calls the hook, but attrs has replaced it.
+            replaced = (
+                name == "__init__" and base is not cls and attrs.inspect(cls).added_init
+            )
+            method = inspect.unwrap(value) if inspect.isfunction(value) else None
+            if name != hook and not replaced and inspect.isfunction(method):
+                if value is getattr(cls, hook) or hook in method.__code__.co_names:
+                    return True
+    return False

@@ -1,0 +1,165 @@
+"""Defaults of which each instance gets its own copy."""
+
+import functools
+import io
+import pickle
+import weakref
+from typing import Any
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_numeric, is_traced
+from leafwise._core._filters import is_data
+from leafwise._core._nodes import is_enum
+
+_unrounded: dict[int, np.ndarray] = {}
+"""By `id` of a living array: the default that was rounded to make it."""
+
+
+def unrounded(leaf: Any) -> Any:
+    """Give the double-precision default that `leaf` was rounded from, or else `leaf`.
+
+    Only the very array that a constructor made is known, not a copy or a result of `jit`.
+    """
+    return _unrounded.get(id(leaf), leaf)
+
+
+class ArrayDefault:
+    """The factory of an `array()` field: it makes JAX arrays of the numbers in `value`."""
+
+    def __init__(self, value: Any, where: str) -> None:
+        self.value, self.where = value, where
+
+    def __call__(self) -> Any:
+        return jax.tree.map(self._fresh, self.value, is_leaf=is_enum)
+
+    def _fresh(self, leaf: Any) -> Any:
+        if is_jax_array(leaf) or not is_numeric(leaf):
+            return _own_array(leaf)
+        wide, dtype = np.array(leaf), jnp.result_type(leaf)
+        narrowed = wide.dtype != dtype and wide.size > 0
+        if narrowed and dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            if int(wide.min()) < limits.min or int(wide.max()) > limits.max:
+                raise OverflowError(
+                    f"{self.where} holds an integer that {dtype_name(dtype)} can't hold. "
+                    "Enable x64, make it a float, or declare the field with static()."
+                )
+        array = jnp.array(leaf, dtype=dtype)
+        if narrowed and dtype.kind in "fc" and not is_traced(array):
+            wide.flags.writeable = False
+            _unrounded[id(array)] = wide
+            weakref.finalize(array, _unrounded.pop, id(array), None).atexit = False
+        return array
+
+
+def array_default(default: Any, where: str) -> Any:
+    """Turn the default of an `array()` field into a factory of JAX arrays."""
+    if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+        if not isinstance(default.factory, ArrayDefault):
+            return default
+        return attrs.Factory(ArrayDefault(default.factory.value, where))
+    if default is attrs.NOTHING or default is None or is_enum(default):
+        return default
+    leaves = jax.tree.leaves(default, is_enum)
+    if not all(is_numeric(leaf) or is_enum(leaf) for leaf in leaves):
+        raise TypeError(
+            f"{where} is {default!r}, which can't become a JAX array. "
+            "Declare the field with static(), or auto() if it varies."
+        )
+    if type(default) in (list, tuple) and not any(map(is_array, leaves)):
+        if all(map(is_numeric, leaves)):
+            numbers = np.array(default)
+            all_ints = leaves and all(type(leaf) is int for leaf in leaves)
+            if numbers.dtype.kind == "O" or (all_ints and numbers.dtype.kind == "f"):
+                raise OverflowError(
+                    f"{where} holds integers that no dtype can hold. Make them floats, or "
+                    "declare the field with static()."
+                )
+            default = numbers
+    return attrs.Factory(ArrayDefault(default, where))
+
+
+def unshared_default(default: Any, where: str, *, mutable_too: bool) -> Any:
+    """Turn a default into a factory if one instance could spoil it for the others.
+
+    Donation deletes a JAX array, and a list, a NumPy array or any other unhashable
+    value can change in place.
+    """
+    if mutable_too and not _is_whole(default):
+        try:
+            return attrs.Factory(_Snapshot(default))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            if not _holds_jax_array(default):
+                raise TypeError(
+                    f"{where} is mutable, and can't be copied for each instance: {error}. "
+                    "Give the field a factory= instead."
+                ) from error
+    if _holds_jax_array(default):
+        return attrs.Factory(functools.partial(_with_own_arrays, default))
+    return default
+
+
+class _Snapshot:
+    """Makes deep copies of a value, which share its hashable parts.
+
+    `copy.deepcopy` would also copy a part that compares by identity, such as a sentinel.
+    The defaults of two instances would then differ, and `jit` would compile for each.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._parts: list[tuple[Any, bool]] = []
+        stream = io.BytesIO()
+        _Writer(stream, self._parts).dump(value)
+        self._pickle = stream.getvalue()
+
+    def __call__(self) -> Any:
+        parts = [_with_own_arrays(part) if copied else part for part, copied in self._parts]
+        return _Reader(self._pickle, parts).load()
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, parts: list[tuple[Any, bool]]) -> None:
+        super().__init__(stream, protocol=4)
+        self._parts = parts
+
+    def persistent_id(self, obj: Any) -> int | None:
+        # `pickle` takes a tuple apart itself, and needs real ones for its own calls.
+        if type(obj) in (tuple, str, bytes, int) or not _is_whole(obj):
+            return None
+        self._parts.append((obj, _holds_jax_array(obj)))
+        return len(self._parts) - 1
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, data: bytes, parts: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._parts = parts
+
+    def persistent_load(self, pid: int) -> Any:
+        return self._parts[pid]
+
+
+def _is_whole(value: Any) -> bool:
+    """Tell whether `value` is taken to be immutable: it is hashable, or a JAX array."""
+    try:
+        hash(value)
+    except (TypeError, ValueError):
+        return is_jax_array(value)
+    return True
+
+
+def _holds_jax_array(value: Any) -> bool:
+    return is_data(value) and any(map(is_jax_array, jax.tree.leaves(value, is_enum)))
+
+
+def _with_own_arrays(value: Any) -> Any:
+    return jax.tree.map(_own_array, value, is_leaf=is_enum)
+
+
+def _own_array(leaf: Any) -> Any:
+    # An explicit dtype avoids a weak type, which would cost a second trace.
+    return jnp.array(leaf, dtype=jnp.result_type(leaf)) if is_jax_array(leaf) else leaf

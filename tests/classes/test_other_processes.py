@@ -1,0 +1,134 @@
+"""Classes from `__main__`, which cloudpickle sends by value, as joblib and Dask do."""
+
+import pytest
+
+import leafwise as lw
+from tests.support import run_python
+
+cloudpickle = pytest.importorskip("cloudpickle")
+
+SEND = """
+import abc, dataclasses, functools, sys
+import attrs, cloudpickle, jax, jax.numpy as jnp, numpy as np
+import leafwise as lw
+
+@lw.frozen(cache_hash=True)
+class Layer(abc.ABC):
+    w: object
+    b: object = lw.array(default=0.5, bounds=(0, 1))
+    sizes: list = lw.static(default=[1, 2])
+
+    @functools.cached_property
+    def total(self):
+        return self.w + self.b
+
+    def plain(self):
+        return Plain(self.w)
+
+class Plain(Layer):
+    pass
+
+@lw.frozen
+class Middle(Layer):
+    held: object = lw.array(default=2.0, trainable=False)
+
+@lw.frozen
+class Deep(Middle):
+    sizes: list = [3]
+
+@lw.define
+class Box:
+    value: object = lw.auto()
+    n: int = lw.static(default=1, converter=int)
+
+    def axes(self):
+        return AXES
+
+AXES = jax.tree.map(lambda _: 0, Box(np.ones(1)))
+
+@attrs.define
+class Crate(Box):
+    extra: float = 4.0
+
+@lw.frozen_static
+class Config:
+    scale: float
+
+@dataclasses.dataclass
+class Spring:
+    length: float
+    unit: str
+
+lw.register_fieldz(Spring, meta_fields=["unit"])
+
+class Damper:
+    def __init__(self, rate, model):
+        self.rate, self.model = rate, model
+
+lw.register_generic(Damper, ["rate"], ["model"])
+
+sent = dict(Plain=Plain, Deep=Deep, Box=Box, Crate=Crate, Config=Config, Spring=Spring,
+            damper=Damper(3.0, "a"), layer=Layer(1.0), axes=AXES,
+            treedef=jax.tree.structure(Layer(1.0)))
+with open(sys.argv[1], "wb") as file:
+    cloudpickle.dump(sent, file)
+"""
+
+RECEIVE = """
+import copy, pickle, sys
+import attrs, jax, jax.numpy as jnp, pytest
+import leafwise as lw
+from leafwise.testing import check_pytree
+
+for _ in range(2):  # A worker gets the same classes with every task.
+    with open(sys.argv[1], "rb") as file:
+        globals().update(pickle.load(file))
+    leaves = jax.tree.leaves
+    assert layer.total == 1.5
+    assert lw.ravel(layer)[0].tolist() == [1.0, 0.5]
+    assert lw.ravel(layer)[1].bounds()[1].tolist() == [float("inf"), 1]
+    assert jax.tree.structure(layer) == treedef
+    assert leaves(layer.plain()) == [1.0, 0.5] and type(layer.plain()) is Plain
+    assert lw.ravel(Deep(1.0))[0].tolist() == [1.0, 0.5] and Deep(1.0).sizes == [3]
+    assert leaves([Crate("a"), Config(2.0), Spring(2.0, "m"), damper]) == [4.0, 2.0, 3.0]
+    assert hash(layer) == hash(copy.copy(layer))
+    for each in (layer, Deep(1.0), Box(jnp.ones(2)), Crate("a"), Spring(2.0, "m"), damper):
+        check_pytree(each)
+    with pytest.raises(lw.StaticFieldError):
+        Plain(1.0, sizes=jnp.ones(1))
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        layer.w = 2.0
+
+    assert leaves(axes) == leaves(copy.copy(axes)) == leaves(Box(1).axes()) == [0]
+    axes.value, axes.n = axes.value, "2"
+    assert leaves(axes) == [] and axes.n == 2
+
+    class Later(Box):
+        pass
+
+    assert leaves(Later(jnp.ones(1))) == [1]
+"""
+
+
+def test_classes_work_in_a_fresh_process(tmp_path):
+    run_python(SEND, tmp_path / "sent")
+    run_python(RECEIVE, tmp_path / "sent")
+
+
+def test_a_class_that_cannot_stay_opaque_is_refused(tmp_path):
+    @lw.define
+    class Base:
+        x: float
+
+    @lw.define(pytree="none")
+    class Opaque(Base):
+        pass
+
+    (tmp_path / "sent").write_bytes(cloudpickle.dumps(Opaque))
+    assert cloudpickle.loads(cloudpickle.dumps(Opaque)) is Opaque
+    code = """
+        import pickle, sys, pytest
+        with open(sys.argv[1], "rb") as file, pytest.raises(TypeError, match="Opaque.*import"):
+            pickle.load(file)
+    """
+    run_python(code, tmp_path / "sent")
