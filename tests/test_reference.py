@@ -10,13 +10,11 @@ from tests.support import SHARED
 GUIDE = SHARED / "reference" / "pytree-workflows.txt"
 
 
-def examples():
+def examples(new_import):
     """Give each run of lines that starts with an import and parses as Python."""
     blocks = []
     for section in GUIDE.read_text().split("¶"):
-        lines = section.replace(
-            "from liblaf import jarp", "import leafwise as jarp"
-        ).splitlines()
+        lines = section.replace("from liblaf import jarp", new_import).splitlines()
         starts = [n for n, line in enumerate(lines) if line.startswith("import ")]
         for end in range(len(lines), starts[0], -1) if starts else ():
             try:
@@ -28,9 +26,12 @@ def examples():
 
 
 @pytest.mark.skipif(not GUIDE.exists(), reason="the guide is not in ../shared/reference")
-def test_every_example_runs():
+@pytest.mark.parametrize(
+    "new_import", ["import leafwise as jarp", "from leafwise.compat import jarp"]
+)
+def test_every_example_runs(new_import):
     fields, flat, phases, proxy = scopes = [{"__name__": __name__} for _ in range(4)]
-    for block, scope in zip(examples(), scopes, strict=True):
+    for block, scope in zip(examples(new_import), scopes, strict=True):
         exec(compile(block, str(GUIDE), "exec"), scope)
     assert (len(fields["leaves"]), len(fields["leaves_with_extra"])) == (1, 2)
     assert flat["flat_again"].tolist() == [1, 1, 1, 0, 0, 0, 0]

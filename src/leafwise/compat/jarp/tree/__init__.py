@@ -1,0 +1,66 @@
+"""The names of `liblaf.jarp.tree`."""
+
+from leafwise._core import publish
+from leafwise.compat.jarp.tree import attrs, codegen, prelude
+from leafwise.compat.jarp.tree._enum import Enum
+from leafwise.compat.jarp.tree._filters import is_data, is_leaf, partition
+from leafwise.compat.jarp.tree._ravel import Structure, ravel
+from leafwise.compat.jarp.tree.attrs import (
+    FieldType,
+    PyTreeType,
+    array,
+    auto,
+    define,
+    field,
+    frozen,
+    frozen_static,
+    register_fieldz,
+    static,
+)
+from leafwise.compat.jarp.tree.codegen import codegen_pytree_functions, register_generic
+from leafwise.tree import (
+    AuxData,
+    Partial,
+    PyTreeProxy,
+    combine,
+    combine_leaves,
+    partial,
+    partition_leaves,
+    select,
+    where,
+)
+
+__all__ = [
+    "AuxData",
+    "Enum",
+    "FieldType",
+    "Partial",
+    "PyTreeProxy",
+    "PyTreeType",
+    "Structure",
+    "array",
+    "attrs",
+    "auto",
+    "codegen",
+    "codegen_pytree_functions",
+    "combine",
+    "combine_leaves",
+    "define",
+    "field",
+    "frozen",
+    "frozen_static",
+    "is_data",
+    "is_leaf",
+    "partial",
+    "partition",
+    "partition_leaves",
+    "prelude",
+    "ravel",
+    "register_fieldz",
+    "register_generic",
+    "select",
+    "static",
+    "where",
+]
+
+publish(__name__)

@@ -1,0 +1,22 @@
+"""jarp's enums."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from leafwise import tree
+
+T = TypeVar("T")
+
+
+class Enum(tree.Enum, compare="array"):
+    """A [`leafwise.Enum`][leafwise.tree.Enum] whose comparisons always give arrays."""
+
+    @classmethod
+    def where(cls, condition: Any, x: T, y: T) -> T:
+        """Give `x` where `condition` holds, and `y` elsewhere. They may be any trees."""
+        return tree.where(condition, x, y)
+
+    @classmethod
+    def select(cls, condlist: Sequence[Any], choicelist: Sequence[T], default: T) -> T:
+        """Give the first choice whose condition holds. The choices may be any trees."""
+        return tree.select(condlist, choicelist, default)

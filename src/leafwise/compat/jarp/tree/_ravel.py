@@ -1,0 +1,52 @@
+"""`ravel`, with a structure that also takes masks."""
+
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+import leafwise as lw
+from leafwise._core import flatten, is_array, is_enum
+
+T = TypeVar("T")
+
+
+def ravel(tree: T, *, free: Any = None) -> "tuple[jax.Array, Structure[T]]":
+    """Give the parameters of `tree` as one vector, and the `Structure` that undoes it."""
+    vector, structure = lw.ravel(tree, free=free)
+    return vector, Structure(structure)
+
+
+@lw.frozen
+class Structure(Generic[T]):
+    """Wraps a [`leafwise.Structure`][leafwise.tree.Structure], and has its attributes."""
+
+    wrapped: lw.Structure[T]
+
+    def ravel(self, tree: Any) -> jax.Array:
+        """Give the vector of a matching tree. A tree of bools gives a bool vector."""
+        (leaves, form), shapes = flatten(tree, is_enum), self.wrapped.shapes
+        # An array may be a finished vector, which has no shapes to go by.
+        chosen = (
+            [0] if is_array(tree) else [n for n, s in enumerate(shapes) if s is not None]
+        )
+        if not (chosen and all(n < len(leaves) and _is_bool(leaves[n]) for n in chosen)):
+            return self.wrapped.ravel(tree)
+        for n in chosen:
+            if type(leaves[n]) is bool:  # Otherwise it would count as a static.
+                leaves[n] = np.bool_(leaves[n])
+        return self.wrapped.ravel(form.unflatten(leaves)).astype(bool)
+
+    def unravel(self, flat: Any, dtype: DTypeLike | None = None, *, like: Any = None) -> T:
+        """Rebuild the tree from the vector `flat`."""
+        return self.wrapped.unravel(flat, dtype, like=like)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "wrapped" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+
+def _is_bool(leaf: Any) -> bool:
+    return type(leaf) is bool or (is_array(leaf) and leaf.dtype == bool)
