@@ -38,7 +38,7 @@ def struct(cls: type | None = None, **options: Any) -> Any:
 
     A class is generic if it has the classmethod `__annotations_factory__`, which gives its
     fields for a scalar type. `Spring[dtype]` is then a struct type, to annotate a kernel
-    with, and `Spring()` is an instance for [`types.floating`][leafwise.warp.types].
+    with, and `Spring()` is an instance for `types.floating`.
 
     Args:
         cls: The class. Leave it out to get a decorator.
