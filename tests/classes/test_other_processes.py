@@ -132,3 +132,47 @@ def test_a_class_that_cannot_stay_opaque_is_refused(tmp_path):
             pickle.load(file)
     """
     run_python(code, tmp_path / "sent")
+
+
+JOBLIB = """
+import enum, os
+import jax, jax.numpy as jnp, joblib
+import leafwise as lw
+
+class Phase(lw.Enum):
+    RUN = enum.auto()
+    DONE = enum.auto()
+
+@lw.frozen
+class State:
+    x: object
+    phase: Phase = Phase.RUN
+    gain: float = lw.static(default=2.0)
+    extra: object = lw.auto(default="none")
+
+@lw.filter_jit
+def step(state):
+    x = state.x * state.gain
+    return lw.replace(state, x=x, phase=Phase.where(x > 5, Phase.DONE, Phase.RUN))
+
+def task(state):
+    return os.getpid(), step(state), lw.ravel(step(State(state.x + 1)))[0].tolist()
+
+states = [State(jnp.float32(x)) for x in range(4)]
+with joblib.Parallel(n_jobs=2) as parallel:
+    pids, stepped, vectors = zip(*parallel(map(joblib.delayed(task), states)))
+    direct = parallel(map(joblib.delayed(step), stepped))
+assert os.getpid() not in pids
+assert vectors == ([2.0], [4.0], [6.0], [8.0])
+assert [each.phase for each in stepped] == [Phase.RUN] * 3 + [Phase.DONE]
+assert stepped[3].phase is Phase.DONE and type(stepped[3]) is State
+# The classes have been there and back, and must still work here.
+assert list(stepped) == [step(state) for state in states]
+assert direct == [step(state) for state in stepped]
+assert len(jax.tree.leaves(State(1.0, extra=jnp.ones(1)))) == 3
+"""
+
+
+def test_joblib_workers_run_a_class_an_enum_and_a_jitted_function():
+    pytest.importorskip("joblib")
+    run_python(JOBLIB)
