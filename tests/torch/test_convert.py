@@ -126,3 +126,21 @@ def test_what_cannot_cross_is_refused_by_path():
 def test_an_enum_compares_with_a_tensor_by_value():
     phase = lw.Enum("Phase", "START DONE")
     assert (torch.tensor([0, 1]) == phase.DONE).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("make", [lambda: torch.ones(8, 8), lambda: torch.ones(8, 8).T])
+def test_a_cpu_tensor_goes_to_the_default_device(make):
+    device = jax.devices()[1]
+    with jax.default_device(device):
+        array = to_jax(make())
+        assert not array.committed
+        assert array.devices() == jax.jit(jnp.sin)(array).devices() == {device}
+
+
+def test_a_shared_tensor_follows_the_other_arguments():
+    tensor, placed = torch.ones(64), jax.device_put(1.0, jax.devices()[1])
+    array = to_jax(tensor)
+    assert array.unsafe_buffer_pointer() == tensor.data_ptr()
+    assert (array + placed).devices() == placed.devices()
+    del tensor
+    assert array.sum() == 64

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -16,13 +17,12 @@ from leafwise._core import (
     compile_source,
     freeze,
     init_name,
+    is_immutable,
     read_field,
     signature_of,
+    with_globals,
 )
 from leafwise._text import instance_repr, treescope_repr
-
-STATIC_CHECK = "_leafwise_check"
-"""The global through which a checking initializer tests a static value."""
 
 _SCALARS = PLAIN | {bool, float, complex, bytes}
 
@@ -80,12 +80,13 @@ def _check_statics_after_init(cls: type, statics: list[str]) -> None:
         f"def {name}({', '.join([*positional, '*', *keywords] if keywords else positional)}):",
         f"    _leafwise_init({', '.join([*positional, *(f'{k}={k}' for k in keywords)])})",
     ]
-    for field in statics:
+    for index, field in enumerate(statics):
         value, where = f"self.{field}", f"{cls.__name__}.{field}"
         lines += [
             f"    if {value}.__class__ is not _leafwise_str:",
             f"        if _leafwise_type({value}) not in _leafwise_scalars:",
-            f"            {STATIC_CHECK}({value}, {where!r})",
+            f"            if {value} is not _leafwise_passed[{index}]:",
+            f"                _leafwise_check({value}, {where!r}, _leafwise_passed, {index})",
         ]
     # The prefix keeps a parameter, such as `type`, from shadowing a global.
     namespace: dict[str, Any] = {
@@ -93,7 +94,8 @@ def _check_statics_after_init(cls: type, statics: list[str]) -> None:
         "_leafwise_type": type,
         "_leafwise_str": str,
         "_leafwise_scalars": _SCALARS,
-        STATIC_CHECK: freeze,
+        "_leafwise_passed": _Passed([None] * len(statics)),
+        "_leafwise_check": _check_static,
     }
     label = f"{cls.__module__}.{cls.__qualname__}.{name}"
     exec(compile_source("\n".join([*lines, ""]), label), namespace)  # noqa: S102
@@ -102,6 +104,35 @@ def _check_statics_after_init(cls: type, statics: list[str]) -> None:
     checking.__annotations__ = init.__annotations__
     checking.__defaults__, checking.__kwdefaults__ = init.__defaults__, init.__kwdefaults__
     setattr(cls, name, checking)
+
+
+class _Passed(list[Any]):
+    """For each static field, the latest immutable value that passed. Instances share most."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Passed, ([None] * len(self),)
+
+
+def _check_static(value: Any, where: str, passed: _Passed, index: int) -> None:
+    freeze(value, where)
+    if is_immutable(value):
+        passed[index] = value
+
+
+def with_static_check(init: Any, check: Callable[[Any, str], None]) -> Any:
+    """Copy an initializer that checks static fields, with another check and no memory.
+
+    Gives `None` for any other initializer.
+    """
+    names = init.__globals__
+    if "_leafwise_passed" not in names:
+        return None
+    namespace = {
+        **names,
+        "_leafwise_passed": (None,) * len(names["_leafwise_passed"]),
+        "_leafwise_check": lambda value, where, *_: check(value, where),
+    }
+    return with_globals(init, namespace)
 
 
 def plain_setattr(cls: type) -> Any:

@@ -42,6 +42,7 @@ from leafwise._core._auto import (
 from leafwise._core._defaults import (
     ArrayDefault,
     array_default,
+    is_immutable,
     unrounded,
     unshared_default,
 )
@@ -122,7 +123,7 @@ from leafwise._core._paths import (
     walk,
 )
 from leafwise._core._public import publish
-from leafwise._core._source import compile_source
+from leafwise._core._source import compile_source, with_globals
 from leafwise._core._static import (
     PLAIN,
     Identity,
@@ -212,6 +213,7 @@ __all__ = [
     "is_data",
     "is_enum",
     "is_frozen",
+    "is_immutable",
     "is_inexact",
     "is_jax_array",
     "is_key",
@@ -266,4 +268,5 @@ __all__ = [
     "warn",
     "why_unreadable",
     "with_factory",
+    "with_globals",
 ]

@@ -12,6 +12,8 @@ from typing import Any
 
 import attrs
 
+from leafwise._core._source import with_globals
+
 GENERATED_FILE = "<attrs generated"
 """How the file name of a generated method starts."""
 
@@ -59,14 +61,12 @@ def init_name(cls: type) -> str:
     return "__init__" if attrs.inspect(cls).added_init else "__attrs_init__"
 
 
-def plain_init(init: Any) -> Callable[..., None]:
+def plain_init(init: Any) -> Any:
     """Copy a generated initializer, with globals that a bytecode tracer can follow."""
     namespace = {**init.__globals__, "_cached_setattr_get": _setter}
     # attrs copies the name of the class's module, where a tracer would seek the globals.
     namespace.pop("__name__", None)
-    copy = types.FunctionType(init.__code__, namespace, init.__name__, init.__defaults__)
-    copy.__kwdefaults__ = init.__kwdefaults__
-    return copy
+    return with_globals(init, namespace)
 
 
 def setattr_hooks(setter: Any) -> dict[str, tuple[Any, Any, bool]] | None:

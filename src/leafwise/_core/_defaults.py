@@ -89,7 +89,7 @@ def unshared_default(default: Any, where: str, *, mutable_too: bool) -> Any:
     Donation deletes a JAX array, and a list, a NumPy array or any other unhashable
     value can change in place.
     """
-    if mutable_too and not _is_whole(default):
+    if mutable_too and not is_immutable(default):
         try:
             return attrs.Factory(_Snapshot(default))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -128,7 +128,7 @@ class _Writer(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> int | None:
         # `pickle` takes a tuple apart itself, and needs real ones for its own calls.
-        if type(obj) in (tuple, str, bytes, int) or not _is_whole(obj):
+        if type(obj) in (tuple, str, bytes, int) or not is_immutable(obj):
             return None
         self._parts.append((obj, _holds_jax_array(obj)))
         return len(self._parts) - 1
@@ -143,7 +143,7 @@ class _Reader(pickle.Unpickler):
         return self._parts[pid]
 
 
-def _is_whole(value: Any) -> bool:
+def is_immutable(value: Any) -> bool:
     """Tell whether `value` is taken to be immutable: it is hashable, or a JAX array."""
     try:
         hash(value)

@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import types
+from typing import Any
 
 _serial = itertools.count()
 
@@ -13,3 +14,10 @@ def compile_source(source: str, label: str) -> types.CodeType:
     code = compile(source, filename, "exec", dont_inherit=True)
     linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     return code
+
+
+def with_globals(function: Any, namespace: dict[str, Any]) -> Any:
+    """Copy a generated function, which has no closure, with other globals."""
+    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -7,12 +7,14 @@ import warnings
 import attr
 import jax
 
+from leafwise._core._attrs_internals import GENERATED_FILE
+
 _LIBRARIES = (
     *(os.path.dirname(package.__file__ or "") + os.sep for package in (attr, jax)),
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
     "<leafwise generated",
-    "<attrs generated",
+    GENERATED_FILE,
 )
 
 

@@ -5,7 +5,6 @@ Dynamo gets stand-ins for the generated methods, so that other callers pay nothi
 
 import contextlib
 import inspect
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from leafwise._classes import STATIC_CHECK, plain_setattr
+from leafwise._classes import plain_setattr, with_static_check
 from leafwise._core import (
     ArrayDefault,
     compile_source,
@@ -53,19 +52,11 @@ def traceable(cls: type) -> Iterator[None]:
             if factory := _tensor_factory(field.default):
                 undo.enter_context(with_factory(init, field.name, factory))
         undo.enter_context(traced_as(init, plain_init(init)))
-        if STATIC_CHECK in getattr(outer, "__globals__", ()):
-            undo.enter_context(traced_as(outer, _checking_for_tensors(outer)))
+        if stand_in := with_static_check(outer, check):
+            undo.enter_context(traced_as(outer, stand_in))
         if setter := _traceable_setattr(cls):
             undo.enter_context(traced_as(vars(cls)["__setattr__"], setter))
         yield
-
-
-def _checking_for_tensors(init: Any) -> Any:
-    """Copy the initializer that checks static fields, with a check that Dynamo can trace."""
-    namespace = {**init.__globals__, STATIC_CHECK: check}
-    copy = types.FunctionType(init.__code__, namespace, init.__name__, init.__defaults__)
-    copy.__kwdefaults__ = init.__kwdefaults__
-    return copy
 
 
 def _traceable_setattr(cls: type) -> Any:

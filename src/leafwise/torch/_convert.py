@@ -75,7 +75,8 @@ def to_jax(tree: T) -> T:
     assert isinstance(batch["image"], jax.Array) and batch["name"] == "first"
     ```
 
-    It keeps what [`to_torch`][leafwise.torch.to_torch] keeps. Gradients do not cross.
+    It keeps what [`to_torch`][leafwise.torch.to_torch] keeps. Gradients do not cross. A CPU
+    tensor goes to JAX's default device, as a NumPy array does.
 
     Raises:
         TypeError: If JAX would narrow a dtype, as it does 64-bit ones outside x64 mode.
@@ -120,7 +121,20 @@ def _jax_array(leaf: Any) -> Any:
     axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     if not tensor.permute(axes).is_contiguous():
         tensor = tensor.contiguous()
-    return jax.dlpack.from_dlpack(tensor)
+    shared = jax.dlpack.from_dlpack(tensor)
+    return _uncommitted(shared, tensor.is_contiguous()) if tensor.is_cpu else shared
+
+
+def _uncommitted(shared: Any, contiguous: bool) -> Any:
+    """Place host memory as JAX places a NumPy array.
+
+    DLPack commits an array to the CPU, and `jit` would follow it there from any device.
+    """
+    with jax.ensure_compile_time_eval():
+        # Only DLPack shares transposed memory.
+        if not contiguous and jax.device_put(np.int8(0)).devices() == shared.devices():
+            return shared
+        return jax.device_put(jax.device_get(shared))
 
 
 def _native(leaf: Any) -> Any:

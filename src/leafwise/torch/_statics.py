@@ -8,6 +8,7 @@ on them, and `untraced` functions do the rest while Dynamo compiles.
 import enum
 import itertools
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,19 @@ from leafwise._core import (
 from leafwise._core import freeze as core_freeze
 from leafwise._core import thaw as core_thaw
 from leafwise.torch._containers import places, refilled
-from leafwise.torch._torch_internals import NODES, specialized, untraced
+from leafwise.torch._torch_internals import (
+    NODES,
+    keep_with_compiled_code,
+    specialized,
+    untraced,
+)
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # Dynamo can't guard on what an `untraced` function returns, so such a function leaves
-# its entry here and returns the name. Compiled code reads it for as long as it lives.
+# its entry here and returns the name. Compiled code reads it, and so holds a lease.
 _compiled = types.SimpleNamespace()
-_names: dict[Any, str] = {}
+_leases: "weakref.WeakValueDictionary[Any, _Lease]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
 
@@ -190,11 +196,22 @@ def _assemble(parts: tuple[Any, ...]) -> Any:
     return refilled(first, items) if kind == "container" else build(first, items)
 
 
+class _Lease:
+    """Keeps an entry in `_compiled`, until Dynamo has dropped all code that reads it."""
+
+    def __init__(self, entry: Any) -> None:
+        self.name = f"entry{next(_serial)}"
+        setattr(_compiled, self.name, entry)
+        weakref.finalize(self, delattr, _compiled, self.name).atexit = False
+
+
 def _publish(entry: Any) -> str:
     """Give the attribute of `_compiled` that holds `entry`."""
-    name = _names.setdefault(entry, f"entry{next(_serial)}")
-    vars(_compiled).setdefault(name, entry)
-    return name
+    lease = _leases.get(entry)
+    if lease is None:
+        lease = _leases[entry] = _Lease(entry)
+    keep_with_compiled_code(lease)
+    return lease.name
 
 
 @untraced

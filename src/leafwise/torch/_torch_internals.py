@@ -18,6 +18,8 @@ import torch.fx._pytree
 import torch.utils._pytree as pytree
 import wrapt
 
+from leafwise._core import warn
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 GetAttrKey: Any = pytree.GetAttrKey
@@ -29,6 +31,7 @@ NODES: dict[Any, Any] = pytree.SUPPORTED_NODES
 
 _BUILDER = "torch._dynamo.variables.builder"
 _STAND_IN = "_torchdynamo_inline"
+_CONSTANT = "_dynamo_marked_constant"
 
 
 @contextlib.contextmanager
@@ -137,7 +140,7 @@ def untraced(function: FunctionT) -> FunctionT:
 
     This is `torch.compiler.assume_constant_result`, which would import Dynamo.
     """
-    vars(function)["_dynamo_marked_constant"] = True
+    vars(function)[_CONSTANT] = True
     return function
 
 
@@ -149,6 +152,39 @@ def traced_as(function: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         delattr(function, _STAND_IN)
+
+
+def keep_with_compiled_code(value: Any) -> None:
+    """In an `untraced` function, keep `value` alive as long as the code being compiled."""
+    translator = sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator
+    output = translator.current_tx().output
+    # Dynamo holds these callbacks until it drops the code, or gives up compiling it.
+    output.cleanups.append(lambda: value)
+    # Strict export drops them early, and reads the guards afterwards.
+    vars(output.guards).setdefault("leafwise_kept", []).append(value)
+
+
+def _nothing_to_patch(missing: str, effect: str) -> None:
+    warn(
+        f"torch {torch.__version__} lacks {missing}, which leafwise.torch relies on. "
+        f"{effect} Upgrade leafwise, or use torch 2.13."
+    )
+
+
+def _check_marks(dynamo: Any) -> None:
+    """Ask Dynamo whether it still reads the attributes that `untraced` and `traced_as` set."""
+    if not hasattr(dynamo.assume_constant_result(lambda: None), _CONSTANT):
+        _nothing_to_patch(_CONSTANT, "Compiled code can't flatten a class with statics.")
+
+    def stand_in() -> None: ...
+    def function() -> None: ...
+
+    unwrap = getattr(dynamo.utils, "unwrap_if_wrapper", lambda function: function)
+    with traced_as(function, stand_in):
+        if unwrap(function) is not stand_in:
+            _nothing_to_patch(
+                _STAND_IN, "Compiled code can't construct some attrs classes."
+            )
 
 
 _enum_rules: dict[type, Callable[[Any, Any], Any]] = {}
@@ -173,13 +209,12 @@ def guarded_by_contents(cls: type, is_member: Callable[[Any], bool]) -> Iterator
         return _varying_object()(value, source=builder.source)
 
     _enum_rules[cls] = wrap
-    for table in _dispatch_tables(sys.modules.get(_BUILDER)):
-        table[cls] = wrap
     try:
+        _add_enum_rules()
         yield
     finally:
         del _enum_rules[cls]
-        for table in _dispatch_tables(sys.modules.get(_BUILDER)):
+        for table in _dispatch_tables():
             table.pop(cls, None)
 
 
@@ -194,18 +229,31 @@ def _varying_object() -> Any:
     return type(base)("EnumBatch", (base,), {"as_python_constant": as_python_constant})
 
 
-def _dispatch_tables(builder: Any) -> list[dict[Any, Any]]:
-    make = getattr(getattr(builder, "VariableBuilder", None), "_type_dispatch_impl", None)
+def _dispatch_tables() -> list[dict[Any, Any]]:
+    builder = getattr(sys.modules.get(_BUILDER), "VariableBuilder", None)
+    make = getattr(builder, "_type_dispatch_impl", None)
     return [make(trace_numpy) for trace_numpy in (False, True)] if make else []
 
 
-def _add_enum_rules(_: Any) -> None:
-    if _enum_rules:
-        for table in _dispatch_tables(sys.modules.get(_BUILDER)):
-            table.update(_enum_rules)
+def _add_enum_rules() -> None:
+    if not _enum_rules or "torch._dynamo" not in sys.modules:
+        return
+    tables = _dispatch_tables()
+    if not tables:
+        _nothing_to_patch(
+            "VariableBuilder._type_dispatch_impl",
+            "torch.compile will compile again for each batch of a leafwise.Enum.",
+        )
+    for table in tables:
+        table.update(_enum_rules)
 
 
-wrapt.register_post_import_hook(_add_enum_rules, "torch._dynamo")
+def _patch_dynamo(dynamo: Any) -> None:
+    _check_marks(dynamo)
+    _add_enum_rules()
+
+
+wrapt.register_post_import_hook(_patch_dynamo, "torch._dynamo")
 
 
 class Traced(NamedTuple):
