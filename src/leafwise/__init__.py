@@ -3,7 +3,7 @@
 from leafwise import _released as _released
 from leafwise import lax, tree
 from leafwise._core import LeafwiseWarning, publish
-from leafwise._transforms import filter_grad, filter_jit, filter_value_and_grad
+from leafwise._transforms import filter_grad, filter_jit, filter_value_and_grad, filter_vmap
 from leafwise.tree import (
     Enum,
     Packed,
@@ -44,6 +44,7 @@ __all__ = [
     "filter_grad",
     "filter_jit",
     "filter_value_and_grad",
+    "filter_vmap",
     "frozen",
     "frozen_static",
     "is_data",

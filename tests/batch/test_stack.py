@@ -1,8 +1,11 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import leafwise as lw
 from leafwise import tree
 from leafwise.testing import assert_equal
 from tests.support import A, P, S
@@ -74,3 +77,87 @@ def test_stack_errors(members, message):
 def test_unstack_errors(batch, message):
     with pytest.raises(ValueError, match=message):
         tree.unstack(batch)
+
+
+@pytest.mark.parametrize("count", [0, 1, 9, 32, 33, 67, 1000])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_unstack_gives_each_row_once(count, axis):
+    x = np.arange(2 * count).reshape(count, 2)
+    found = tree.unstack(S(np.moveaxis(x, 0, axis), "s"), axis)
+    assert [row.x.tolist() for row in found] == x.tolist()
+    assert all(isinstance(row.x, jax.Array) for row in found)
+
+
+def test_many_rows_under_transforms():
+    members = [member(number % 3) | {"n": float(number)} for number in range(10)]
+    batch = tree.stack(members)
+    assert_equal(tree.unstack(batch), members)
+    assert_equal(lw.filter_jit(tree.unstack)(batch), members)
+
+    def product(x, unstack):
+        return sum(a * b**2 for a, b in itertools.pairwise(unstack(x)))
+
+    x = jnp.arange(10.0)
+    for transform, given in [(jax.hessian, x), (jax.vmap, jnp.stack([x, -x]))]:
+        ours = jax.jit(transform(lambda x: product(x, tree.unstack)))(given)
+        assert_equal(ours, jax.jit(transform(lambda x: product(x, list)))(given))
+
+
+def test_unstack_compiles_one_small_program_for_many_rows(caplog):
+    x = np.ones((1001, 3, 1), "i2")
+    with jax.log_compiles():
+        tree.unstack([jax.device_put(x), jax.device_put(x)])
+    assert sum(record.message.startswith("Compiling") for record in caplog.records) == 1
+
+
+def test_unstack_of_an_unraveled_batch_with_a_held_enum():
+    vector, structure = lw.ravel({"w": jnp.ones(2), "p": P.B, "n": 3, "unit": "m"})
+    vectors = jnp.stack([vector, 2 * vector])
+    expected = list(map(structure.unravel, vectors))
+    assert_equal(tree.unstack(structure.unravel(vectors)), expected)
+    jitted = lw.filter_jit(lambda vectors: tree.unstack(structure.unravel(vectors)))
+    assert_equal(jitted(vectors), expected)
+
+
+def test_a_single_key_is_never_repeated():
+    with pytest.raises(ValueError, match=r"\['k'\] is key.*no axis"):
+        tree.unstack({"x": jnp.ones(2), "k": jax.random.key(0)})
+
+
+def test_a_bare_int_is_no_setting():
+    assert tree.stack([1, 1]).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "split", [tree.unstack, lambda t: tree.take(t, 0), lw.filter_vmap(lambda t: t)]
+)
+def test_a_wide_integer_is_refused_without_x64(split):
+    batch = S(np.array([2**40 + 1]), "s")
+    with pytest.raises(ValueError, match=r"\.x holds an integer"):
+        split(batch)
+    with jax.enable_x64(True):
+        assert jax.tree.leaves(split(batch))[0].item() == 2**40 + 1
+
+
+JOINS = [
+    lambda a, b: tree.stack([S(a, 1), S(b, 1)]),
+    lambda a, b: tree.concatenate([S(a[None], 1), tree.stack([S(b, 1)])]),
+    lambda a, b: tree.where(np.array([True, False]), S(a, 1), S(b, 1)),
+    lambda a, b: P(np.arange(2)).lookup({P.A: S(a, 1)}, default=S(b, 1)),
+]
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_promotion_keeps_integers_or_is_told(join, xp):
+    assert join(xp.uint32(7), xp.int32(-1)).x.tolist() == [7, -1]
+    with pytest.raises(ValueError, match=r"\.x holds an integer that i32"):
+        join(xp.uint32(2**32 - 1), xp.int32(1))
+    with pytest.raises(ValueError, match=r"\.x holds an integer that u8"):
+        join(xp.uint8(1), 300)
+    with pytest.warns(lw.LeafwiseWarning, match=r"\.x holds an integer that f32"):
+        join(xp.int32(2**24 + 1), xp.float32(1))
+    with pytest.warns(lw.LeafwiseWarning, match=r"\.x mixes u32 with a signed"):
+        jax.jit(lambda a, b: join(a, b))(xp.uint32(2**32 - 1), xp.int32(1))
+    with jax.enable_x64(True):
+        assert join(xp.uint32(2**32 - 1), xp.int32(1)).x.tolist() == [2**32 - 1, 1]

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import leafwise as lw
 from leafwise import tree
 from leafwise.testing import assert_equal
 from tests.support import P, S
@@ -72,3 +73,17 @@ def test_select_takes_the_first_that_holds():
 def test_many_leaves_keep_their_order():
     result = tree.where(False, [np.zeros(())] * 600, list(np.arange(600.0)))
     assert list(map(int, result)) == list(range(600))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lw.filter_jit])
+@pytest.mark.parametrize("same", [{"c": 2.0}, [1j], S(2, "s"), 2, P.A])
+def test_equal_numbers_get_the_shape_of_the_mask(transform, same):
+    assert_equal(transform(tree.where)(MASK, same, same), tree.stack([same, same]))
+
+
+def test_a_scalar_mask_leaves_equal_numbers_as_they_are():
+    assert type(tree.where(jnp.array(True), [0.1], [0.1])[0]) is float
+
+
+def test_a_wide_integer_in_a_mask_is_true():
+    assert tree.where(np.array([2**32, 0]), 1, 2).tolist() == [1, 2]

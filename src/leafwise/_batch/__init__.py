@@ -1,11 +1,19 @@
 """Trees along an axis."""
 
-from leafwise._batch._stack import stack, unstack
-from leafwise._batch._where import select, where
+from leafwise._batch._rows import put, take
+from leafwise._batch._rule import Batch
+from leafwise._batch._stack import concatenate, stack
+from leafwise._batch._unstack import unstack
+from leafwise._batch._where import pick, select, where
 
 __all__ = [
+    "Batch",
+    "concatenate",
+    "pick",
+    "put",
     "select",
     "stack",
+    "take",
     "unstack",
     "where",
 ]

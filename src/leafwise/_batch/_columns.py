@@ -8,25 +8,28 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise._batch._dtypes import check_promotion
 from leafwise._compare import mismatch, same_static
 from leafwise._core import JAX_TYPES, Form, check_narrowing, flatten, is_numeric, is_shaped
 from leafwise._text import brief
 
 Column = tuple[Any, ...]
+Compute = Callable[[list[Any]], list[Any]]
 
 _CHUNK = 256
+_ERRORS = (TypeError, ValueError, OverflowError)
 
 
 def map_columns(
     trees: Sequence[Any],
     names: Sequence[str],
-    compute: Callable[[list[Column]], list[Any]],
+    compute: Compute,
     is_constant: Callable[[int, Column], bool],
+    check_dtypes: Callable[[Column, Callable[[], str]], None] = check_promotion,
 ) -> Any:
     """Rebuild the trees' common structure from `compute` of their numeric leaves.
 
     Other leaves must be equal, and pass through, as do those that are `is_constant`.
-    `compute` gets the columns in chunks, which keeps compile time linear.
     """
     flattened = [flatten(tree) for tree in trees]
     form = flattened[0][1]
@@ -35,26 +38,42 @@ def map_columns(
             heading = f"{names[0]} and {name} must have the same structure and statics:"
             raise ValueError(mismatch(heading, trees[0], tree))
     rows = [leaves for leaves, _ in flattened]
-    columns = list(zip(*rows, strict=True))
-    results = list(rows[0])
-    wanted: Sequence[int] = range(len(columns))
-    if not JAX_TYPES.issuperset(map(type, itertools.chain(*rows))):
-        wanted = [
-            index
-            for index, column in enumerate(columns)
+    columns = dict(enumerate(zip(*rows, strict=True)))
+    all_jax = JAX_TYPES.issuperset(map(type, itertools.chain(*rows)))
+    if not all_jax:
+        columns = {
+            index: column
+            for index, column in columns.items()
             if _is_numeric(column, names, form, index) and not is_constant(index, column)
-        ]
+        }
+    if not (all_jax and _have_the_same_dtypes(rows)):
+        for index, column in columns.items():
+            check_dtypes(column, functools.partial(form.leaf_name, index))
+    return rebuild(form, rows[0], columns, compute)
+
+
+def rebuild(form: Form, leaves: list[Any], inputs: dict[int, Any], compute: Compute) -> Any:
+    """Build a tree from `leaves`, with `compute` of the `inputs` at their positions.
+
+    `compute` gets the inputs in chunks, which keeps compile time linear.
+    """
+    results, wanted = list(leaves), list(inputs)
     for start in range(0, len(wanted), _CHUNK):
         chunk = wanted[start : start + _CHUNK]
         try:
-            computed = compute([columns[index] for index in chunk])
-        except (TypeError, ValueError, OverflowError):
+            computed = compute([inputs[index] for index in chunk])
+        except _ERRORS:
             for index in chunk:
-                _name_failure(compute, columns[index], form, index)
+                _name_failure(compute, inputs[index], form, index)
             raise
         for index, result in zip(chunk, computed, strict=True):
             results[index] = result
     return form.unflatten(results)
+
+
+def _have_the_same_dtypes(rows: list[list[Any]]) -> bool:
+    first, *others = ([leaf.dtype for leaf in row] for row in rows)
+    return all(other == first for other in others)
 
 
 def _is_numeric(column: Column, names: Sequence[str], form: Form, index: int) -> bool:
@@ -77,14 +96,12 @@ def _is_numeric(column: Column, names: Sequence[str], form: Form, index: int) ->
     return False
 
 
-def _name_failure(
-    compute: Callable[[list[Column]], list[Any]],
-    column: Column,
-    form: Form,
-    index: int,
-) -> None:
+def _name_failure(compute: Compute, given: Any, form: Form, index: int) -> None:
     try:
-        compute([column])
-    except (TypeError, ValueError, OverflowError) as error:
+        compute([given])
+    except _ERRORS as error:
         where = form.leaf_name(index)
+        if isinstance(error, ValueError) and type(error) is not ValueError:
+            error.add_note(f"At {where}.")  # JAX's own, as for strict promotion.
+            raise error from None
         raise ValueError(f"At {where}: {str(error).splitlines()[0]}") from error

@@ -1,6 +1,7 @@
-"""Turn a list of trees into one batched tree, and back."""
+"""Join trees into one batch."""
 
 import functools
+import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -8,17 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from leafwise._batch._columns import Column, map_columns
-from leafwise._compare import same_static
-from leafwise._core import (
-    describe,
-    flatten_with_paths,
-    has_layout,
-    is_array,
-    path_text,
-    replicated,
-    steps_of,
-    walk,
-)
+from leafwise._batch._rule import Batch, row_shape, setting_test, with_axis
+from leafwise._core import describe
 
 T = TypeVar("T")
 
@@ -36,78 +28,64 @@ def stack(trees: Iterable[T], axis: int = 0) -> T:
     Arrays, Python numbers, enums and keys are stacked. All else must be equal. A Python
     int or bool that is equal in all trees stays as it is, unless it is a data field.
     """
-    members = list(trees)
-    if not members:
-        raise ValueError("There is nothing to stack. Give at least one tree.")
-    names = [f"trees[{index}]" for index in range(len(members))]
-    compute = functools.partial(_stack_leaves, axis)
-    declared = functools.cache(lambda: _in_data_fields(members[0]))
-
-    def is_setting(index: int, column: Column) -> bool:
-        equal = type(column[0]) in (int, bool) and all(
-            same_static(column[0], x) for x in column
-        )
-        return equal and not declared()[index]
-
-    return map_columns(members, names, compute, is_setting)
-
-
-def _in_data_fields(tree: Any) -> list[bool]:
-    """Tell for each leaf whether it is itself a field of a class of ours."""
-    ours = {steps_of(visit.path) for visit in walk(tree) if has_layout(type(visit.value))}
-    return [steps_of(path[:-1]) in ours for path in flatten_with_paths(tree)[0]]
-
-
-def _stack_leaves(axis: int, columns: list[Column]) -> list[Any]:
+    members, names = _named(trees, "stack")
+    join = functools.partial(_stack_leaf, operator.index(axis))
     # One call per leaf: those of equal shapes share their compilation.
-    return [_stack_leaf(axis, column) for column in columns]
+    return map_columns(
+        members, names, lambda columns: list(map(join, columns)), setting_test(members[0])
+    )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _stack_leaf(axis: int, column: Column) -> jax.Array:
-    for index, leaf in enumerate(column):
-        if leaf.shape != column[0].shape:
-            raise ValueError(
-                f"trees[0] has {describe(column[0])} and trees[{index}] has "
-                f"{describe(leaf)}. Pad them to one shape."
-            )
-    return jnp.stack(column, axis)
-
-
-def unstack(tree: T, axis: int = 0) -> list[T]:
-    """Split a batched tree along an axis of its arrays. Other leaves are repeated.
+def concatenate(trees: Iterable[T], axis: int = 0) -> T:
+    """Join batches along the axis that they have.
 
     ```python
     import jax.numpy as jnp
     from leafwise import tree
 
-    first, second = tree.unstack({"x": jnp.array([1.0, 2.0]), "unit": "m"})
-    assert second == {"x": 2.0, "unit": "m"}
+    old, new = {"x": jnp.zeros(2), "unit": "m"}, {"x": jnp.ones(1), "unit": "m"}
+    assert tree.concatenate([old, new])["x"].tolist() == [0, 0, 1]
     ```
+
+    The result is the [`stack`][leafwise.tree.stack] of all their rows. So a float or an
+    enum member that the rows of a batch share is repeated for each row.
     """
-    paths, leaves, treedef = flatten_with_paths(tree)
-    arrays = [
-        (path, leaf) for path, leaf in zip(paths, leaves, strict=True) if is_array(leaf)
+    members, names = _named(trees, "concatenate")
+    axis = operator.index(axis)
+    sizes = [
+        Batch(each, axis, name).size for each, name in zip(members, names, strict=True)
     ]
-    if not arrays:
-        raise ValueError("The tree holds no array, so it has no axis to unstack.")
-    first_path, first = arrays[0]
-    for path, leaf in arrays:
-        if not -leaf.ndim <= axis < leaf.ndim:
+    join = functools.partial(_concatenate_leaf, axis, tuple(sizes))
+    return map_columns(
+        members, names, lambda columns: list(map(join, columns)), setting_test(members[0])
+    )
+
+
+def _named(trees: Iterable[T], verb: str) -> tuple[list[T], list[str]]:
+    members = list(trees)
+    if not members:
+        raise ValueError(f"There is nothing to {verb}. Give at least one tree.")
+    return members, [f"trees[{index}]" for index in range(len(members))]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _stack_leaf(axis: int, column: Column) -> jax.Array:
+    leaves = list(map(jnp.asarray, column))
+    _check_rows(leaves, [leaf.shape for leaf in leaves])
+    return jnp.stack(leaves, axis)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _concatenate_leaf(axis: int, sizes: tuple[int, ...], column: Column) -> jax.Array:
+    leaves = [with_axis(leaf, size, axis) for leaf, size in zip(column, sizes, strict=True)]
+    _check_rows(leaves, [row_shape(leaf, axis) for leaf in leaves])
+    return jnp.concatenate(leaves, axis)
+
+
+def _check_rows(leaves: list[Any], row_shapes: list[tuple[int, ...]]) -> None:
+    for index, shape in enumerate(row_shapes):
+        if shape != row_shapes[0]:
             raise ValueError(
-                f"{path_text(path)} is {describe(leaf)}, which has no axis {axis}. "
-                "Give every array the batch axis."
+                f"trees[0] has {describe(leaves[0])} and trees[{index}] has "
+                f"{describe(leaves[index])}. Pad their rows to one shape."
             )
-        if leaf.shape[axis] != first.shape[axis]:
-            raise ValueError(
-                f"{path_text(first_path)} is {describe(first)} but {path_text(path)} is "
-                f"{describe(leaf)}. Their sizes along axis {axis} must agree."
-            )
-    count = first.shape[axis]
-    columns = [
-        jnp.unstack(replicated(jnp.asarray(leaf)), axis=axis)
-        if is_array(leaf)
-        else [leaf] * count
-        for leaf in leaves
-    ]
-    return [treedef.unflatten(row) for row in zip(*columns, strict=True)]

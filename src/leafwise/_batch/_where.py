@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, map_columns
+from leafwise._batch._rule import setting_test
 from leafwise._compare import same_static
-from leafwise._core import is_array
+from leafwise._core import is_array, replicated
 
 T = TypeVar("T")
 
@@ -31,7 +33,8 @@ def where(condition: ArrayLike, x: T, y: T, *, axis: int | None = None) -> T:
 
     Args:
         condition: The mask.
-        x: A tree. Its leaves that are no arrays pass through if `y` has the same.
+        x: A tree. Its strings, functions and other statics must equal those of `y`.
+            A Python int or bool that is equal in both stays, unless it is a data field.
         y: A tree with the structure and statics of `x`.
         axis: The axis of each leaf at which the mask's axes begin. `None` broadcasts
             as NumPy does, from the last axis.
@@ -73,20 +76,48 @@ def select(
 def _choose(
     conditions: list[Any], trees: list[Any], names: list[str], axis: int | None
 ) -> Any:
-    masks = [each if is_array(each) else jnp.asarray(each) for each in conditions]
+    masks = list(map(_as_mask, conditions))
     start = None if axis is None else operator.index(axis)
     compute = functools.partial(_choose_leaves, masks, start)
-    return map_columns(trees, names, compute, _are_equal_numbers)
+    # Scalar masks add no axis, so then no equal number needs to become an array.
+    adds_axes = any(mask.ndim for mask in masks)
+    stays = setting_test(trees[0]) if adds_axes else _are_equal_numbers
+    return map_columns(trees, names, compute, stays)
+
+
+def _as_mask(condition: Any) -> Any:
+    if type(condition) is bool:
+        return jax.device_put(condition)
+    if isinstance(condition, np.ma.MaskedArray):
+        raise TypeError("The condition is a masked array. Use .filled(False).")
+    if isinstance(condition, (np.ndarray, np.generic)) and is_array(condition):
+        return condition.astype(bool, copy=False)  # Narrowing would make 2**32 false.
+    return condition if is_array(condition) else jnp.asarray(condition)
 
 
 def _are_equal_numbers(_: int, column: Column) -> bool:
     return all(not is_array(leaf) and same_static(leaf, column[0]) for leaf in column)
 
 
+def pick(position: Any, trees: list[Any], names: list[str]) -> Any:
+    """Give `trees[position]`. The axes of `position` lead in every numeric leaf."""
+    compute = functools.partial(_pick_leaves, position)
+    return map_columns(trees, names, compute, lambda index, column: False)
+
+
+@jax.jit
+def _pick_leaves(position: Any, columns: list[Column]) -> list[Any]:
+    tables = [jnp.stack(jnp.broadcast_arrays(*map(jnp.asarray, each))) for each in columns]
+    sharding = jax.typeof(position).sharding
+    explicit = {"out_sharding": sharding} if any(sharding.spec) else {}
+    return [replicated(table).at[position].get(**explicit) for table in tables]
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _choose_leaves(masks: list[Any], axis: int | None, columns: list[Column]) -> list[Any]:
     results = []
-    for *choices, result in columns:
+    for column in columns:
+        *choices, result = map(jnp.asarray, column)
         shape = jnp.broadcast_shapes(result.shape, *(choice.shape for choice in choices))
         for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
             result = jnp.where(_aligned(mask, shape, axis), choice, result)

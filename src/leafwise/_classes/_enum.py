@@ -5,7 +5,7 @@ import copyreg
 import enum
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,22 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch import select as tree_select
+from leafwise._batch import take, unstack
 from leafwise._batch import where as tree_where
-from leafwise._classes._enum_leaves import UNKNOWN, register_enum, unresolved
-from leafwise._core import describe, is_array, is_shaped, is_traced, warn, why_unreadable
+from leafwise._classes._enum_leaves import UNKNOWN, unresolved
+from leafwise._classes._enum_tables import ABSENT, lookup, switch
+from leafwise._classes._enum_type import EnumType, is_int
+from leafwise._core import (
+    describe,
+    is_array,
+    is_jax_array,
+    is_shaped,
+    is_traced,
+    why_unreadable,
+)
 
 T = TypeVar("T")
 
-_INT32 = np.iinfo(np.int32)
 _SHOWN_LANES = 64
 _MIRRORED: dict[Any, Any] = {
     operator.lt: operator.gt,
@@ -27,108 +36,13 @@ _MIRRORED: dict[Any, Any] = {
     operator.gt: operator.lt,
     operator.ge: operator.le,
 }
-_NO_COMBINATIONS = (
-    "a leafwise.Enum holds one member, and no combination such as A | B. Drop enum.Flag "
-    "and test with .isin(A, B), or keep each flag in a bool array."
-)
 
 
-class _EnumType(enum.EnumType):
-    def __new__(
-        mcs,
-        name: str,
-        bases: tuple[type, ...],
-        body: Any,
-        *,
-        resolve: bool | None = None,
-        compare: Literal["bool", "array"] | None = None,
-        **options: Any,
-    ) -> "_EnumType":
-        if compare not in (None, "bool", "array"):
-            raise ValueError(f'{name} has compare={compare!r}. Give "bool" or "array".')
-        cls: Any = super().__new__(mcs, name, bases, body, **options)
-        if cls._member_type_ is not object:
-            raise TypeError(
-                f"{name} mixes in {cls._member_type_.__name__}, which can't hold a traced "
-                "value. Derive it from leafwise.Enum alone, and read `.value`."
-            )
-        if resolve is not None:
-            cls.__resolve__ = resolve
-        if compare is not None:
-            cls.__compare__ = compare
-        for member_name, member in cls.__members__.items():
-            if (
-                not _is_int(member._value_)
-                or not _INT32.min <= member._value_ <= _INT32.max
-            ):
-                raise ValueError(
-                    f"{name}.{member_name} is {member._value_!r}, but its leaf must be an "
-                    "int32. Give it a small int, or enum.auto()."
-                )
-            member._value_ = int(member._value_)
-        if issubclass(cls, enum.Flag):
-            _check_flag(cls)
-        if cls.__members__:
-            register_enum(cls)
-        return cls
-
-    def __setattr__(cls, name: str, value: Any) -> None:
-        # cloudpickle assigns each alias again when a class comes back from a worker.
-        members: dict[str, Any] = vars(cls).get("_member_map_", {})
-        if name in members and members[name] is value:
-            return
-        super().__setattr__(name, value)
-
-    if not TYPE_CHECKING:
-
-        def __call__(cls, value: Any, *args: Any, **options: Any) -> Any:
-            if args or options or not cls.__members__:
-                return super().__call__(value, *args, **options)
-            return _from_value(cls, value)
+def _is_int_array(index: Any) -> bool:
+    return is_array(index) and jnp.issubdtype(index.dtype, jnp.integer)
 
 
-def _check_flag(cls: Any) -> None:
-    problem = f"{cls.__name__} mixes in enum.Flag, but {_NO_COMBINATIONS}"
-    # A Flag hides its zero and its composite members, so those would never resolve.
-    if any(member not in list(cls) for member in cls.__members__.values()):
-        raise TypeError(problem)
-    if cls.__members__:
-        warn(problem)
-
-
-def _is_int(value: object) -> bool:
-    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
-
-
-def _from_value(cls: Any, value: Any) -> Any:
-    if isinstance(value, cls):
-        return value
-    members = {member.value: member for member in cls}
-    wrong = value
-    if _is_int(value):
-        if value in members:
-            return members[value]
-    elif is_array(value) and jnp.issubdtype(value.dtype, jnp.integer):
-        if why_unreadable(value):
-            return unresolved(cls, value.astype(jnp.int32))
-        values = np.asarray(value)
-        invalid = values[~np.isin(values, list(members))]
-        if not invalid.size:
-            if value.ndim == 0:
-                return members[values.item()]
-            return unresolved(cls, jnp.asarray(value, jnp.int32))
-        wrong = invalid[0].item()
-    if issubclass(cls, enum.Flag) and _is_int(wrong):
-        raise ValueError(f"{wrong} is no member of {cls.__name__}: {_NO_COMBINATIONS}")
-    valid = ", ".join(f"{member.name}={member.value}" for member in cls)
-    by_name = f" For a name, write {cls.__name__}[{value!r}]." if type(value) is str else ""
-    raise ValueError(
-        f"{describe(wrong) if is_array(wrong) and wrong.ndim else repr(wrong)} is not a valid "
-        f"{cls.__name__}. Give one of the ints {valid}, or an array of them.{by_name}"
-    )
-
-
-class Enum(enum.Enum, metaclass=_EnumType):
+class Enum(enum.Enum, metaclass=EnumType):
     """An enum that is a pytree, with its value as an `int32` leaf.
 
     ```python
@@ -164,7 +78,7 @@ class Enum(enum.Enum, metaclass=_EnumType):
     def _generate_next_value_(
         name: str, start: int, count: int, last_values: list[Any]
     ) -> int:
-        return max((int(value) for value in last_values if _is_int(value)), default=-1) + 1
+        return max((int(value) for value in last_values if is_int(value)), default=-1) + 1
 
     if TYPE_CHECKING:
         _value_: Any
@@ -194,25 +108,35 @@ class Enum(enum.Enum, metaclass=_EnumType):
                 found = found | (self == self._own(member))
         return found
 
-    def switch(self, branches: Mapping[Self, Callable[..., T]], *operands: Any) -> T:
-        """Call the branch for this value with `operands`. Every member needs one."""
-        cls = type(self)
-        for member in branches:
-            self._own(member)
-        if missing := [member.name for member in cls if member not in branches]:
-            raise ValueError(
-                f"switch has no branch for {cls.__name__}.{f', {cls.__name__}.'.join(missing)}. "
-                "Give every member one."
-            )
-        if self._name_ is not UNKNOWN:
-            return branches[self](*operands)
-        if np.ndim(self._value_):
-            raise TypeError(
-                f"switch takes one {cls.__name__}, not a batch {describe(self._value_)}. "
-                "Use jax.vmap, or tree.select."
-            )
-        index = jnp.argmax(jnp.array([member.value for member in cls]) == self._value_)
-        return jax.lax.switch(index, [branches[member] for member in cls], *operands)
+    def lookup(self, table: Mapping[Self, Any], default: Any = ABSENT) -> Any:
+        """Give the entry of `table` for this value, which may be traced or a batch.
+
+        ```python
+        import jax.numpy as jnp
+        import leafwise as lw
+
+        Gear = lw.Enum("Gear", "PARK LOW HIGH")
+        speed = Gear(jnp.array([2, 0, 1])).lookup({Gear.LOW: 1, Gear.HIGH: 5}, default=0)
+        assert speed.tolist() == [5, 0, 1]
+        ```
+
+        The entries are numbers, arrays or trees with the same structure and statics.
+        Their numbers become arrays of a common shape and dtype, behind the axes of a
+        batch. Without `default`, every member needs an entry.
+        """
+        return lookup(self, table, default)
+
+    def switch(
+        self,
+        branches: Mapping[Self, Callable[..., T]],
+        *operands: Any,
+        default: Callable[..., T] | None = None,
+    ) -> T:
+        """Call the branch for this value with `operands`, or else `default`.
+
+        Without `default`, every member needs a branch. For a batch, use it under `vmap`.
+        """
+        return switch(self, branches, operands, ABSENT if default is None else default)
 
     def tolist(self) -> Any:
         """Give the members of a batch in nested lists, or the member of a scalar."""
@@ -222,7 +146,7 @@ class Enum(enum.Enum, metaclass=_EnumType):
                 list(map(members, values)) if type(values) is list else type(self)(values)
             )
 
-        return members(np.asarray(self._value_).tolist())
+        return members(np.asarray(jax.device_get(self._value_)).tolist())
 
     @classmethod
     def _own(cls, value: Any) -> Self:
@@ -239,8 +163,11 @@ class Enum(enum.Enum, metaclass=_EnumType):
         return self._value_
 
     def __getitem__(self, index: Any) -> Self:
-        if type(index) is int and not -len(self) <= index < len(self):  # JAX would clamp.
+        if is_int(index) and not -len(self) <= index < len(self):  # JAX would clamp.
             raise IndexError(f"Index {index} is outside a batch of {len(self)}.")
+        picks_rows = is_int(index) or type(index) is slice or _is_int_array(index)
+        if picks_rows and is_jax_array(self._batch()):
+            return take(self, index)
         leaf = self._batch()[index]
         return jax.tree.map(lambda _: leaf, self)
 
@@ -248,6 +175,8 @@ class Enum(enum.Enum, metaclass=_EnumType):
         return len(self._batch())
 
     def __iter__(self) -> Iterator[Self]:
+        if is_jax_array(self._batch()):
+            return iter(unstack(self))
         return map(self.__getitem__, range(len(self)))
 
     def _compare(self, other: Any, compare: Callable[[Any, Any], Any]) -> Any:

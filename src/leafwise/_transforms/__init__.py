@@ -3,10 +3,12 @@
 from leafwise._transforms._grad import filter_grad, filter_value_and_grad
 from leafwise._transforms._jit import filter_jit
 from leafwise._transforms._per_function import per_function
+from leafwise._transforms._vmap import filter_vmap
 
 __all__ = [
     "filter_grad",
     "filter_jit",
     "filter_value_and_grad",
+    "filter_vmap",
     "per_function",
 ]

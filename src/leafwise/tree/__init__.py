@@ -1,6 +1,6 @@
 """Make pytrees, and work on any pytree."""
 
-from leafwise._batch import select, stack, unstack, where
+from leafwise._batch import concatenate, put, select, stack, take, unstack, where
 from leafwise._classes import (
     CallableProxy,
     Enum,
@@ -58,6 +58,7 @@ __all__ = [
     "codegen_pytree_functions",
     "combine",
     "combine_leaves",
+    "concatenate",
     "define",
     "diff",
     "equal",
@@ -73,6 +74,7 @@ __all__ = [
     "partition",
     "partition_leaves",
     "prelude",
+    "put",
     "ravel",
     "register_fieldz",
     "register_generic",
@@ -81,6 +83,7 @@ __all__ = [
     "stack",
     "static",
     "summary",
+    "take",
     "unstack",
     "update",
     "where",

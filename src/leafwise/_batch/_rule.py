@@ -1,0 +1,151 @@
+"""The one rule for which leaves carry a batch axis.
+
+In a batch, every array has the axis. The other leaves are shared by all rows: statics,
+Python numbers and single enums. When trees are combined, numbers and enums get the axis,
+but for the ints and bools that are settings.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.tree_util as jtu
+
+from leafwise._compare import same_static
+from leafwise._core import (
+    check_narrowing,
+    describe,
+    dtype_name,
+    flatten,
+    flatten_with_paths,
+    has_layout,
+    is_array,
+    is_enum,
+    is_jax_array,
+    is_shaped,
+    steps_of,
+    walk,
+    warn,
+)
+
+
+class Batch:
+    """A flattened tree whose arrays were checked to agree along their batch axes."""
+
+    def __init__(self, tree: Any, axis: int | Sequence[int | None], name: str = "") -> None:
+        """Take one axis for all leaves, or one for each. `name` precedes paths in errors."""
+        self.leaves, self.form = flatten(tree)
+        self._name = name
+        self._in_enum = functools.cache(lambda: _in_enums(tree))
+        axes = [axis] * len(self.leaves) if isinstance(axis, int) else axis
+        asked = {index: each for index, each in enumerate(axes) if each is not None}
+        self.axes = {index: each for index, each in asked.items() if self._has_axis(index)}
+        """The batch axis of each leaf that has one, by the leaf's position."""
+        self._check_arrays()
+        for index in sorted(asked.keys() - self.axes.keys()):
+            self._check_shared(index, asked[index])
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        for index, axis in self.axes.items():
+            return self.leaves[index].shape[axis]
+        raise ValueError(
+            f"{self._name or 'The tree'} holds no array with a batch axis, so it has no "
+            "rows. Make a batch of single trees with tree.stack."
+        )
+
+    def leaf_name(self, index: int) -> str:
+        """Spell one leaf's path for an error."""
+        return self._name + jtu.keystr(self.form.paths()[index]) or "the root"
+
+    def _has_axis(self, index: int) -> bool:
+        leaf = self.leaves[index]
+        if not is_array(leaf):
+            return False
+        return bool(leaf.ndim) or not (_was_python_number(leaf) or self._in_enum()[index])
+
+    def _check_arrays(self) -> None:
+        first = next(iter(self.axes), 0)
+        for index, axis in self.axes.items():
+            leaf = self.leaves[index]
+            check_narrowing(leaf, functools.partial(self.leaf_name, index))
+            if not -leaf.ndim <= axis < leaf.ndim:
+                raise ValueError(
+                    f"{self.leaf_name(index)} is {describe(leaf)}, which has no axis "
+                    f"{axis}. {_REPAIR}"
+                )
+            if leaf.shape[axis] != self.size:
+                raise ValueError(
+                    f"{self.leaf_name(first)} is {describe(self.leaves[first])} but "
+                    f"{self.leaf_name(index)} is {describe(leaf)}. Their sizes along axis "
+                    f"{axis} must agree. {_REPAIR}"
+                )
+
+    def _check_shared(self, index: int, axis: int) -> None:
+        leaf = self.leaves[index]
+        if self.axes and is_shaped(leaf) and leaf.shape[axis:][:1] == (self.size,):
+            warn(
+                f"{self.leaf_name(index)} is a {type(leaf).__name__} that JAX can't hold, "
+                "so every row gets all of it. If it has one entry per row, convert it to "
+                "a JAX array or a leafwise.Enum."
+            )
+
+
+_REPAIR = (
+    "Give every array the batch axis, as tree.stack and filter_vmap do, or leave the "
+    "shared arrays out."
+)
+
+
+def _was_python_number(scalar: Any) -> bool:
+    """Tell whether this is what `jax.jit` or a loop makes of a Python number."""
+    return is_jax_array(scalar) and (jax.typeof(scalar).weak_type or scalar.dtype == bool)
+
+
+def _in_enums(tree: Any) -> list[bool]:
+    """Tell for each leaf whether it is the value of an enum."""
+    parts = flatten(tree, is_enum)[0]
+    return [is_enum(part) for part in parts for _ in jtu.tree_leaves(part)]
+
+
+def with_axis(leaf: Any, size: int, axis: int) -> jax.Array:
+    """Give a numeric leaf of a batch as an array, with a shared one repeated per row."""
+    array = jnp.asarray(leaf)
+    if array.ndim:
+        return array
+    if axis not in (0, -1):
+        raise ValueError(
+            f"a single {dtype_name(array.dtype)} can't get an axis {axis}. Broadcast it "
+            "to the batch axes, or make it static."
+        )
+    return jnp.broadcast_to(array, (size,))
+
+
+def row_shape(leaf: jax.Array, axis: int) -> tuple[int, ...]:
+    """Give the shape of one row of a batched leaf."""
+    return leaf.shape[:axis] + leaf.shape[axis:][1:]
+
+
+def setting_test(tree: Any) -> Callable[[int, Sequence[Any]], bool]:
+    """Give a test of whether a leaf stays as it is when trees like `tree` are combined.
+
+    Such a setting is a Python int or bool that is equal in all trees, and no data field.
+    """
+    declared = functools.cache(lambda: _declared_as_data(tree))
+
+    def is_setting(index: int, column: Sequence[Any]) -> bool:
+        equal = type(column[0]) in (int, bool) and all(
+            same_static(column[0], leaf) for leaf in column
+        )
+        return equal and not declared()[index]
+
+    return is_setting
+
+
+def _declared_as_data(tree: Any) -> list[bool]:
+    """Tell for each leaf whether it is a field of a class of ours, or the whole tree."""
+    ours = {steps_of(visit.path) for visit in walk(tree) if has_layout(type(visit.value))}
+    return [not path or steps_of(path[:-1]) in ours for path in flatten_with_paths(tree)[0]]

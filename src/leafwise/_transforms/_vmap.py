@@ -1,0 +1,176 @@
+"""`vmap` for functions whose arguments and results hold more than arrays."""
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._batch import Batch
+from leafwise._core import (
+    check_narrowing,
+    describe,
+    flatten,
+    flatten_with_paths,
+    is_array,
+    path_text,
+    steps_of,
+)
+from leafwise._select import covering, prefix_places
+
+_Call = collections.namedtuple("_Call", "args kwargs")
+
+
+@overload
+def filter_vmap(
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    axis_name: Hashable | None = None,
+    axis_size: int | None = None,
+) -> Callable[..., Any]: ...
+@overload
+def filter_vmap(
+    *,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: Hashable | None = None,
+    axis_size: int | None = None,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+def filter_vmap(
+    fun: Callable[..., Any] | None = None,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    axis_name: Hashable | None = None,
+    axis_size: int | None = None,
+) -> Any:
+    """Map `fun` over the arrays among its arguments, and keep the rest static.
+
+    ```python
+    import jax
+    import leafwise as lw
+
+    def make(key, width):
+        return {"w": jax.random.normal(key, (width,)), "activation": "relu"}
+
+    ensemble = lw.filter_vmap(make)(jax.random.split(jax.random.key(0), 8), 3)
+    assert ensemble["w"].shape == (8, 3) and ensemble["activation"] == "relu"
+    ```
+
+    Every row gets the same statics, Python numbers and single enum members. In the
+    result, arrays and enums get the axis, and all other leaves come back as they are.
+
+    Args:
+        fun: Any callable. Its own arrays, if it has any, are not mapped.
+        in_axes: An int, `None` for no axis, or a tuple with one entry per positional
+            argument. An entry may be a prefix tree of these, in which a dict may stand
+            for a class. Keyword arguments are mapped over axis 0, as in `jax.vmap`.
+        out_axes: An int, `None`, or such a prefix tree of the result.
+        axis_name: A name for collectives such as `jax.lax.psum`.
+        axis_size: The number of rows, if no argument is mapped.
+    """
+    options: dict[str, Any] = {
+        "in_axes": in_axes,
+        "out_axes": out_axes,
+        "axis_name": axis_name,
+        "axis_size": axis_size,
+    }
+    if fun is None:
+        return functools.partial(filter_vmap, **options)
+    if not callable(fun):
+        raise TypeError(
+            f"filter_vmap takes a callable, got {fun!r}. Give options by keyword."
+        )
+
+    @functools.wraps(fun, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if type(in_axes) in (tuple, list) and len(in_axes) != len(args):
+            raise ValueError(
+                f"in_axes has {len(in_axes)} entries, but the call has {len(args)} "
+                "positional arguments. Give one entry for each."
+            )
+        axes = _leaf_axes(args, in_axes, "in_axes") + _leaf_axes(kwargs, 0, "in_axes")
+        batch = Batch(_Call(args, kwargs), axes)
+        if not batch.axes and axis_size is None:
+            raise ValueError(
+                "No argument holds an array to map. A list is a tree, so make an array of "
+                "it, or a batch with tree.stack. Or else give axis_size=."
+            )
+        return _map(fun, batch, out_axes, axis_name, axis_size)
+
+    return mapped
+
+
+def _map(fun: Any, batch: Batch, out_axes: Any, name: Any, size: int | None) -> Any:
+    returned: list[Any] = []
+
+    def of_row(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        row = dict(enumerate(batch.leaves)) | dict(zip(batch.axes, arrays, strict=True))
+        args, kwargs = batch.form.unflatten(row.values())
+        result = fun(*args, **kwargs)
+        leaves, form = flatten(result)
+        axes = _leaf_axes(result, out_axes, "out_axes")
+        stacked: dict[int, Any] = {}
+        shared: dict[int, Any] = {}
+        for index, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
+            if is_array(leaf):
+                _check_result(leaf, axis, functools.partial(form.leaf_name, index))
+                (shared if axis is None else stacked)[index] = leaf
+        returned.extend([[None if is_array(leaf) else leaf for leaf in leaves], form, axes])
+        return stacked, shared
+
+    in_axes = tuple(batch.axes.values()) or None
+    arrays = [jnp.asarray(batch.leaves[index]) for index in batch.axes]
+    try:
+        stacked, shared = jax.vmap(of_row, in_axes, (0, None), name, size)(*arrays)
+    except ValueError as error:
+        # JAX names an output that varies by its key in `shared`.
+        if returned and (varying := re.search(r"out_axes\[1\]\[(\d+)\]", str(error))):
+            raise ValueError(
+                f"The result differs between rows at {returned[1].leaf_name(int(varying[1]))}, "
+                "but out_axes has None there. Give it an axis."
+            ) from None
+        raise
+    leaves, form, axes = returned
+    for index, leaf in (stacked | shared).items():
+        leaves[index] = jnp.moveaxis(leaf, 0, axes[index]) if axes[index] else leaf
+    return form.unflatten(leaves)
+
+
+def _check_result(leaf: Any, axis: int | None, where: Callable[[], str]) -> None:
+    check_narrowing(leaf, where)
+    if axis is not None and not -leaf.ndim - 1 <= axis <= leaf.ndim:
+        raise ValueError(
+            f"The result has {describe(leaf)} at {where()}, which can't get "
+            f"an axis {axis}. Give this leaf another entry in out_axes."
+        )
+
+
+def _is_axis(value: Any) -> bool:
+    return value is None or type(value) is int or isinstance(value, np.integer)
+
+
+def _leaf_axes(tree: Any, axes: Any, option: str) -> list[int | None]:
+    """Give the axis of each leaf. Paths are matched, since `auto()` fields hide an int."""
+    if _is_axis(axes):
+        return [axes] * len(flatten(tree)[0])
+    try:
+        places = prefix_places(tree, axes, _is_axis, "ints or None", partial=False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{option} does not fit. {error}") from None
+    given = {steps_of(place.path): [axis] for place, axis in places}
+    found = []
+    for path, leaf in zip(*flatten_with_paths(tree)[:2], strict=True):
+        setting = covering(given, steps_of(path))
+        if setting is None and is_array(leaf):
+            raise ValueError(
+                f"{option} has no entry for {path_text(path)}. Give an int or None."
+            )
+        found.append(setting and setting[0])
+    return found

@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import leafwise as lw
+from leafwise import tree
+from leafwise.testing import assert_equal
+from tests.support import A, Lazy, P, S, counted
+
+KEYS = jax.random.split(jax.random.key(0), 3)
+
+
+def make(key, width, activation):
+    weights = jax.random.normal(key, (width,))
+    return {"layer": A(weights, activation), "p": P.B, "k": key, "width": width, "u": "m"}
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
+def test_it_builds_and_runs_an_ensemble_as_a_loop_would(transform):
+    members = [make(key, 2, jnp.tanh) for key in KEYS]
+    ensemble = transform(lw.filter_vmap(make))(KEYS, 2, jnp.tanh)
+    assert_equal(ensemble, tree.stack(members), rtol=1e-6)
+    assert ensemble["p"].tolist() == [P.B] * 3
+
+    @lw.filter_vmap(in_axes=(0, None))
+    def predict(member, x):
+        return member["layer"].s(member["layer"].x @ x[: member["width"]])
+
+    x = jnp.arange(5.0)
+    expected = jnp.stack([predict.__wrapped__(member, x) for member in members])
+    assert_equal(transform(predict)(ensemble, x), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("member", [P.B, Lazy.B])
+def test_what_unstack_shares_is_not_mapped(member):
+    state = {"x": np.arange(2.0), "dt": 0.5, "p": member}
+    step = lw.filter_vmap(lambda s: (s["x"] * s["dt"], s["p"]))
+    for each in (step, jax.jit(step), lw.filter_jit(step)):
+        moved, phases = each(state)
+        assert (moved.tolist(), phases.tolist()) == ([0, 0.5], [member] * 2)
+
+
+X = jnp.arange(6.0).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [A(None, 1), {"x": None, "s": -1}, tree.mask(A(X, X), lambda a: a.s, 1, None)],
+    ids=["instance", "dict", "mask"],
+)
+def test_axes_go_by_path_so_auto_fields_work(axes):
+    double = lw.filter_vmap(lambda a: A(a.x, 2 * a.s), [axes], axes)
+    assert_equal(double(A(jnp.ones(5), X)), A(jnp.ones(5), 2 * X))
+
+
+def test_enums_in_a_prefix_tree():
+    state = S([P(jnp.arange(3)), P(jnp.arange(2))], "s")
+    for axes in (S([0, None], "s"), tree.mask(state, lambda s: s.x[0], 0, None)):
+        assert_equal(lw.filter_vmap(lambda s: s, (axes,), axes)(state), state)
+
+
+def test_keywords_methods_and_collectives():
+    @lw.frozen
+    class Counter:
+        n: jax.Array
+
+        @lw.filter_vmap(axis_name="rows")
+        def share(self, *, extra, unit):
+            return (self.n + extra) / jax.lax.psum(self.n, "rows"), unit
+
+    shares, unit = Counter(jnp.array([1.0, 3.0])).share(extra=jnp.ones(2), unit="%")
+    assert (shares.tolist(), unit) == ([0.5, 1], "%")
+    assert lw.filter_vmap(lambda: jnp.ones(()), axis_size=2)().tolist() == [1, 1]
+
+
+def test_nested_and_differentiated():
+    square = lw.filter_vmap(lw.filter_vmap(lambda a: A(a.x**2, a.s)), 1, 1)
+    assert_equal(square(A(X, "s")), A(X**2, "s"))
+    gradient = lw.filter_grad(lambda a: square(a).x.sum())(A(X, "s"))
+    assert_equal(gradient, A(2 * X, "s"))
+    each = lw.filter_vmap(lw.filter_grad(lambda a: (a.x**2).sum()))(A(X, "s"))
+    assert_equal(each, gradient)
+
+
+def test_new_values_do_not_trace_again():
+    function, traces = counted(lw.filter_vmap(lambda a: a), lw.filter_jit)
+    assert [function(A(X + n, "s")).x[0, 0] for n in range(2)] == [0, 1]
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "error", "message"),
+    [
+        ({}, A(X, jnp.ones(3)), ValueError, r"args\[0\]\.x is f32\[2,3\] but .*\.s is"),
+        ({}, A(X, KEYS[0]), ValueError, r"args\[0\]\.s is key.*no axis 0"),
+        ({}, [1.0, 2.0], ValueError, "No argument holds an array"),
+        ({"in_axes": (0, 0)}, X, ValueError, "2 entries, but the call has 1"),
+        ({"in_axes": ({"x": 0},)}, A(X, X), ValueError, r"in_axes.*lacks \[0\]\.s"),
+        ({"in_axes": (A(0, "a"),)}, A(X, X), ValueError, r"no entry for \[0\]\.s"),
+        ({"in_axes": (A(True, 0),)}, A(X, X), TypeError, r"in_axes.*True at \[0\]\.x"),
+        ({"out_axes": A(0, None)}, A(X, X), ValueError, r"differs between rows at \.s"),
+        ({"out_axes": 2}, A(X, "s"), ValueError, r"f32\[3\] at \.x.*axis 2"),
+    ],
+)
+def test_errors_name_the_path(options, given, error, message):
+    with pytest.raises(error, match=message):
+        lw.filter_vmap(lambda a: a, **options)(given)
