@@ -47,7 +47,7 @@ def operations():
         "lazy lookup": lambda: Lazy.A.lookup({Lazy.A: x}, x),
         "switch": lambda: jax.jit(lambda p, x: p.switch(branches, x, default=abs))(P.A, x),
         "enum": lambda: (phases[1], list(phases), P(phases.value), phases.tolist()),
-        "compare": lambda: (phases < P.B, phases == P.B, phases.isin(P.A, P.C)),
+        "compare": lambda: jax.jit(lambda p: (p < P.B, p == P.B, p.isin(P.A)))(phases),
     }
 
 

@@ -6,7 +6,7 @@ import pytest
 import leafwise as lw
 from leafwise import tree
 from leafwise.testing import assert_equal
-from tests.support import A, Lazy, P, S, counted
+from tests.support import A, Lazy, P, S
 
 KEYS = jax.random.split(jax.random.key(0), 3)
 
@@ -83,10 +83,18 @@ def test_nested_and_differentiated():
     assert_equal(each, gradient)
 
 
-def test_new_values_do_not_trace_again():
-    function, traces = counted(lw.filter_vmap(lambda a: a), lw.filter_jit)
-    assert [function(A(X + n, "s")).x[0, 0] for n in range(2)] == [0, 1]
-    assert len(traces) == 1
+def test_written_anew_it_traces_once_for_each_choice_of_axes():
+    traces = []
+
+    def total(a):
+        traces.append(None)
+        return a.x.sum()
+
+    totals = [
+        lw.filter_jit(lw.filter_vmap(total, (A(axis, None),)))(A(X, "s")).tolist()
+        for axis in (0, 0, 1)
+    ]
+    assert (totals, len(traces)) == ([[3, 12], [3, 12], [3, 5, 7]], 2)
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def _prefix_places(
         if lacking and not partial:
             raise ValueError(
                 f"The prefix tree lacks {path_text((*place.path, lacking[0].key))}. "
-                "Give True or False for each part, or use a selector function."
+                f"Give {of} for all parts, or build it with tree.mask and a selector."
             )
         pending += reversed(below)
     return found

@@ -21,6 +21,7 @@ from leafwise._core import (
     steps_of,
 )
 from leafwise._select import covering, prefix_places
+from leafwise._transforms._per_function import note_recipe
 
 _Call = collections.namedtuple("_Call", "args kwargs")
 
@@ -104,7 +105,7 @@ def filter_vmap(
             )
         return _map(fun, batch, out_axes, axis_name, axis_size)
 
-    return mapped
+    return note_recipe(mapped, filter_vmap, **options)
 
 
 def _map(fun: Any, batch: Batch, out_axes: Any, name: Any, size: int | None) -> Any:
