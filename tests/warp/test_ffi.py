@@ -259,8 +259,10 @@ def test_plain_values_under_other_transforms(each_carrier):
 
     x = jnp.asarray(X)
     with jax.transfer_guard("disallow"):
-        (out,) = tripled(x)
-    assert_close(out, 3 * X)
+        (eager,), (jitted,) = tripled(x), jax.jit(tripled)(x)
+        (pulled,) = jax.vjp(tripled, x)[1]((x,))
+    for out in (eager, jitted, pulled):
+        assert_close(out, 3 * X)
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
     sharded = jax.shard_map(tripled, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
     assert gradient(sharded)(x).tolist() == [3] * 4

@@ -5,8 +5,9 @@ The values go with each call instead, as 32-bit words.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ class Carrier:
     """Whether the words are one array, so that new values need no new trace. Reading that
     array from a GPU would stall it, so there each word is a constant of the trace."""
 
-    @property
+    @functools.cached_property
     def parameters(self) -> list[Parameter]:
         """The callback's parameters for the words."""
         if self.as_array:
@@ -49,7 +50,15 @@ class Carrier:
         words = [
             each.numpy() if self.as_array else _WORD.type(each.value) for each in operands
         ]
-        content, offset, values = b"".join(each.tobytes() for each in words), 0, {}
+        return self._decode_cached(b"".join(each.tobytes() for each in words))
+
+    @functools.cached_property
+    def _decode_cached(self) -> Callable[[bytes], dict[str, Any]]:
+        # Compiled code sends the same few values at every step.
+        return functools.lru_cache(maxsize=16)(self._decode)
+
+    def _decode(self, content: bytes) -> dict[str, Any]:
+        offset, values = 0, {}
         for each in self.plain:
             numbers = np.frombuffer(content, *_layout(each), offset)
             values[each.name] = each.element(*numbers.tolist())
