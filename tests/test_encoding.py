@@ -268,3 +268,11 @@ def test_loading_imports_nothing(monkeypatch):
     with pytest.raises(ValueError, match="lazy:thing"):
         loads(document(["name", "lazy:thing"]))
     assert not asked
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("numpy", "sin"), ("numpy", "abs"), ("scipy.special", "erf")]
+)
+def test_a_ufunc_that_names_no_module(module, name):
+    ufunc = getattr(pytest.importorskip(module), name)
+    assert loads(dumps(ufunc, "S.s")) is ufunc

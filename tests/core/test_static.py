@@ -1,7 +1,12 @@
 import collections
 import dataclasses
+import functools
+import gc
 import types
+import warnings
+import weakref
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +47,11 @@ def test_the_type_of_a_static_reaches_the_result():
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
         ({1: 0}, {True: 0}),
         ({1}, {1.0}),
+        ({"a"}, {"a", None}),
+        (set(), {None}),
+        ({float("nan")}, {float("nan"), float("nan")}),
+        (functools.partial(int, 2), functools.partial(int, 2.0)),
+        (functools.partial(dict, ("a", 1)), functools.partial(dict, a=1)),
         (0j, complex(0, -0.0)),
         (np.float32(1), np.float64(1)),
         (np.zeros(2), np.zeros((2, 1))),
@@ -71,6 +81,11 @@ def test_unlike_statics_compile_twice(first, second):
         lambda: {"a": [np.array([np.nan]), {1, 2}]},
         lambda: Config((float("nan"), [1])),
         lambda: types.SimpleNamespace(a=1),
+        lambda: np.ma.array([1, 2], mask=[0, 1]),
+        lambda: functools.partial(jax.nn.gelu, approximate=False),
+        lambda: functools.partial(jnp.sum, axis=(0, 1), dtype=jnp.float32),
+        lambda: (functools.partial(map, functools.partial(np.add, 0.5)),),
+        lambda: jax.tree_util.Partial(max, 1),
     ],
 )
 def test_equal_statics_compile_once(make):
@@ -147,3 +162,181 @@ def test_the_cache_of_keys_is_bounded():
     for number in range(3 * _static._MAX_RECENT):
         assert round_trip(S(None, (number, 0.5))).s == (number, 0.5)
     assert len(_static.recent) <= _static._MAX_RECENT
+
+
+def with_unit(base, content, slots):
+    def make(unit):
+        value = np.asarray(content).view(cls) if base is np.ndarray else cls(content)
+        value.unit = unit
+        return value
+
+    cls = type("WithUnit", (base,), {"__slots__": ("unit",)} if slots else {})
+    return make
+
+
+@pytest.mark.parametrize(
+    ("base", "content", "slots"),
+    [
+        *[(np.ndarray, [1.0], slots) for slots in (False, True)],
+        (np.ndarray, [None], False),
+        (np.ma.MaskedArray, [1.0], False),
+        *[(base, {1: 2}, True) for base in (dict, list, set, frozenset)],
+        *[(base, {1: 2}, False) for base in (dict, tuple, frozenset, collections.deque)],
+        (collections.OrderedDict, {2: 1, 1: 2}, False),
+        (collections.defaultdict, list, False),
+        *[(base, 1, False) for base in (int, float, complex, str, bytes, bytearray)],
+        (float, 1, True),
+    ],
+)
+def test_the_attributes_of_a_subclass_count_and_come_back(base, content, slots):
+    make = with_unit(base, content, slots)
+    function, traces = counted(lambda s: s)
+    for unit in ("m", "km", "m"):
+        result = function(S(None, make(unit)))
+        assert (result.s.unit, repr(result.s)) == (unit, repr(make(unit)))
+        assert jax.tree.structure(result) == jax.tree.structure(S(None, make(unit)))
+    assert len(traces) == 2
+    changed = S(None, make("m"))
+    function(changed)
+    changed.s.unit = "mm"
+    assert function(changed).s.unit == "mm"
+
+
+def test_a_quantity():
+    units = pytest.importorskip("astropy.units")
+    function, traces = counted(lambda s: S(s.x * s.s.to_value("m"), s.s))
+    for unit, meters in (("m", 2), ("km", 2000), ("m", 2)):
+        result = function(S(1.0, units.Quantity(2.0, unit)))
+        assert (result.x, result.s.unit) == (meters, unit)
+    assert len(traces) == 2
+    assert "2. m" in repr(result)
+
+
+class ByGetItem(dict):
+    __getattr__ = dict.__getitem__
+    __setattr__ = dict.__setitem__
+
+
+class ByGet(collections.OrderedDict):
+    __getattr__ = dict.get
+
+
+class OwnDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class ReadOnly(dict):
+    def __init__(self, *, rate, values):
+        super().__init__(rate=rate, values=values)
+
+    def __getattr__(self, name):
+        return self[name]
+
+    def __setitem__(self, key, value):
+        raise TypeError
+
+
+@pytest.mark.parametrize("cls", [ByGetItem, ByGet, OwnDict, ReadOnly])
+@pytest.mark.parametrize("jit", [jax.jit, lw.filter_jit])
+def test_dicts_with_attribute_access(cls, jit):
+    def make(rate):
+        return cls(rate=1, values=[cls(rate=rate, values=None)])
+
+    function, traces = counted(lambda s, t: S(s.x * s.s["values"][0].rate, s.s), jit)
+    for rate in (2, 3, 2):
+        given = S(1, make(rate))
+        result = function(given, lw.partial(len, make(rate)))
+        assert (result.x, type(result.s), result.s.rate) == (rate, cls, 1)
+        assert result.s == given.s
+        assert result.s["values"] is not given.s["values"]
+    assert len(traces) == 2
+    dict.update(result.s, rate=5)
+    assert result.s.rate == 5
+    assert lw.tree.diff(result, given)[-1].path == ".s"
+    assert "rate" in repr(given)
+    assert "rate" in str(lw.tree.summary(given))
+
+
+def test_constants_that_refer_to_each_other_keep_their_identity():
+    side = type("Side", (str,), {})
+    left, right = side("left"), side("right")
+    left.other, right.other = right, left
+    assert round_trip(S(None, [left])).s[0] is left
+    assert round_trip(S(None, [np.ma.masked])).s[0] is np.ma.masked
+
+
+@dataclasses.dataclass(frozen=True)
+class Ignoring:
+    table: object = dataclasses.field(compare=False)
+
+
+@attrs.frozen
+class IgnoringAttrs:
+    table: object = attrs.field(eq=False)
+
+
+@pytest.mark.parametrize("cls", [Ignoring, IgnoringAttrs])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": [Config(x)]}])
+def test_a_jax_array_that_eq_ignores_gets_one_warning(cls, wrap):
+    function = jax.jit(lambda s: s)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        function(function(S(1.0, [cls(wrap(jnp.ones(3)))])))
+        function(S(1.0, [cls(wrap("no array"))]))
+    (warning,) = caught
+    assert (warning.category, warning.filename) == (lw.LeafwiseWarning, __file__)
+    assert f"S.s is static, and its {cls.__name__}.table holds" in str(warning.message)
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self):
+        return self.factor
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        functools.partial,
+        lambda scale: functools.partial(scale.__call__),
+        lambda scale: functools.partial(Scale.__call__, scale),
+        lambda scale: functools.partial(dict.get, vars(scale), "factor"),
+        lambda scale: functools.partial(jnp.sum, jnp.asarray(scale.factor)),
+    ],
+)
+def test_a_fresh_partial_of_something_that_changes_is_traced_again(bind):
+    function, scale = jax.jit(lambda s: s.s()), Scale(1)
+    for scale.factor in (1, 2):
+        bound = bind(scale)
+        assert function(S(None, bound)) == scale.factor
+        assert round_trip(S(None, [bound])).s[0] is bound
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda array: (lambda: array,),
+        lambda array: frozenset({(1, lambda x=array: x)}),
+        lambda array: Pair(type("Local", (), {"array": array}), 1),
+        lambda array: functools.partial(max, lambda: array),
+    ],
+)
+def test_dropped_closures_are_freed(hold):
+    watched = []
+    for _ in range(100):
+        array = np.ones(1)
+        watched.append(weakref.ref(array))
+        s = S(None, hold(array))
+        round_trip(round_trip(s))
+    del s, array
+    gc.collect()
+    assert sum(ref() is not None for ref in watched) <= 5
+
+
+def test_large_values_are_not_remembered():
+    for value in (b"x" * 100_000, ("x" * 100_000,), np.str_("x" * 100_000)):
+        round_trip(S(None, value))
+        assert id(value) not in _static.recent

@@ -123,19 +123,10 @@ from leafwise._core._paths import (
     walk,
 )
 from leafwise._core._public import publish
+from leafwise._core._records import compared_fields, is_frozen
+from leafwise._core._scan import PLAIN, Identity, StaticFieldError
 from leafwise._core._source import compile_source, with_globals
-from leafwise._core._static import (
-    PLAIN,
-    Identity,
-    Static,
-    StaticFieldError,
-    compared_fields,
-    freeze,
-    is_frozen,
-    recent,
-    thaw,
-    unpickle_static,
-)
+from leafwise._core._static import Static, freeze, recent, thaw, unpickle_static
 from leafwise._core._warnings import LeafwiseWarning, warn
 
 __all__ = [

@@ -66,7 +66,7 @@ def is_traced(value: object) -> bool:
 def is_shaped(value: object) -> bool:
     """Tell whether `value` has a shape and a dtype, as any library's arrays do."""
     return (
-        not isinstance(value, type)
+        not isinstance(value, (type, dict))  # A dict's `__getattr__` may raise `KeyError`.
         and isinstance(getattr(value, "shape", None), tuple)
         and hasattr(value, "dtype")
     )

@@ -11,7 +11,8 @@ from leafwise._core._filters import is_leaf
 from leafwise._core._flatten import Form, flatten
 from leafwise._core._mixed import CHILD
 from leafwise._core._nodes import TreeDef, path_text
-from leafwise._core._static import StaticFieldError, freeze, thaw
+from leafwise._core._scan import StaticFieldError
+from leafwise._core._static import freeze, thaw
 
 
 @jtu.register_static

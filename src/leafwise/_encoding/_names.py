@@ -4,6 +4,10 @@ import sys
 import types
 from typing import Any
 
+import numpy as np
+
+_UFUNC_HOMES = ("numpy", "numpy.strings", "scipy.special")
+
 # A declared name outlives a move of the class, and serves one that no module holds.
 _declared: dict[str, type] = {}
 _declared_names: dict[type, str] = {}
@@ -31,7 +35,10 @@ def name_of(value: Any) -> str | None:
         return _declared_names[value]
     module = getattr(value, "__module__", None)
     if not isinstance(module, str):
-        return None
+        # SciPy's ufuncs name no module, and NumPy's do only since version 2.2.
+        homes = _UFUNC_HOMES if isinstance(value, np.ufunc) else ()
+        names = (f"{home}:{value.__name__}" for home in homes)
+        return next((name for name in names if find(name) is value), None)
     # The qualified name of a built-in such as `torch.relu` is not where it is found.
     paths = [getattr(value, name, None) for name in ("__qualname__", "__name__")]
     names = (

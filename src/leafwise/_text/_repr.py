@@ -124,11 +124,20 @@ def _atom(value: Any) -> str:
         return f"<function {getattr(value, '__name__', '')}>"
     if is_node(value):
         return repr(value)
-    if is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
+    if (is_array(value) and not _has_own_text(value)) or isinstance(
+        value, jax.ShapeDtypeStruct
+    ):
         return array_text(value)
     if is_shaped(value) and math.prod(value.shape) > _SMALL_ARRAY:
         return f"{type(value).__name__} {describe(value)}"
     return repr(value)
+
+
+def _has_own_text(array: Any) -> bool:
+    """Tell whether an array is of a subclass that prints more, such as a unit or a mask."""
+    cls = type(array)
+    own = issubclass(cls, np.ndarray) and cls.__repr__ is not np.ndarray.__repr__
+    return own and not cls.__module__.startswith("jax")
 
 
 def _format(value: Any, items: _Items | None, level: int, label: str = "") -> str:
