@@ -83,8 +83,8 @@ class _Opaque:
 class Scan:
     """One pass over a value, which builds its key and notes how to copy it."""
 
-    mutable = False
-    """Some part can change, so the value must be copied."""
+    mutable = 0
+    """How many parts can change. If any can, the value must be copied."""
     opaque = False
     """The key may change although nothing is copied, so it must not be remembered."""
     has_data = False
@@ -148,7 +148,7 @@ class Scan:
         if cls is not np.ndarray and issubclass(cls, np.ndarray) and value is np.ma.masked:
             self.borrowed[id(value)] = value
             return Identity(value)
-        self.mutable |= issubclass(cls, (np.ndarray, np.void))
+        self.mutable += issubclass(cls, (np.ndarray, np.void))
         self.size += array.nbytes // _BYTES_PER_PART
         if array.dtype.hasobject:
             items = self.key(tuple(array.ravel().tolist()), depth + 1)
@@ -165,7 +165,7 @@ class Scan:
             (items,) = base.__getnewargs__(value)
             self.size += sys.getsizeof(items) // _BYTES_PER_PART
         else:
-            self.mutable |= base is not tuple and base is not frozenset
+            self.mutable += base is not tuple and base is not frozenset
             self.has_data |= base is tuple and is_node(value) and not is_container(value)
             keys = []
             for part in contents(value, base):
@@ -173,7 +173,9 @@ class Scan:
             # Counted, because two NaNs in a set have one key.
             unordered = base is set or base is frozenset
             items = frozenset(collections.Counter(keys).items()) if unordered else (*keys,)
-        if cls is base or base not in SCALARS:
+        if cls is base:
+            return cls, items
+        if base not in SCALARS:
             return cls, items, self._added_key(value, base, depth)
         # Such constants are tested with `is`, and may refer to each other.
         self.borrowed[id(value)] = value
@@ -211,7 +213,7 @@ class Scan:
         fields = compared_fields(cls)
         if fields is None or not (is_frozen(cls) or is_node(value)):
             return None
-        self.mutable |= not is_frozen(cls)
+        self.mutable += not is_frozen(cls)
         self.opaque = True
         compared = dict(fields)
         for name in field_names(cls):

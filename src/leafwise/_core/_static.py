@@ -9,18 +9,30 @@ import copy
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
 from leafwise._core._scan import PLAIN, Scan
 from leafwise._core._subclasses import rebuild
 
 _MAX_RECENT = 4096
 _MAX_RECENT_SIZE = 256
 _MAX_RECENT_LOCAL = 4
+_SHALLOW_COPIED = frozenset({list, dict, set, np.ndarray})
 
 
 class Static:
     """The entry for a value whose own `==` is too loose, or that can be mutated."""
 
-    __slots__ = ("_borrowed", "_hash", "_key", "_rebuilt", "inert", "shared", "value")
+    __slots__ = (
+        "_borrowed",
+        "_flat",
+        "_hash",
+        "_key",
+        "_rebuilt",
+        "inert",
+        "shared",
+        "value",
+    )
 
     def __init__(self, value: Any, key: Hashable, scan: Scan) -> None:
         self._key = key
@@ -28,14 +40,19 @@ class Static:
         self.shared = not scan.mutable
         self.inert = not scan.has_data
         self.value = value
-        if scan.mutable:
+        self._flat = scan.mutable == 1 and type(value) in _SHALLOW_COPIED
+        if self._flat:
+            self.value = copy.copy(value)
+        elif scan.mutable:
             self._borrowed, self._rebuilt = scan.borrowed, scan.rebuilt
             self.value, copies = self._copy()
             self._rebuilt = [copies[id(part)] for part in scan.rebuilt]
 
     def thaw(self) -> Any:
         """Give the value; a mutable one as a copy that nobody else holds."""
-        return self.value if self.shared else self._copy()[0]
+        if self.shared:
+            return self.value
+        return copy.copy(self.value) if self._flat else self._copy()[0]
 
     def _copy(self) -> tuple[Any, dict[int, Any]]:
         copies = dict(self._borrowed)

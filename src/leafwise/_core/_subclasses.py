@@ -25,7 +25,11 @@ def builtin_base(cls: type) -> Any:
     """Give the built-in value type that `cls` is or derives from, or `None`."""
     if cls in _BASES:
         return cls
-    return next((base for base in cls.__mro__ if base in _BASES), None)
+    return (
+        None
+        if _BASES.isdisjoint(cls.__mro__)
+        else next(filter(_BASES.__contains__, cls.__mro__))
+    )
 
 
 def contents(value: Any, base: Any) -> list[Any]:

@@ -124,9 +124,9 @@ def _atom(value: Any) -> str:
         return f"<function {getattr(value, '__name__', '')}>"
     if is_node(value):
         return repr(value)
-    if (is_array(value) and not _has_own_text(value)) or isinstance(
-        value, jax.ShapeDtypeStruct
-    ):
+    if is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
+        if _has_own_text(value) and value.size <= _SMALL_ARRAY:
+            return repr(value)
         return array_text(value)
     if is_shaped(value) and math.prod(value.shape) > _SMALL_ARRAY:
         return f"{type(value).__name__} {describe(value)}"
