@@ -14,6 +14,7 @@ import numpy as np
 from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_numeric, is_traced
 from leafwise._core._filters import is_data
 from leafwise._core._nodes import is_enum
+from leafwise._core._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
 
 _unrounded: dict[int, np.ndarray] = {}
 """By `id` of a living array: the default that was rounded to make it."""
@@ -132,6 +133,17 @@ class _Writer(pickle.Pickler):
             return None
         self._parts.append((obj, _holds_jax_array(obj)))
         return len(self._parts) - 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        # `pickle` drops the attributes of an array, and trips over a dict's `__getattr__`.
+        base = builtin_base(type(obj))
+        if base is None or base in SCALARS or not needs_rebuild(type(obj), base):
+            return NotImplemented
+        return functools.partial(rebuild, rebuild(obj, _copied), _copied), ()
+
+
+def _copied(value: Any) -> Any:
+    return _Snapshot(value)()
 
 
 class _Reader(pickle.Unpickler):
