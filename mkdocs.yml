@@ -47,6 +47,7 @@ nav:
       - Classes and fields: classes.md
       - Enums: enums.md
       - Everyday work on trees: trees.md
+      - Batches: batches.md
       - Transforms and control flow: transforms.md
       - Flat vectors: ravel.md
       - Fitting with SciPy: optimize.md

@@ -9,7 +9,7 @@ import numpy as np
 
 from leafwise._core import check_exact, dtype_name, is_array, is_traced, warn
 
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def check_promotion(column: Sequence[Any], where: Callable[[], str]) -> None:
