@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from leafwise._classes._registry import register
+from leafwise._classes._registry import detached, register
 from leafwise._core import (
     Layout,
     Specifier,
@@ -60,7 +60,7 @@ def register_generic(
     layout = listed_layout(
         cls, data_fields, meta_fields, auto_fields, filter_spec, bypass_setattr
     )
-    register(cls, functools.partial(_read_listed, layout))
+    register(cls, functools.partial(_read_listed, detached(layout)))
     return cls
 
 
@@ -112,7 +112,7 @@ def register_fieldz(
                 f"{suggestion(name, names)}"
             )
     with overriding_roles(cls, roles):
-        register(cls, functools.partial(_read_declared, options))
+        register(cls, functools.partial(_read_declared, detached(options)))
     return cls
 
 

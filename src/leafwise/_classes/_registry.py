@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.tree_util as jtu
 
@@ -43,12 +43,35 @@ class _Registration:
     read: Reader | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        layout = layout_of(self.cls) if self.read else None
-        return _arrive, (self.cls, self.read, layout, self.cls in _adopted)
+        cls = self.cls
+        layout = layout_of(cls) if self.read else None
+        arrival = _Arrival(self.read, layout and detached(layout), cls in _adopted)
+        # Only through a closure can dill store a class inside its own attributes.
+        return _arrive, (lambda: cls, arrival)
 
 
-def _arrive(cls: type, read: Reader | None, layout: Layout | None, adopted: bool) -> Any:
-    """Register a class that cloudpickle is loading, and that has no attributes yet."""
+class _Arrival(NamedTuple):
+    """What another process needs to register a class."""
+
+    read: Reader | None
+    layout: Layout | None
+    adopted: bool
+
+    def __set_name__(self, cls: type, name: str) -> None:
+        type.__setattr__(cls, name, _arrive(lambda: cls, self))
+
+
+def detached(layout: Layout) -> Layout:
+    """Copy `layout` without its class, so that the class can hold it without a cycle."""
+    return dataclasses.replace(layout, cls=object)
+
+
+def _arrive(find_class: Callable[[], type | None], arrival: _Arrival) -> Any:
+    """Register a class that is being loaded, and that may have no attributes yet."""
+    cls = find_class()
+    if cls is None:  # dill loads the attributes first, and then creates the class.
+        return arrival
+    read, layout, adopted = arrival
     with _lock:
         if layout is None and has_layout(cls):
             raise TypeError(
@@ -57,7 +80,7 @@ def _arrive(cls: type, read: Reader | None, layout: Layout | None, adopted: bool
             )
         # A class that comes back to its own process is registered already.
         if layout is not None and (cls in _adopted or not jtu.is_tree_node(cls)):
-            callbacks = _install(cls, layout)
+            callbacks = _install(cls, dataclasses.replace(layout, cls=cls))
             if adopted:
                 _adopted[cls] = callbacks
     return _Registration(cls, read)
@@ -154,9 +177,8 @@ def _retire(draft: type, cls: type) -> None:
 
 def _subclasses(cls: type) -> list[type]:
     """List the immediate subclasses, without the drafts that a decorator has replaced."""
-    return [
-        each for each in type.__subclasses__(cls) if vars(each).get(_REPLACED) is not each
-    ]
+    listed: list[type] = type.__subclasses__(cls)
+    return [each for each in listed if vars(each).get(_REPLACED) is not each]
 
 
 class _Callbacks:

@@ -183,14 +183,23 @@ def declared_fields(cls: type) -> tuple[Any, ...]:
     return ()
 
 
+def _declared_field(cls: type, name: str) -> Any:
+    """Find one of `declared_fields(cls)` without a pass over them all, or give `None`."""
+    owner = next(filter(has_own_fields, cls.__mro__), object)
+    if not is_attrs_class(owner):
+        return vars(owner).get("__dataclass_fields__", {}).get(name)
+    found = getattr(attrs.fields(owner), name, None)
+    return found if isinstance(found, attrs.Attribute) else None
+
+
 def inherited_metadata(cls: type, name: str) -> dict[str, Any]:
     """Give the role and settings that field `name` has in the bases of `cls`."""
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__[1:-1]):
-        for declared in declared_fields(base):
-            if declared.name == name and ROLE in declared.metadata:
-                found.pop(_IS_ARRAY, None)
-                found |= {k: v for k, v in declared.metadata.items() if k in _INHERITED}
+        declared = _declared_field(base, name)
+        if declared is not None and ROLE in declared.metadata:
+            found.pop(_IS_ARRAY, None)
+            found |= {k: v for k, v in declared.metadata.items() if k in _INHERITED}
     return found
 
 
