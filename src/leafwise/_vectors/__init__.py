@@ -1,6 +1,7 @@
 """Trees as vectors."""
 
 from leafwise._vectors._buffers import Buffer, concatenate
+from leafwise._vectors._method import BoundMethod
 from leafwise._vectors._pack import Packed, Packing, pack
 from leafwise._vectors._plan import Flattened, Plan, plan_for
 from leafwise._vectors._ravel import Structure, ravel
@@ -9,6 +10,7 @@ from leafwise._vectors._slots import ArraySlot, array_slot
 
 __all__ = [
     "ArraySlot",
+    "BoundMethod",
     "Buffer",
     "Flattened",
     "Packed",

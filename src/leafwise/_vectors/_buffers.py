@@ -1,31 +1,28 @@
 """Join many arrays into one, and cut it up again.
 
-XLA compiles one kernel per static slice, which takes seconds for a thousand leaves.
-So outside of a trace, arrays are cut by `Cuts`; or, on the CPU, small arrays are moved
-with NumPy. Inside a trace the slices are static, so that they transpose to one
-concatenation.
+One compiled function does each, inside a trace and outside. Only on the CPU, NumPy moves
+small arrays where that spares a compilation.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import is_jax_array, is_traced, replicated
-from leafwise._vectors._cuts import Cuts, slice_at
+from leafwise._core import check_narrowing, is_jax_array, is_traced, replicated
+from leafwise._vectors._cuts import FEW_KERNELS, chunked, cut, join, slice_at
+from leafwise._vectors._modes import unguarded
 from leafwise._vectors._slots import Shape
 
 _HOST_BYTES = 1 << 22
 _ALIGNMENT = 64
-_FEW_KERNELS = 24
 _CALL_WIDTH = 1000
-_CONCATENATE_WIDTH = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +56,7 @@ class Buffer:
 
     @functools.cached_property
     def _is_varied(self) -> bool:
-        return len(set(zip(self.shapes, self.dtypes, strict=True))) > _FEW_KERNELS
+        return len(set(zip(self.shapes, self.dtypes, strict=True))) > FEW_KERNELS
 
     @functools.cached_property
     def _has_integers(self) -> bool:
@@ -76,8 +73,8 @@ class Buffer:
     @functools.cached_property
     def _chunks(self) -> list["Buffer"]:
         pairs = zip(
-            _chunked(self.shapes, _CALL_WIDTH),
-            _chunked(self.dtypes, _CALL_WIDTH),
+            chunked(self.shapes, _CALL_WIDTH),
+            chunked(self.dtypes, _CALL_WIDTH),
             strict=True,
         )
         return [
@@ -91,6 +88,7 @@ class Buffer:
     def __hash__(self) -> int:
         return self._hash
 
+    @unguarded
     def join(self, arrays: Sequence[Any], *, placed: bool, uniform: bool) -> jax.Array:
         """Give the vector of `arrays`.
 
@@ -112,7 +110,7 @@ class Buffer:
             arrays = _on_common_devices(arrays)
         parts = [
             _concatenate_eagerly(chunk, self.dtype)
-            for chunk in _chunked(arrays, _CALL_WIDTH)
+            for chunk in chunked(arrays, _CALL_WIDTH)
         ]
         return parts[0] if len(parts) == 1 else _concatenate_eagerly(parts, self.dtype)
 
@@ -120,53 +118,55 @@ class Buffer:
         if uniform and self.dtype.kind in "iufc":
             try:
                 # A join keeps all its buffers open, which is slow once they leave the cache.
-                parts = map(b"".join, _chunked(arrays, _CALL_WIDTH))
+                parts = map(b"".join, chunked(arrays, _CALL_WIDTH))
                 return np.frombuffer(b"".join(parts), self.dtype)
             except TypeError:  # One is deleted or on another backend, as NumPy will say.
                 pass
         return np.concatenate([_numpy(array, self.dtype) for array in arrays], axis=None)
 
-    def split(self, vector: Any) -> list[jax.Array]:
-        """Cut up the last axis of `vector`, and give each array its shape and dtype."""
+    @unguarded
+    def split(
+        self, vector: Any, name: Callable[[int], str] = "Array {}".format
+    ) -> list[jax.Array]:
+        """Cut up the last axis of `vector`, and give each array its shape and dtype.
+
+        `name` spells the path of the nth array, for errors.
+        """
         if not self.shapes:
             return []
         if is_traced(vector):
-            sizes = list(map(math.prod, self.shapes))
-            return self._finish(
-                jax.lax.split(replicated(vector), sizes, axis=vector.ndim - 1)
-            )
-        if self._has_integers and vector.dtype != jax.dtypes.canonicalize_dtype(
-            vector.dtype
-        ):
-            return self._split_wide(np.asarray(vector))
+            few = len(self.shapes) <= FEW_KERNELS
+            return _split(self, vector) if few else _compiled_split(self, vector)
+        if self._has_integers and is_narrowed(vector.dtype):
+            return self._split_wide(np.asarray(vector), name)
         if self._is_varied and self._is_small and vector.ndim == 1:
             if jax.default_backend() == "cpu" and not getattr(vector, "committed", False):
                 return self._split_on_host(vector)
         if not is_jax_array(vector):
             vector = _private_copy(vector)
         if len(self._chunks) == 1:
-            return _split_eagerly(self, vector, None, self.hidden_offsets())
+            return _compiled_split(self, vector)
         vector, starts = jnp.asarray(vector), self.offsets[:-1:_CALL_WIDTH]
         return [
             array
             for chunk, start in zip(self._chunks, starts, strict=True)
-            for array in _split_eagerly(chunk, vector, start, chunk.hidden_offsets())
+            for array in _compiled_split(chunk, vector, start)
         ]
 
-    def _split_wide(self, vector: np.ndarray) -> list[jax.Array]:
+    def _split_wide(
+        self, vector: np.ndarray, name: Callable[[int], str]
+    ) -> list[jax.Array]:
         """Round the integers first: JAX would narrow a 64-bit vector, and lose digits."""
         pieces = []
-        for (span, _), shape, dtype in zip(
-            self._spans, self.shapes, self.dtypes, strict=True
-        ):
-            piece = vector[..., span].reshape(vector.shape[:-1] + shape).copy()
-            if dtype.kind in "iu":
-                limits = np.iinfo(dtype)
-                piece = (
-                    np.nan_to_num(np.rint(piece.real))
-                    .clip(limits.min, limits.max)
-                    .astype(dtype)
-                )
+        for n, (span, _) in enumerate(self._spans):
+            piece = vector[..., span].reshape(vector.shape[:-1] + self.shapes[n]).copy()
+            if (dtype := self.dtypes[n]).kind in "iu":
+                if piece.dtype != dtype:
+                    limits = np.iinfo(dtype)
+                    piece = np.nan_to_num(np.rint(piece.real)).clip(limits.min, limits.max)
+                    with np.errstate(invalid="ignore"):
+                        piece = piece.astype(dtype)
+                check_narrowing(piece, functools.partial(name, n))
             pieces.append(piece)
         return self._adopted(pieces)
 
@@ -179,49 +179,38 @@ class Buffer:
         return self._adopted(views)
 
     def _adopted(self, views: list[np.ndarray]) -> list[jax.Array]:
-        pairs = zip(self._chunks, _chunked(views, _CALL_WIDTH), strict=True)
+        pairs = zip(self._chunks, chunked(views, _CALL_WIDTH), strict=True)
         return [array for chunk, part in pairs for array in _adopt(chunk, *part)]
 
-    @functools.cached_property
-    def _cuts(self) -> Cuts | None:
-        return Cuts(self.offsets) if len(self.shapes) > _FEW_KERNELS else None
 
-    def hidden_offsets(self) -> list[Any] | None:
-        """Give what `split_at` needs as an argument of the compiled function."""
-        return self._cuts.arguments() if self._cuts else None
+def is_narrowed(dtype: Any) -> bool:
+    """Tell whether `dtype` needs x64, and that is off."""
+    return bool(dtype.itemsize >= 8 and jax.dtypes.canonicalize_dtype(dtype) != dtype)
 
-    def split_at(self, vector: jax.Array, offsets: list[Any] | None) -> list[jax.Array]:
-        """Like `split` in a trace. It is quicker to compile, and slow to transpose."""
-        if self._cuts is None:
-            return self.split(vector)
-        return self._finish(self._cuts.apply(replicated(vector), offsets))
 
-    def _finish(self, pieces: Sequence[jax.Array]) -> list[jax.Array]:
-        return [
-            _cast(jax.lax.reshape(piece, piece.shape[:-1] + shape), dtype)
-            for piece, shape, dtype in zip(pieces, self.shapes, self.dtypes, strict=True)
-        ]
+def _split(buffer: Buffer, vector: jax.Array, start: Any = None) -> list[jax.Array]:
+    vector = replicated(vector)
+    if start is not None:
+        vector = slice_at(vector, start, buffer.size)
+    pieces = cut(vector, tuple(map(math.prod, buffer.shapes)))
+    return [
+        _cast(jax.lax.reshape(piece, vector.shape[:-1] + shape), dtype)
+        for piece, shape, dtype in zip(pieces, buffer.shapes, buffer.dtypes, strict=True)
+    ]
 
 
 def concatenate(arrays: Sequence[Any], dtype: Any) -> jax.Array:
-    """Join `arrays` inside a trace, a few at a time, which keeps compile time linear."""
+    """Join `arrays` into one vector of `dtype`, inside a trace."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
     parts = [
         jax.lax.convert_element_type(replicated(array), dtype).reshape(-1)
         for array in arrays
     ]
-    while len(parts) > 1:
-        parts = [
-            jax.lax.concatenate(chunk, 0) for chunk in _chunked(parts, _CONCATENATE_WIDTH)
-        ]
-    return parts[0]
-
-
-def _chunked(items: Any, width: int) -> Iterator[Any]:
-    return (items[start : start + width] for start in range(0, len(items), width))
+    return join(parts)
 
 
 def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
-    """Move arrays to the devices of the most widely spread one: a call has one set."""
+    """Move arrays to the devices of the most widely spread one: a call has one mesh."""
     own = [a.sharding if is_jax_array(a) and a.committed else None for a in arrays]
     widest = max(
         dict.fromkeys(filter(None, own)), key=lambda each: each.num_devices, default=None
@@ -231,9 +220,11 @@ def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
     target = (
         widest.update(spec=jax.P()) if isinstance(widest, jax.NamedSharding) else widest
     )
+    # Meshes with the same devices in another order don't mix either.
+    mesh = getattr(widest, "mesh", widest)
     return [
         array
-        if each is None or each.device_set == widest.device_set
+        if each is None or getattr(each, "mesh", each) == mesh
         else jax.device_put(array, target)
         for array, each in zip(arrays, own, strict=True)
     ]
@@ -260,6 +251,7 @@ def _numpy(array: Any, dtype: Any) -> np.ndarray:
 
 
 def _cast(array: jax.Array, dtype: Any) -> jax.Array:
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
     if array.dtype == dtype:
         return array
     if not jnp.issubdtype(dtype, jnp.complexfloating):
@@ -271,14 +263,7 @@ def _cast(array: jax.Array, dtype: Any) -> jax.Array:
 
 _to_device = jax.jit(lambda array: array)
 _concatenate_eagerly = jax.jit(concatenate, static_argnums=1)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _split_eagerly(
-    buffer: Buffer, vector: jax.Array, start: Any, offsets: Any
-) -> list[jax.Array]:
-    part = vector if start is None else slice_at(replicated(vector), start, buffer.size)
-    return buffer.split_at(part, offsets)
+_compiled_split = jax.jit(_split, static_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=0)

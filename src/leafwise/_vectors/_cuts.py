@@ -1,106 +1,101 @@
-"""Cut a vector at offsets that XLA can't see, so that slices of one shape share a kernel.
+"""Cut a vector into pieces, and join them, so that XLA compiles few kernels.
 
-Each hidden number costs time in every call. So neighbouring small pieces are cut from a
-common window of the vector, and the windows share the offsets within them.
+XLA fuses a slice into each kernel that uses it. With a constant offset in each, no two
+layers of a model share a kernel any more, and compiling takes ten times as long. So
+many pieces are cut at offsets that XLA can't see.
 """
 
-import collections
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-# Older versions remove the barrier before they choose kernels.
+T = TypeVar("T")
+
+FEW_KERNELS = 24
+"""Up to this many pieces, a kernel for each costs little."""
+
+_GROUP = 16
+_LARGE_GROUP = 1 << 15
+# Older versions remove a barrier before they fuse kernels.
 _BARRIER_HOLDS = jax.__version_info__ >= (0, 12)
-_FEWEST_PER_WINDOW = 4
-_WIDEST_WINDOW = 1024
 
 
-@dataclasses.dataclass(frozen=True)
-class Cuts:
-    """Where the pieces of a vector start, and then where the last one ends."""
-
-    offsets: tuple[int, ...]
-
-    @functools.cached_property
-    def _width(self) -> int:
-        # Near the root of the size, windows and offsets are fewest in sum.
-        size = self.offsets[-1]
-        return min(1 << math.isqrt(size).bit_length(), size, _WIDEST_WINDOW)
-
-    @functools.cached_property
-    def _places(self) -> list[tuple[int | None, int, int]]:
-        """Per piece: the start of its window if it has one, its offset there, its size."""
-        # Windows overlap by half, so that each small piece lies wholly in one.
-        step, last = max(self._width // 2, 1), self.offsets[-1] - self._width
-        spans = list(itertools.pairwise(self.offsets))
-        windows = [
-            min(start - start % step, last) if end - start <= step else None
-            for start, end in spans
-        ]
-        counts = collections.Counter(windows)
-        return [
-            (None, start, end - start)
-            if window is None or counts[window] < _FEWEST_PER_WINDOW
-            else (window, start - window, end - start)
-            for window, (start, end) in zip(windows, spans, strict=True)
-        ]
-
-    @functools.cached_property
-    def _windows(self) -> list[int]:
-        return sorted({window for window, _, _ in self._places if window is not None})
-
-    @functools.cached_property
-    def _numbers(self) -> list[Any]:
-        distinct = sorted({*self._windows, *(offset for _, offset, _ in self._places)})
-        return list(np.array(distinct, np.int32 if self.offsets[-1] < 2**31 else np.int64))
-
-    @functools.cached_property
-    def _numbers_on_device(self) -> list[jax.Array]:
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(self._numbers)
-
-    def arguments(self) -> list[Any] | None:
-        """Give what `apply` needs as an argument of the compiled function."""
-        if _BARRIER_HOLDS:
-            return None
-        # Arrays made under a mesh would tie later calls to it.
-        outside_mesh = jax.sharding.get_abstract_mesh().empty
-        return self._numbers_on_device if outside_mesh else self._numbers
-
-    def apply(self, vector: jax.Array, arguments: list[Any] | None) -> list[jax.Array]:
-        """Cut up the last axis of `vector`, inside a trace."""
-        numbers = arguments or jax.lax.optimization_barrier(self._numbers)
-        hidden = dict(zip(map(int, self._numbers), numbers, strict=True))
-
-        def cut_windows() -> list[jax.Array]:
-            return [slice_at(vector, hidden[start], self._width) for start in self._windows]
-
-        sources: dict[int | None, jax.Array] = {None: vector}
-        if self._windows:
-            windows = _unfused(cut_windows, numbers[0] >= 0)
-            sources.update(zip(self._windows, windows, strict=True))
-        return [
-            slice_at(sources[window], hidden[offset], size)
-            for window, offset, size in self._places
-        ]
+def cut(vector: jax.Array, sizes: tuple[int, ...]) -> list[jax.Array]:
+    """Cut up the last axis of `vector`, inside a trace."""
+    if len(sizes) <= FEW_KERNELS:
+        return list(lax.split(vector, sizes, axis=vector.ndim - 1))
+    return _cut_at_hidden_offsets(vector, sizes)
 
 
-def _unfused(compute: Callable[[], list[jax.Array]], true: jax.Array) -> list[jax.Array]:
-    """Keep XLA from fusing `compute` into each of its users. `true` is a hidden constant."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _cut_at_hidden_offsets(vector: jax.Array, sizes: tuple[int, ...]) -> list[jax.Array]:
+    starts = _hidden([0, *itertools.accumulate(sizes[:-1])])
+    return [slice_at(vector, *span) for span in zip(starts, sizes, strict=True)]
+
+
+@_cut_at_hidden_offsets.defjvp
+def _cut_with_tangents(
+    sizes: tuple[int, ...], primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Cut the tangent as the transpose of `join`.
+
+    The transpose of a slice at a hidden offset would add up one whole vector per piece.
+    """
+    (vector,), (tangent,) = primals, tangents
+    groups, axis = chunked(sizes, _GROUP), vector.ndim - 1
+    parts = _apart(lax.split(tangent, list(map(sum, groups)), axis))
+    pieces = [
+        piece
+        for part, group in zip(parts, groups, strict=True)
+        for piece in lax.split(part, group, axis)
+    ]
+    return _cut_at_hidden_offsets(vector, sizes), pieces
+
+
+def join(pieces: Sequence[jax.Array]) -> jax.Array:
+    """Concatenate vectors inside a trace. Doing so in groups keeps compile time linear."""
+    if len(pieces) > FEW_KERNELS:
+        pieces = _apart([lax.concatenate(group, 0) for group in chunked(pieces, _GROUP)])
+    return lax.concatenate(pieces, 0)
+
+
+def _apart(groups: Sequence[jax.Array]) -> list[jax.Array]:
+    """Keep XLA from merging the groups again. That costs a copy, so large ones are spared."""
+    return [
+        lax.optimization_barrier(group) if group.shape[-1] < _LARGE_GROUP else group
+        for group in groups
+    ]
+
+
+def _hidden(offsets: list[int]) -> list[jax.Array]:
+    """Give the ascending `offsets` as scalars whose values XLA does not know."""
+    number = np.int32 if offsets[-1] < 2**31 else np.int64
     if _BARRIER_HOLDS:
-        return list(jax.lax.optimization_barrier(compute()))
-    return list(jax.lax.cond(true, compute, lambda: list(map(jnp.zeros_like, compute()))))
+        return lax.optimization_barrier(list(map(number, offsets)))
+    # A conditional hides them too, but each result is slow to compile. So close offsets
+    # are written as sums of two digits, of which there are fewer.
+    base = math.isqrt(offsets[-1]) + 1 if offsets[-1] < len(offsets) ** 2 // 4 else 1
+    sums = [(offset - offset % base, offset % base) for offset in offsets]
+    digits = {digit: number(digit) for pair in sums for digit in pair}
+    hidden = lax.cond(
+        lax.optimization_barrier(True),
+        lambda: digits,
+        lambda: dict.fromkeys(digits, number(0)),
+    )
+    return [lax.add(hidden[high], hidden[low]) for high, low in sums]
 
 
 def slice_at(vector: jax.Array, start: Any, size: int) -> jax.Array:
     """Give `size` entries of the last axis, from a `start` that may be traced."""
-    return jax.lax.dynamic_slice_in_dim(
-        vector, start, size, -1, allow_negative_indices=False
-    )
+    return lax.dynamic_slice_in_dim(vector, start, size, -1, allow_negative_indices=False)
+
+
+def chunked(items: Sequence[T], width: int) -> list[Sequence[T]]:
+    """Cut `items` into runs of `width`, and a shorter last one."""
+    return [items[start : start + width] for start in range(0, len(items), width)]

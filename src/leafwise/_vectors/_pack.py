@@ -1,5 +1,6 @@
 """A tree as one buffer per dtype, so that a `jit` call dispatches few arrays."""
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -14,14 +15,20 @@ from leafwise._core import (
     describe,
     dtype_name,
     flatten,
+    is_jax_array,
     is_shaped,
     is_traced,
+    warn,
+    why_unreadable,
 )
-from leafwise._vectors._buffers import Buffer
+from leafwise._vectors._buffers import Buffer, is_narrowed
 from leafwise._vectors._record import Record, restored, unpickle_aux
 from leafwise._vectors._slots import PackedSlot, array_slots, statics_of
 
 T = TypeVar("T")
+
+_WIDE_INTEGERS = {"i64": np.int32, "u64": np.uint32}
+"""The buffers that JAX narrows without x64, and what it makes of them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +74,10 @@ class Packing(Record):
         """Build the packing that a pickle describes."""
         form, statics, slots = restored(state)
         return cls(form, statics, _layout(tuple(slots)))
+
+    def name(self, positions: list[int], n: int) -> str:
+        """Spell the path of the nth leaf of a buffer. This is slow, and meant for errors."""
+        return self.form.leaf_name(positions[n])
 
     def __repr__(self) -> str:
         return f"<packing of {self.form.treedef}>"
@@ -119,13 +130,16 @@ def pack(tree: T) -> "Packed[T]":
             data = leaves[index] = jax.random.key_data(leaf)
             slots.append((data.shape, data.dtype, jax.random.key_impl(leaf)))
     packing = Packing(form, statics, _layout(tuple(slots)))
-    return Packed(
-        packing,
-        [
-            buffer.join([leaves[i] for i in indices], placed=placed, uniform=concrete)
-            for indices, buffer in packing.layout.groups.values()
-        ],
-    )
+    buffers = []
+    for indices, buffer in packing.layout.groups.values():
+        arrays = [leaves[index] for index in indices]
+        if is_narrowed(buffer.dtype):  # JAX arrays that were made under x64.
+            for n, array in enumerate(arrays):
+                check_narrowing(
+                    np.asarray(array), functools.partial(packing.name, indices, n)
+                )
+        buffers.append(buffer.join(arrays, placed=placed, uniform=concrete))
+    return Packed(packing, buffers)
 
 
 class Packed(Generic[T]):
@@ -149,7 +163,8 @@ class Packed(Generic[T]):
                     f"The packed {name} buffer must end in an axis of {buffer.size}, but is "
                     f"{_text(vector)}. Unpack before you change the shapes of leaves."
                 )
-            for index, leaf in zip(indices, buffer.split(vector), strict=True):
+            pieces = buffer.split(vector, functools.partial(packing.name, indices))
+            for index, leaf in zip(indices, pieces, strict=True):
                 leaves[index] = leaf
         for index, impl in packing.layout.key_impls.items():
             leaves[index] = jax.random.wrap_key_data(leaves[index], impl=impl)
@@ -161,11 +176,44 @@ class Packed(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         packing = self._packing
-        return packing.stored(packing.layout.slots) | {"buffers": self._buffers}
+        state = packing.stored(packing.layout.slots)
+        return state | {"buffers": self._buffers, "wide": self._wide_leaves()}
+
+    def _wide_leaves(self) -> dict[str, int]:
+        """By buffer, give the first leaf with an integer that needs 64 bits."""
+        found = {}
+        groups = self._packing.layout.groups.items()
+        for (name, (_, buffer)), vector in zip(groups, self._buffers, strict=False):
+            if (
+                name in _WIDE_INTEGERS
+                and is_jax_array(vector)
+                and not why_unreadable(vector)
+            ):
+                values = np.asarray(vector)
+                lost = np.argwhere(values != values.astype(_WIDE_INTEGERS[name]))
+                if values.dtype == buffer.dtype and lost.size:
+                    found[name] = bisect.bisect_right(buffer.offsets, lost[0, -1]) - 1
+        return found
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._packing = Packing.restored(state)
+        self._packing = packing = Packing.restored(state)
         self._buffers = state["buffers"]
+        # JAX narrows the arrays that it loads without x64, before they arrive here.
+        groups = packing.layout.groups.items()
+        for (name, (indices, _)), vector in zip(groups, self._buffers, strict=False):
+            if name not in _WIDE_INTEGERS or not is_jax_array(vector):
+                continue
+            if vector.dtype != _WIDE_INTEGERS[name]:
+                continue
+            repair = "Enable x64 before you load this Packed."
+            if "wide" not in state:  # Release 0.1 did not record it.
+                warn(
+                    f"{packing.name(indices, 0)} was packed as {name}, and is loaded in 32 "
+                    f"bits. Any larger integer in its buffer has wrapped around. {repair}"
+                )
+            elif name in state["wide"]:
+                path = packing.name(indices, state["wide"][name])
+                raise ValueError(f"{path} holds an integer that needs 64 bits. {repair}")
 
 
 def _text(buffer: Any) -> str:

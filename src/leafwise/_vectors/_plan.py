@@ -20,7 +20,9 @@ from leafwise._core import (
     path_text,
 )
 from leafwise._select import Setting, settings_of
-from leafwise._vectors._buffers import Buffer
+from leafwise._vectors._buffers import Buffer, is_narrowed
+from leafwise._vectors._differences import DifferenceWatch
+from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
 from leafwise._vectors._slots import (
     ArraySlot,
@@ -135,6 +137,11 @@ class Plan(Record):
         """The path and bounds of every leaf."""
         return settings_of(self.form, None)
 
+    @functools.cached_property
+    def watch(self) -> DifferenceWatch:
+        """What `unravel` remembers of the vectors that it was given."""
+        return DifferenceWatch()
+
     @property
     def buffer(self) -> Buffer:
         """The shapes and dtypes in the vector."""
@@ -200,17 +207,27 @@ class Plan(Record):
         if len(layout.free) < len(arrays):
             arrays = [arrays[index] for index in layout.free]
             slots = tuple([slots[index] for index in layout.free])
-        if tree.concrete and buffer.is_uniform and slots == layout.free_slots:
+        same = tree.concrete and buffer.is_uniform and slots == layout.free_slots
+        if same and not is_narrowed(buffer.dtype):
             return buffer.join(arrays, placed=bool(layout.shardings), uniform=True)
-        placed = False
-        for index, array, slot in zip(layout.free, arrays, slots, strict=True):
-            own = slot.dtype if type(slot) is ArraySlot else buffer.dtype
-            if own != buffer.dtype or not isinstance(array, jax.Array):
-                name = functools.partial(self.form.leaf_name, index)
-                check_exact(array, (own, buffer.dtype), name)
-            committed = type(slot) is ArraySlot and slot.sharding is not None
-            placed = placed or committed or is_traced(array)
-        return buffer.join(arrays, placed=placed, uniform=False)
+        return self._checked_vector(arrays, slots)
+
+    @unguarded
+    def _checked_vector(self, arrays: list[Any], slots: Sequence[Slot]) -> jax.Array:
+        dtype, placed = jax.dtypes.canonicalize_dtype(self.buffer.dtype), False
+        for index, array, slot in zip(self.free, arrays, slots, strict=True):
+            _, own, sharding = slot if type(slot) is ArraySlot else ArraySlot((), dtype)
+            if own != dtype or not isinstance(array, jax.Array):
+                values = np.asarray(array) if is_narrowed(own) else array
+                check_exact(
+                    values, (own, dtype), functools.partial(self.form.leaf_name, index)
+                )
+            placed = placed or sharding is not None or is_traced(array)
+        return self.buffer.join(arrays, placed=placed, uniform=False)
+
+    def name(self, n: int) -> str:
+        """Spell the path of the nth leaf in the vector. This is slow, and meant for errors."""
+        return self.form.leaf_name(self.free[n])
 
     def tree(self, free: Sequence[Any], held: Sequence[Any]) -> Any:
         """Rebuild the tree from the leaves in the vector and those left out."""

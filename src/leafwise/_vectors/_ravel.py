@@ -30,6 +30,7 @@ from leafwise._core import (
 )
 from leafwise._select import free_steps
 from leafwise._text import brief
+from leafwise._vectors._method import equal_by_owner
 from leafwise._vectors._plan import Flattened, Plan, plan_for
 from leafwise._vectors._record import unpickle_aux
 from leafwise._vectors._slots import ArraySlot, EnumSlot
@@ -128,6 +129,7 @@ class Structure(Generic[T]):
         low, high = ([np.empty(0), *(pair[side] for pair in limits)] for side in (0, 1))
         return np.concatenate(low, axis=None), np.concatenate(high, axis=None)
 
+    @equal_by_owner
     def ravel(self, tree: Any) -> jax.Array:
         """Give the vector of a tree with the same structure, statics and shapes.
 
@@ -138,6 +140,7 @@ class Structure(Generic[T]):
                 return jnp.asarray(self._checked_vector(tree, batches=False))
         return self._plan.vector(self._matching(tree))
 
+    @equal_by_owner
     def unravel(
         self, vector: Any, dtype: DTypeLike | None = None, *, like: Any = None
     ) -> T:
@@ -156,7 +159,7 @@ class Structure(Generic[T]):
                 return vector
             vector, like = self.ravel(vector), vector if like is None else like
         if like is not None:
-            return self._rebased(like).unravel(vector, dtype)
+            plan, held = self._rebased(like)
         buffer = plan.buffer
         if dtype is not None:
             dtypes = (jax.dtypes.canonicalize_dtype(dtype),) * len(plan.free)
@@ -167,7 +170,9 @@ class Structure(Generic[T]):
                 f"The vector is {describe(vector)}, but the leaves are real. "
                 "Pass its real part, or dtype=complex."
             )
-        return plan.tree(plan.placed(buffer.split(vector), vector.ndim - 1), held)
+        self._plan.watch.see(vector, buffer, plan.name)
+        leaves = buffer.split(vector, plan.name)
+        return plan.tree(plan.placed(leaves, vector.ndim - 1), held)
 
     def _is_own_leaf(self, array: Any) -> bool:
         slots = self._plan.layout.slots
@@ -253,16 +258,16 @@ class Structure(Generic[T]):
         kind = jnp.complexfloating if np.iscomplexobj(leaf) else jnp.inexact
         return jnp.issubdtype(self.dtype, kind)
 
-    def _rebased(self, like: Any) -> "Structure[T]":
-        """Give this structure with the left-out and static leaves of `like`."""
+    def _rebased(self, like: Any) -> tuple[Plan, tuple[Any, ...]]:
+        """Give the plan and the held leaves, with the left-out and static leaves of `like`."""
         layout, given = self._plan.layout, self._matching(like, statics=False)
         pairs = zip(layout.slots, given.slots, strict=True)
         slots = tuple(ours or theirs for ours, theirs in pairs)
         if slots != layout.slots:
             layout = dataclasses.replace(layout, slots=slots)
         statics = {i: entry for i, entry in given.statics.items() if slots[i] is None}
-        held = [given.leaves[index] for index in layout.held]
-        return Structure(Plan(given.form, statics, layout), held)
+        held = tuple(given.leaves[index] for index in layout.held)
+        return Plan(given.form, statics, layout), held
 
     def _parts(self) -> list[Part]:
         return [Part(jtu.SequenceKey(n), leaf, True) for n, leaf in enumerate(self._held)]
@@ -294,7 +299,7 @@ class Structure(Generic[T]):
         return plan.stored(slots) | {"free": plan.free, "held": self._held}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Structure.__init__(self, Plan.restored(state), state["held"])
+        self._plan, self._held = Plan.restored(state), state["held"]
 
     def __copy__(self) -> "Structure[T]":
         return self

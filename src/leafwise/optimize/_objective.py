@@ -55,7 +55,7 @@ class Objective:
             copies = [
                 np.array(a) if isinstance(a, np.ndarray) else a for a in inputs.dynamic
             ]
-            self._arrays = space.coordinates.buffer.hidden_offsets(), jax.device_put(copies)
+            self._arrays = jax.device_put(copies)
             self._captured = Captured(function, arguments)
         self._key = _Key(
             (space.coordinates, inputs.aux, has_aux, scalar, self._captured.key)
@@ -194,7 +194,7 @@ def _compile(plain_function: Any) -> Any:
     def run(key: _Key, kind: tuple[str, ...], vectors: Sequence[Any], arrays: Any) -> Any:
         coordinates: Coordinates
         coordinates, aux, has_aux, scalar, _ = key.parts
-        offsets, dynamic = arrays
+        dynamic = arrays
         owner, held, args = Filtered(aux, dynamic).tree()
         buffer = coordinates.buffer
 
@@ -205,7 +205,7 @@ def _compile(plain_function: Any) -> Any:
                 raise TypeError("With has_aux=True, the function must return (value, aux).")
             return result if has_aux else (result, None)
 
-        split = functools.partial(buffer.split_at, offsets=offsets)
+        split = buffer.split
         if kind == ("outputs",):
             return Filtered.of(*flatten(outputs(split(vectors[0]))), is_array)
         reduce = _as_loss if scalar else _as_residuals

@@ -36,7 +36,7 @@ from leafwise._core import (
 )
 from leafwise._select import apply, find, mask, replace, update
 from leafwise._text import Table, summary
-from leafwise._vectors import Packed, Structure, pack, ravel, unpickle_aux
+from leafwise._vectors import BoundMethod, Packed, Structure, pack, ravel, unpickle_aux
 from leafwise.tree import codegen, prelude
 from leafwise.tree.codegen import codegen_pytree_functions
 
@@ -92,6 +92,7 @@ __all__ = [
 # Stored pickles also name these here.
 publish(
     __name__,
+    BoundMethod,
     CallableProxy,
     Mixed,
     Table,

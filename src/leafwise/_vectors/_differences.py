@@ -1,0 +1,112 @@
+"""Notice a solver that takes finite differences too fine for the leaves' precision."""
+
+import math
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core import dtype_name, is_traced, warn
+from leafwise._vectors._buffers import Buffer
+
+# The steps that SciPy and MINPACK take in double precision, absolute or relative.
+_USUAL_STEPS = (1e-8, math.sqrt(np.finfo(float).eps))
+_LARGEST_STEP = 1e-6
+_WATCHED_ENTRIES = 256
+_WATCHED_CALLS = 8
+# The others take no differences, or fit their step to the dtype of the loss.
+_FIXED_STEP_METHODS = ("cg", "bfgs", "l-bfgs-b", "tnc", "slsqp")
+
+
+class DifferenceWatch:
+    """Looks at the vectors that one structure unravels, and warns once."""
+
+    __slots__ = ("_base", "_calls", "_probed", "_told")
+
+    def __init__(self) -> None:
+        self._base: np.ndarray | None = None
+        self._probed: int | None = None
+        self._calls = 0
+        self._told = False
+
+    def see(self, vector: Any, buffer: Buffer, name: Callable[[int], str]) -> None:
+        """Look at a vector that `buffer` is about to split. `name` spells a leaf's path."""
+        if self._told or vector.ndim != 1:
+            return
+        entry = None
+        if type(vector) is np.ndarray and vector.dtype == np.float64:
+            entry = self._lost_entry(vector[:_WATCHED_ENTRIES], buffer)
+        elif self._calls < _WATCHED_CALLS or is_traced(vector):
+            # JAX has rounded the vector already, or hides its values.
+            self._calls += 1
+            entry = _entry_lost_by_minimize(vector.size, buffer)
+        if entry is not None:
+            self._told = True
+            n = _leaf_at(entry, buffer)
+            warn(
+                "A solver takes finite differences through unravel, but its steps are lost "
+                f"in the rounding of {name(n)} to "
+                f"{dtype_name(buffer.dtypes[n])}, so it will stop at or near its start. Give it "
+                "the exact derivative, as with jac=jax.grad(loss); or use "
+                "leafwise.optimize; or enable x64 and make the leaves float64."
+            )
+
+    def _lost_entry(self, x: np.ndarray, buffer: Buffer) -> int | None:
+        """Give the entry in which `x` probes the last point, if that step is lost."""
+        base = x if self._base is None else self._base
+        moved = (x != base).nonzero()[0]
+        if len(moved) == 1:
+            entry = int(moved[0])
+            start = float(base[entry])
+            step, scale = abs(float(x[entry]) - start), max(abs(start), 1.0)
+            if step <= _LARGEST_STEP * scale:
+                if not _is_lost(step, start, buffer.dtypes[_leaf_at(entry, buffer)]):
+                    return None
+                # A line search takes tiny steps too, but not these, nor along two axes.
+                usual = any(
+                    math.isclose(step, each * factor, rel_tol=1e-3)
+                    for each in _USUAL_STEPS
+                    for factor in (1, abs(start))
+                )
+                second, self._probed = self._probed not in (None, entry), entry
+                return entry if usual or second else None
+        self._base, self._probed = x.copy(), None
+        return None
+
+
+def _entry_lost_by_minimize(size: int, buffer: Buffer) -> int | None:
+    """Give an entry whose step is lost, if SciPy's `minimize` is calling without a `jac`."""
+    minimize = getattr(sys.modules.get("scipy.optimize"), "minimize", None)
+    code = getattr(minimize, "__code__", None)
+    frame: FrameType | None = sys._getframe() if code else None
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    given = frame.f_locals
+    start, method = np.asarray(given["x0"]), str(given["method"]).lower()
+    if given["jac"] is not None or method not in _FIXED_STEP_METHODS:
+        return None
+    if start.shape != (size,) or start.dtype != np.float64:
+        return None
+    step = np.broadcast_to((given["options"] or {}).get("eps", _USUAL_STEPS[1]), size)
+    for entry in range(min(size, _WATCHED_ENTRIES)):
+        if _is_lost(step[entry], start[entry], buffer.dtypes[_leaf_at(entry, buffer)]):
+            return entry
+    return None
+
+
+def _leaf_at(entry: int, buffer: Buffer) -> int:
+    return int(np.searchsorted(buffer.offsets, entry, side="right")) - 1
+
+
+def _is_lost(step: float, start: float, dtype: Any) -> bool:
+    """Tell whether rounding hides `step`. At zero, it is the function's value that does."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return False
+    eps = float(jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).eps)
+    return bool(abs(step) <= 2 * eps * (abs(start) or 1.0))
