@@ -91,6 +91,16 @@ def test_numbers_and_single_enums_are_shared(member, transform):
     assert_equal(joined, tree.stack([first, second, other, second]))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lw.filter_jit])
+def test_a_batch_keeps_its_shared_numbers_through_a_round_trip(transform):
+    def round_trips(batch):
+        halves = [tree.take(batch, slice(1)), tree.take(batch, slice(1, 3))]
+        return [tree.concatenate(halves), tree.put(batch, 1, tree.take(batch, 1))]
+
+    batch = {"x": jnp.arange(3.0), "dt": S(0.5, "s"), "n": 3, "on": True}
+    assert_equal(transform(round_trips)(batch), [batch, batch])
+
+
 def test_a_setting_stays_shared_after_it_crossed_jit():
     batch = jax.jit(lambda b: b)(
         tree.stack([{"x": x, "n": 3, "on": True} for x in (1.0, 2.0)])
@@ -188,7 +198,11 @@ def test_put_errors(leaf, value, error, message):
         ([S(jnp.ones(1), 1), S(jnp.ones(()), 1)], 0, r"trees\[1\]\.x .* no axis 0"),
         ([S(jnp.ones((1, 2)), 1), S(jnp.ones((1, 3)), 1)], 0, r"At \.x: .*f32\[1,3\]"),
         ([[jnp.ones(1), jnp.ones(2)], [jnp.ones(2), jnp.ones(1)]], 0, r"trees\[0\]\[1\]"),
-        ([[jnp.ones((1, 2)), 0.5]] * 2, 1, r"At \[1\]: a single f32 can't get an axis 1"),
+        (
+            [[jnp.ones((1, 2)), dt] for dt in (0.5, 1.0)],
+            1,
+            r"At \[1\]: a single f32 can't get an axis 1",
+        ),
     ],
 )
 def test_concatenate_errors(trees, axis, message):

@@ -42,10 +42,10 @@ def map_columns(
     all_jax = JAX_TYPES.issuperset(map(type, itertools.chain(*rows)))
     if not all_jax:
         columns = {
-            index: column
-            for index, column in columns.items()
-            if _is_numeric(column, names, form, index) and not is_constant(index, column)
+            i: each for i, each in columns.items() if _is_numeric(each, names, form, i)
         }
+    if not all_jax or not all(leaf.ndim for leaf in rows[0]):
+        columns = {i: each for i, each in columns.items() if not is_constant(i, each)}
     if not (all_jax and _have_the_same_dtypes(rows)):
         for index, column in columns.items():
             check_dtypes(column, functools.partial(form.leaf_name, index))

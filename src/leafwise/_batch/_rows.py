@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, map_columns, rebuild
 from leafwise._batch._dtypes import check_assignment
-from leafwise._batch._rule import Batch, row_shape, setting_test, with_axis
+from leafwise._batch._rule import Batch, row_shape, stays_shared, with_axis
 from leafwise._core import (
     describe,
     flatten,
@@ -66,8 +66,8 @@ def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
     ```
 
     Args:
-        tree: A batch. Its arrays keep their shapes and dtypes. A float or an enum member
-            that its rows share gets the axis, as in [`stack`][leafwise.tree.stack].
+        tree: A batch. Its arrays keep their shapes and dtypes. A single enum member gets
+            the axis, and so does a Python number for which `value` has another.
         index: As in [`take`][leafwise.tree.take]. A traced index outside the batch
             writes nothing.
         value: A tree with the same structure and statics. Each leaf has one row for each
@@ -78,7 +78,7 @@ def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
     batch = Batch(tree, axis)
     compute = functools.partial(_put_leaves, axis, batch.size, *_positions(index, batch))
     return map_columns(
-        [tree, value], ["tree", "value"], compute, setting_test(tree), check_assignment
+        [tree, value], ["tree", "value"], compute, stays_shared, check_assignment
     )
 
 

@@ -1,8 +1,8 @@
 """The one rule for which leaves carry a batch axis.
 
 In a batch, every array has the axis. The other leaves are shared by all rows: statics,
-Python numbers and single enums. When trees are combined, numbers and enums get the axis,
-but for the ints and bools that are settings.
+Python numbers and single enums. A shared number or enum gets the axis where rows may
+come to differ in it.
 """
 
 import functools
@@ -38,7 +38,7 @@ class Batch:
         """Take one axis for all leaves, or one for each. `name` precedes paths in errors."""
         self.leaves, self.form = flatten(tree)
         self._name = name
-        self._in_enum = functools.cache(lambda: _in_enums(tree))
+        self._tree = tree
         axes = [axis] * len(self.leaves) if isinstance(axis, int) else axis
         asked = {index: each for index, each in enumerate(axes) if each is not None}
         self.axes = {index: each for index, each in asked.items() if self._has_axis(index)}
@@ -57,6 +57,16 @@ class Batch:
             "rows. Make a batch of single trees with tree.stack."
         )
 
+    @functools.cached_property
+    def enums(self) -> list[type | None]:
+        """For each leaf, the class of the enum whose value it is."""
+        parts = flatten(self._tree, is_enum)[0]
+        return [
+            type(part) if is_enum(part) else None
+            for part in parts
+            for _ in jtu.tree_leaves(part)
+        ]
+
     def leaf_name(self, index: int) -> str:
         """Spell one leaf's path for an error."""
         return self._name + jtu.keystr(self.form.paths()[index]) or "the root"
@@ -65,7 +75,9 @@ class Batch:
         leaf = self.leaves[index]
         if not is_array(leaf):
             return False
-        return bool(leaf.ndim) or not (_was_python_number(leaf) or self._in_enum()[index])
+        return bool(leaf.ndim) or (
+            not _was_python_number(leaf) and self.enums[index] is None
+        )
 
     def _check_arrays(self) -> None:
         first = next(iter(self.axes), 0)
@@ -100,15 +112,19 @@ _REPAIR = (
 )
 
 
-def _was_python_number(scalar: Any) -> bool:
+def _was_python_number(leaf: Any) -> bool:
     """Tell whether this is what `jax.jit` or a loop makes of a Python number."""
-    return is_jax_array(scalar) and (jax.typeof(scalar).weak_type or scalar.dtype == bool)
+    if not is_jax_array(leaf) or leaf.ndim:
+        return False
+    return bool(jax.typeof(leaf).weak_type or leaf.dtype == bool)
 
 
-def _in_enums(tree: Any) -> list[bool]:
-    """Tell for each leaf whether it is the value of an enum."""
-    parts = flatten(tree, is_enum)[0]
-    return [is_enum(part) for part in parts for _ in jtu.tree_leaves(part)]
+def stays_shared(_: int, column: Sequence[Any]) -> bool:
+    """Tell whether some trees share the same Python number, which then needs no axis."""
+    first = column[0]
+    if is_array(first):
+        return _was_python_number(first) and all(leaf is first for leaf in column)
+    return all(not is_array(leaf) and same_static(leaf, first) for leaf in column)
 
 
 def with_axis(leaf: Any, size: int, axis: int) -> jax.Array:
@@ -130,7 +146,7 @@ def row_shape(leaf: jax.Array, axis: int) -> tuple[int, ...]:
 
 
 def setting_test(tree: Any) -> Callable[[int, Sequence[Any]], bool]:
-    """Give a test of whether a leaf stays as it is when trees like `tree` are combined.
+    """Give a test of whether a leaf stays as it is when rows like `tree` form a batch.
 
     Such a setting is a Python int or bool that is equal in all trees, and no data field.
     """

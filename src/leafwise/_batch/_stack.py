@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from leafwise._batch._columns import Column, map_columns
-from leafwise._batch._rule import Batch, row_shape, setting_test, with_axis
+from leafwise._batch._rule import Batch, row_shape, setting_test, stays_shared, with_axis
 from leafwise._core import describe
 
 T = TypeVar("T")
@@ -47,8 +47,8 @@ def concatenate(trees: Iterable[T], axis: int = 0) -> T:
     assert tree.concatenate([old, new])["x"].tolist() == [0, 0, 1]
     ```
 
-    The result is the [`stack`][leafwise.tree.stack] of all their rows. So a float or an
-    enum member that the rows of a batch share is repeated for each row.
+    Statics must be equal. A Python number stays if it is the same in all batches. Any
+    other number, and a single enum member, is repeated for each row of its batch.
     """
     members, names = _named(trees, "concatenate")
     axis = operator.index(axis)
@@ -57,7 +57,7 @@ def concatenate(trees: Iterable[T], axis: int = 0) -> T:
     ]
     join = functools.partial(_concatenate_leaf, axis, tuple(sizes))
     return map_columns(
-        members, names, lambda columns: list(map(join, columns)), setting_test(members[0])
+        members, names, lambda columns: list(map(join, columns)), stays_shared
     )
 
 

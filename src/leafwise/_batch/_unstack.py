@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._batch._rule import Batch
-from leafwise._core import is_inexact, is_traced, replicated
+from leafwise._core import is_inexact, is_traced, replicated, why_unreadable
 
 T = TypeVar("T")
 
@@ -44,6 +44,9 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
     columns = [[leaf] * count for leaf in batch.leaves]
     blocks = functools.cache(lambda: _blocks(count))
     for index, own in batch.axes.items():
+        if _gives_members(batch, index):
+            columns[index] = list(jax.device_get(batch.leaves[index]))
+            continue
         leaf = replicated(jnp.asarray(batch.leaves[index]))
         own %= leaf.ndim
         if count <= _FEW_ROWS or (is_traced(leaf) and not _BARRIER_HOLDS):
@@ -53,6 +56,14 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
         else:
             columns[index] = _concrete_rows(leaf, own, *blocks())
     return list(map(batch.form.treedef.unflatten, zip(*columns, strict=True)))
+
+
+def _gives_members(batch: Batch, index: int) -> bool:
+    """Tell whether the rows of a leaf become enum members, which need no JAX arrays."""
+    leaf = batch.leaves[index]
+    if leaf.ndim > 1 or leaf.dtype != np.int32 or why_unreadable(leaf):
+        return False
+    return getattr(batch.enums[index], "__resolve__", False)
 
 
 def _blocks(count: int) -> tuple[int, list[jax.Array]]:
