@@ -67,7 +67,16 @@ class Damper:
 
 lw.register_generic(Damper, ["rate"], ["model"])
 
-sent = dict(Plain=Plain, Deep=Deep, Box=Box, Crate=Crate, Config=Config, Spring=Spring,
+@dataclasses.dataclass(frozen=True)
+class Record:
+    scale: float
+
+@attrs.frozen
+class Options:
+    scale: float
+
+sent = dict(records=(Record, Options),
+            Plain=Plain, Deep=Deep, Box=Box, Crate=Crate, Config=Config, Spring=Spring,
             damper=Damper(3.0, "a"), layer=Layer(1.0), axes=AXES,
             treedef=jax.tree.structure(Layer(1.0)))
 with open(sys.argv[1], "wb") as file:
@@ -91,6 +100,8 @@ for _ in range(2):  # A worker gets the same classes with every task.
     assert leaves(layer.plain()) == [1.0, 0.5] and type(layer.plain()) is Plain
     assert lw.ravel(Deep(1.0))[0].tolist() == [1.0, 0.5] and Deep(1.0).sizes == [3]
     assert leaves([Crate("a"), Config(2.0), Spring(2.0, "m"), damper]) == [4.0, 2.0, 3.0]
+    for record in records:
+        assert jax.tree.structure(Config(record(2))) != jax.tree.structure(Config(record(2.0)))
     assert hash(layer) == hash(copy.copy(layer))
     for each in (layer, Deep(1.0), Box(jnp.ones(2)), Crate("a"), Spring(2.0, "m"), damper):
         check_pytree(each)

@@ -17,7 +17,6 @@ from leafwise._core._arrays import (
 )
 from leafwise._core._attrs_internals import (
     CACHED_HASH,
-    GENERATED_FILE,
     Specifier,
     cached,
     caches_hash,
@@ -133,7 +132,6 @@ __all__ = [
     "CACHED_HASH",
     "CHILD",
     "DATA_TYPES",
-    "GENERATED_FILE",
     "JAX_TYPES",
     "MAX_DEPTH",
     "PLAIN",

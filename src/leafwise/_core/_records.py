@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from leafwise._core._arrays import describe, is_jax_array
+from leafwise._core._attrs_internals import is_attrs_class, is_generated
 from leafwise._core._nodes import is_enum, is_node, open_node
 from leafwise._core._warnings import warn
 
@@ -25,11 +26,11 @@ def compared_fields(cls: type) -> list[tuple[str, Any]] | None:
     Gives `None` for a class whose `__eq__` is written by hand.
     """
     method = cls.__eq__
-    filename = getattr(getattr(method, "__code__", None), "co_filename", "")
+    origin = getattr(getattr(method, "__code__", None), "co_qualname", "")
     if attrs.has(cls):
-        if filename.startswith("<attrs") or hasattr(method, "by_fields"):
+        if is_generated(method) or hasattr(method, "by_fields"):
             return [(f.name, f.eq_key) for f in attrs.fields(cls) if f.eq]
-    elif dataclasses.is_dataclass(cls) and filename == "<string>":
+    elif dataclasses.is_dataclass(cls) and origin.startswith("__create_fn__."):
         return [(f.name, None) for f in dataclasses.fields(cls) if f.compare]
     return None
 
@@ -37,7 +38,7 @@ def compared_fields(cls: type) -> list[tuple[str, Any]] | None:
 def is_frozen(cls: type) -> bool:
     """Tell whether `cls` is a frozen attrs class or dataclass."""
     for base in cls.__mro__:
-        if "__attrs_attrs__" in vars(base):
+        if is_attrs_class(base):
             return attrs.inspect(base).is_frozen
         if "__dataclass_params__" in vars(base):
             return bool(vars(base)["__dataclass_params__"].frozen)
