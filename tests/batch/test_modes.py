@@ -72,7 +72,7 @@ def test_python_numbers_and_numpy_arrays(mode):
             P(np.arange(2)).lookup({P.A: {"x": 0.0, "dt": 0.5}}, {"x": 1.0, "dt": 0.5}),
         ]
     for each in found:
-        assert (each["x"].tolist(), each["dt"].tolist()) == ([0, 1], [0.5, 0.5])
+        assert tree.unstack(each) == [{"x": 0, "dt": 0.5}, {"x": 1, "dt": 0.5}]
 
 
 def test_switch_under_x64_with_strict_promotion(x64):

@@ -11,8 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, map_columns
-from leafwise._batch._rule import setting_test
-from leafwise._compare import same_static
+from leafwise._batch._rule import setting_test, stays_shared
 from leafwise._core import is_array, replicated
 
 T = TypeVar("T")
@@ -81,7 +80,7 @@ def _choose(
     compute = functools.partial(_choose_leaves, masks, start)
     # Scalar masks add no axis, so then no equal number needs to become an array.
     adds_axes = any(mask.ndim for mask in masks)
-    stays = setting_test(trees[0]) if adds_axes else _are_equal_numbers
+    stays = setting_test(trees[0]) if adds_axes else stays_shared
     return map_columns(trees, names, compute, stays)
 
 
@@ -93,10 +92,6 @@ def _as_mask(condition: Any) -> Any:
     if isinstance(condition, (np.ndarray, np.generic)) and is_array(condition):
         return condition.astype(bool, copy=False)  # Narrowing would make 2**32 false.
     return condition if is_array(condition) else jnp.asarray(condition)
-
-
-def _are_equal_numbers(_: int, column: Column) -> bool:
-    return all(not is_array(leaf) and same_static(leaf, column[0]) for leaf in column)
 
 
 def pick(position: Any, trees: list[Any], names: list[str]) -> Any:
