@@ -103,6 +103,7 @@ def test_equal_objects_in_two_places_are_told_apart():
         (lambda m: SHARED, "no part of the tree"),
         (lambda m: m["w"].ndim, r"\['w'\] is a leaf"),
         (lambda m: m["config"].w, r"\['config'\] is a leaf"),
+        (lambda m: m["s"]["x"], r"no dict\. Write \.x"),
         (lambda m: m["list"].pop(), r"calls pop on the list at \['list'\]"),
         (lambda m: m["counts"]["new"], "has no item 'new'"),
     ],
@@ -110,8 +111,8 @@ def test_equal_objects_in_two_places_are_told_apart():
 def test_an_object_that_is_only_the_same_as_a_part_is_refused(selector, message):
     value = {"a": None, "b": None, "n": 1, "w": SHARED, "list": [2]}
     value |= {"config": types.SimpleNamespace(w=SHARED)}
-    value |= {"counts": collections.defaultdict(int)}
-    with pytest.raises((TypeError, AttributeError), match=message):
+    value |= {"counts": collections.defaultdict(int), "s": S(1, 2)}
+    with pytest.raises((TypeError, AttributeError, LookupError), match=message):
         tree.update(value, selector, 5)
     assert (value["list"], value["counts"]) == ([2], {})
 
@@ -149,6 +150,30 @@ def test_nodes_that_wrap_their_parts_on_each_read():
     assert selected(params, lambda p: p["b"]) == ["['b']['x']['w']"]
     assert selected(params, lambda p: p["a"]["x"]) == ["['a']['x']['w']"]
     assert selected(params, lambda p: p["a"]["x"]["w"]) == ["['a']['x']['w']"]
+
+
+def test_nodes_that_copy_their_containers_when_built():
+    assert selected(lw.partial(max, 1.0, k=1.0), lambda p: p.args) == ["._self_args[0]"]
+    assert tree.update(lw.partial(dict, k=1.0), lambda p: p.keywords, {"j": 2})() == {
+        "j": 2
+    }
+
+
+def test_mutable_records_that_are_no_pytrees():
+    @dataclasses.dataclass
+    class Plain:
+        a: object
+        b: object
+
+    value = [Plain(1, 1), Plain(2, 1)]
+    edited = tree.update(value, lambda m: [p.b for p in m if p.a == 2], 5)
+    assert edited == [Plain(1, 1), Plain(2, 5)]
+    with pytest.raises(TypeError, match="unclear from where"):
+        tree.update(Plain(None, None), lambda p: p.a if p.a is not None else p.b, 5)
+    graph = [Plain(n, None) for n in range(30)]
+    for node in graph:
+        node.b = graph
+    assert tree.update(graph[0], lambda p: p.a, 5).a == 5
 
 
 def test_enums_and_their_values():

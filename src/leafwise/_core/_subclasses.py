@@ -18,6 +18,7 @@ _BASES = frozenset(
     {*SCALARS, *_CONTAINERS, collections.OrderedDict, collections.defaultdict, np.ndarray}
 )
 _COPY_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+_FACTORY = vars(collections.defaultdict)["default_factory"]
 _WRITTEN_IN_C = 1 << 8  # The flag of an immutable type.
 
 
@@ -35,7 +36,7 @@ def builtin_base(cls: type) -> Any:
 def contents(value: Any, base: Any) -> list[Any]:
     """List what a container holds: a dict's keys and then its values, and any setting."""
     if base is collections.defaultdict:
-        return [*contents(value, dict), base.default_factory.__get__(value)]
+        return [*contents(value, dict), _FACTORY.__get__(value)]
     if issubclass(base, dict):
         return [*base.keys(value), *base.values(value)]
     if base is collections.deque:
@@ -92,7 +93,7 @@ def rebuild(value: Any, copy: Callable[[Any], Any]) -> Any:
             for key, item in base.items(value):
                 base.__setitem__(new, copy(key), copy(item))
             if base is collections.defaultdict:
-                base.default_factory.__set__(new, base.default_factory.__get__(value))
+                _FACTORY.__set__(new, _FACTORY.__get__(value))
         elif base is collections.deque:
             base.__init__(new, map(copy, base.__iter__(value)), base.maxlen.__get__(value))
         else:

@@ -15,7 +15,7 @@ from leafwise._core import (
     suggestion,
 )
 from leafwise._select._parameters import settings_of
-from leafwise._select._places import editable_parts
+from leafwise._select._places import Place, editable_parts
 from leafwise._select._rebuild import check_statics, with_fields, with_parts, with_places
 from leafwise._select._selector import covering, data_steps, select, select_groups
 
@@ -83,7 +83,8 @@ def update(tree: T, selector: Any, value: Any) -> T:
     If the selector lists several parts, a tuple or list gives one value to each, and
     anything else goes to all. No converter or validator runs.
     """
-    places, values = [], []
+    places: list[Place] = []
+    values: list[Any] = []
     for group, several in select_groups(tree, selector):
         one_each = several and type(value) in (list, tuple)
         if one_each and len(value) != len(group):

@@ -15,6 +15,7 @@ from leafwise._core import is_node, path_text, steps_of
 from leafwise._select._places import Place, has_parts, search
 from leafwise._select._recorder import (
     ChangeError,
+    Notes,
     Record,
     StandIn,
     ValueUsedError,
@@ -38,9 +39,10 @@ class _StrayError(Exception):
 
 def picked_places(root: Place, function: Function) -> tuple[list[Place], bool]:
     """Give the places that `function` picks below `root`, and whether it listed them."""
-    guess, failure, advice = _recorded(root, function)
+    notes = Notes()
+    guess, failure = _recorded(root, function, notes)
     try:
-        picks = _Picks(root, function, _listed(guess or []))
+        picks = _Picks(root, function, _listed(guess or []), notes.records)
     except Exception as error:
         if failure is not None and repr(failure.__cause__) == repr(error):
             raise failure from None  # The same mistake, with its path.
@@ -51,7 +53,9 @@ def picked_places(root: Place, function: Function) -> tuple[list[Place], bool]:
         try:
             guess = picks.locate()
         except _StrayError as stray:
-            raise advice or TypeError(
+            if isinstance(failure, _StrayError) and id(failure.args[0]) in notes.strays:
+                raise notes.strays[id(failure.args[0])][1] from None
+            raise TypeError(
                 f"The selector gave {brief(stray.args[0])}, which is no part of the tree "
                 "that it was given. Write it like `lambda m: (m.rate, m.layers[0])`."
             ) from None
@@ -59,31 +63,34 @@ def picked_places(root: Place, function: Function) -> tuple[list[Place], bool]:
 
 
 def _recorded(
-    root: Place, function: Function
-) -> tuple[Any, Exception | None, Exception | None]:
-    """Run on a stand-in. Give the guess, what was raised, or the error for a stray result."""
-    record = Record(root, {})
+    root: Place, function: Function, notes: Notes
+) -> tuple[Any, Exception | None]:
+    """Run on a stand-in. Give the guess, or else what was raised."""
 
     def place_of(value: Any) -> Place | None:
         return record_of(value).place if type(value) is StandIn else None
 
     try:
-        return _parsed(function(StandIn(record)), place_of), None, None
+        return _parsed(function(StandIn(Record(root, notes))), place_of), None
     except ChangeError:
         raise
-    except _StrayError as stray:
-        return None, None, record.strays.get(id(stray.args[0]), (None, None))[1]
     except Exception as error:
-        return None, error, None
+        return None, error
 
 
 class _Picks:
     """What a selector gives on the real tree, and the places that hold each object."""
 
-    def __init__(self, root: Place, function: Function, guessed: list[Place]) -> None:
+    def __init__(
+        self,
+        root: Place,
+        function: Function,
+        guessed: list[Place],
+        records: Container[type],
+    ) -> None:
         self._root, self._function = root, function
         self._holders: dict[int, list[Place]] = {id(place.value): [] for place in guessed}
-        for place in search(root, lambda _: True, outermost=False):
+        for place, _ in search(root, lambda _: False, records):
             self._holders.setdefault(id(place.value), []).append(place)
         self._real = _settled(function(root.value), self._holders)
 

@@ -1,7 +1,7 @@
 """The places of a tree that can be selected, the static ones too."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import jax.tree_util as jtu
@@ -9,6 +9,7 @@ import numpy as np
 
 from leafwise._core import (
     JAX_TYPES,
+    MAX_DEPTH,
     PLAIN,
     Part,
     Path,
@@ -63,24 +64,27 @@ def has_parts(value: Any) -> bool:
 
 
 def search(
-    root: Place, match: Callable[[Place], Any], *, outermost: bool
-) -> Iterator[Place]:
-    """Yield the places that match, parents first. `outermost` skips those inside one."""
-    pending = [root]
+    root: Place, stop: Callable[[Place], Any], records: Container[type] = ()
+) -> Iterator[tuple[Place, bool]]:
+    """Yield each place, parents first, and whether `stop` kept the search out of it.
+
+    Instances of the mutable `records` are entered too, but once: they may form any graph.
+    """
+    pending, seen = [root], set()
     # A field that `==` ignores may point back at a parent.
     ancestors: dict[int, Any] = {}
     while pending:
         place = pending.pop()
-        value = place.value
-        if match(place):
-            yield place
-            if outermost:
+        value, stopped = place.value, stop(place)
+        yield place, stopped
+        if stopped or len(place.path) > MAX_DEPTH:
+            continue
+        if not has_parts(value):
+            if type(value) not in records or id(value) in seen:
                 continue
-        if has_parts(value):
-            while len(ancestors) > len(place.path) - len(root.path):
-                ancestors.popitem()
-            if id(value) not in ancestors:
-                ancestors[id(value)] = value
-                pending += map(
-                    place.below, reversed(editable_parts(value, place.role) or ())
-                )
+            seen.add(id(value))
+        while len(ancestors) > len(place.path) - len(root.path):
+            ancestors.popitem()
+        if id(value) not in ancestors:
+            ancestors[id(value)] = value
+            pending += map(place.below, reversed(editable_parts(value, place.role) or ()))

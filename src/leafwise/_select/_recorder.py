@@ -21,13 +21,22 @@ class ChangeError(TypeError):
     """A selector would change the real tree, so it must not run on that."""
 
 
+class Notes:
+    """What all the stand-ins of one run have met."""
+
+    def __init__(self) -> None:
+        self.strays: dict[int, tuple[Any, Exception]] = {}
+        """By `id`: what was read from a leaf, and the error for selecting that."""
+        self.records: set[type] = set()
+        """The classes that were entered although they are no pytrees."""
+
+
 class Record:
     """What the stand-in for one place knows."""
 
-    def __init__(self, place: Place, strays: dict[int, tuple[Any, Exception]]) -> None:
+    def __init__(self, place: Place, notes: Notes) -> None:
         self.place = place
-        self.strays = strays
-        """By `id`: what was read from a leaf, and the error for selecting that."""
+        self._notes = notes
         self._parts: dict[Hashable, Part] | None = None
 
     @property
@@ -71,6 +80,10 @@ class Record:
         try:
             found = value[index]
         except (LookupError, TypeError) as error:
+            if isinstance(index, str) and index in self.parts:
+                raise LookupError(
+                    f"The {self._where()} is no dict. Write .{index}."
+                ) from error
             kind = IndexError if isinstance(value, (list, tuple)) else LookupError
             raise kind(self._absent("item", index)) from error
         if isinstance(value, (list, tuple)) and is_node(value):
@@ -82,11 +95,13 @@ class Record:
         return self._stray(found, LookupError, "item", index)
 
     def _enter(self, step: Hashable) -> "StandIn":
-        return StandIn(Record(self.place.below(self.parts[step]), self.strays))
+        if not is_node(self.place.value):
+            self._notes.records.add(type(self.place.value))
+        return StandIn(Record(self.place.below(self.parts[step]), self._notes))
 
     def _stray(self, found: Any, kind: type[Exception], what: str, step: object) -> Any:
         if not self.parts:
-            self.strays[id(found)] = found, kind(self._absent(what, step))
+            self._notes.strays[id(found)] = found, kind(self._absent(what, step))
         return found
 
     def _where(self) -> str:

@@ -91,9 +91,11 @@ class Find:
 
     def matches(self, root: Place) -> Iterator[Place]:
         """Yield the outermost places that match."""
-        if _is_type(self.match):
-            return search(root, lambda p: isinstance(p.value, self.match), outermost=True)
-        return search(root, self._holds, outermost=True)
+        test = self._is_instance if _is_type(self.match) else self._holds
+        return (place for place, matched in search(root, test) if matched)
+
+    def _is_instance(self, place: Place) -> bool:
+        return isinstance(place.value, self.match)
 
     def _holds(self, place: Place) -> bool:
         try:

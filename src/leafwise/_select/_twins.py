@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from leafwise._core import Part, Role, is_array, step_of, steps_of
+from leafwise._core import Part, Role, has_layout, is_array, is_container, step_of, steps_of
 from leafwise._select._places import Place, editable_parts, has_parts
 from leafwise._select._rebuild import with_parts
 
@@ -28,7 +28,8 @@ def cheap_twin(value: Any) -> Any:
 def faithful_twin(value: Any) -> Any:
     """Like `cheap_twin`, and copies an array if that is what it takes to keep its type."""
     if is_array(value) and type(value) is not np.ndarray:
-        if (twin := copy.copy(value)) is not value:
+        twin = np.array(value)[()] if isinstance(value, np.generic) else copy.copy(value)
+        if twin is not value:
             return twin
     return cheap_twin(value)
 
@@ -72,4 +73,16 @@ class _Copy:
             values[step] = inner.build(twin, new)
         self.value = with_parts(self.value, values, ()) if values else twin(self.value)
         new.add(id(self.value))
+        if values and not (is_container(self.value) or has_layout(type(self.value))):
+            self._follow(new)
         return self.value
+
+    def _follow(self, new: set[int]) -> None:
+        """Find the containers that another library's node has copied on being built."""
+        for part in editable_parts(self.value, self._role) or ():
+            inner = self._below.get(step_of(part.key))
+            if inner and part.value is not inner.value and is_container(part.value):
+                if type(part.value) is type(inner.value):
+                    inner.value = part.value
+                    new.add(id(part.value))
+                    inner._follow(new)
