@@ -28,7 +28,7 @@ def operations():
         for n in range(10)
     ]
     batch, mask, index = tree.stack(rows), jnp.arange(10) > 4, jnp.array([3, 1])
-    phases, x = batch["p"], jnp.ones(2)
+    phases, x, yes = batch["p"], jnp.ones(2), jnp.array(True)
     branches = {P.A: jnp.negative}
     return {
         "stack": lambda: tree.stack(rows),
@@ -38,7 +38,7 @@ def operations():
         "take": lambda: [tree.take(batch, i) for i in (1, slice(2, 4), [1], index, mask)],
         "put": lambda: [tree.put(batch, i, rows[0]) for i in (1, slice(2, 4), index)],
         "put shared": lambda: tree.put(batch | {"p": P.A}, 0, rows[1]),
-        "where": lambda: (tree.where(mask, rows[0], batch, axis=0), tree.where(True, x, x)),
+        "where": lambda: (tree.where(mask, rows[0], batch, axis=0), tree.where(yes, x, x)),
         "select": lambda: P.select([mask], [P.B], P.C),
         "vmap": lambda: lw.filter_vmap(lambda row, x: (row, x), (0, None))(batch, x),
         "lookup": lambda: [
@@ -71,8 +71,9 @@ def test_python_numbers_and_numpy_arrays(mode):
             tree.where(np.array([False, True]), {"x": 1.0, "dt": 0.5}, batch),
             P(np.arange(2)).lookup({P.A: {"x": 0.0, "dt": 0.5}}, {"x": 1.0, "dt": 0.5}),
         ]
-    for each in found:
-        assert tree.unstack(each) == [{"x": 0, "dt": 0.5}, {"x": 1, "dt": 0.5}]
+        found = [jax.device_get(tree.unstack(each)) for each in found]
+    for rows in found:
+        assert rows == [{"x": 0, "dt": 0.5}, {"x": 1, "dt": 0.5}]
 
 
 def test_switch_under_x64_with_strict_promotion(x64):

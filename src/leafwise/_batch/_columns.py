@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ Column = tuple[Any, ...]
 Compute = Callable[[list[Any]], list[Any]]
 
 _CHUNK = 256
+_DTYPE = operator.attrgetter("aval.dtype")  # Unlike `.dtype`, this runs no Python code.
 _ERRORS = (TypeError, ValueError, OverflowError)
 
 
@@ -29,7 +31,8 @@ def map_columns(
 ) -> Any:
     """Rebuild the trees' common structure from `compute` of their numeric leaves.
 
-    Other leaves must be equal, and pass through, as do those that are `is_constant`.
+    Other leaves must be equal, and pass through, as do those that are `is_constant`. A
+    column of JAX arrays can be constant only if it repeats one array.
     """
     flattened = [flatten(tree) for tree in trees]
     form = flattened[0][1]
@@ -44,7 +47,7 @@ def map_columns(
         columns = {
             i: each for i, each in columns.items() if _is_numeric(each, names, form, i)
         }
-    if not all_jax or not all(leaf.ndim for leaf in rows[0]):
+    if not all_jax or any(map(operator.is_, rows[0], rows[-1])):
         columns = {i: each for i, each in columns.items() if not is_constant(i, each)}
     if not (all_jax and _have_the_same_dtypes(rows)):
         for index, column in columns.items():
@@ -72,7 +75,7 @@ def rebuild(form: Form, leaves: list[Any], inputs: dict[int, Any], compute: Comp
 
 
 def _have_the_same_dtypes(rows: list[list[Any]]) -> bool:
-    first, *others = ([leaf.dtype for leaf in row] for row in rows)
+    first, *others = (list(map(_DTYPE, row)) for row in rows)
     return all(other == first for other in others)
 
 

@@ -150,13 +150,14 @@ def setting_test(tree: Any) -> Callable[[int, Sequence[Any]], bool]:
 
     Such a setting is a Python int or bool that is equal in all trees, and no data field.
     """
-    declared = functools.cache(lambda: _declared_as_data(tree))
+    declared: list[bool] = []
 
     def is_setting(index: int, column: Sequence[Any]) -> bool:
-        equal = type(column[0]) in (int, bool) and all(
-            same_static(column[0], leaf) for leaf in column
-        )
-        return equal and not declared()[index]
+        if type(column[0]) not in (int, bool) or not stays_shared(index, column):
+            return False
+        if not declared:
+            declared.extend(_declared_as_data(tree))
+        return not declared[index]
 
     return is_setting
 

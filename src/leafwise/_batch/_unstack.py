@@ -42,7 +42,7 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
     if not count:
         return []
     columns = [[leaf] * count for leaf in batch.leaves]
-    blocks = functools.cache(lambda: _blocks(count))
+    blocks = None
     for index, own in batch.axes.items():
         if _gives_members(batch, index):
             columns[index] = list(jax.device_get(batch.leaves[index]))
@@ -54,7 +54,8 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
         elif is_traced(leaf):
             columns[index] = _traced_rows(leaf, own)
         else:
-            columns[index] = _concrete_rows(leaf, own, *blocks())
+            blocks = blocks or _blocks(count)
+            columns[index] = _concrete_rows(leaf, own, *blocks)
     return list(map(batch.form.treedef.unflatten, zip(*columns, strict=True)))
 
 

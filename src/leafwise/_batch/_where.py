@@ -86,7 +86,7 @@ def _choose(
 
 def _as_mask(condition: Any) -> Any:
     if type(condition) is bool:
-        return jax.device_put(condition)
+        return np.bool_(condition)
     if isinstance(condition, np.ma.MaskedArray):
         raise TypeError("The condition is a masked array. Use .filled(False).")
     if isinstance(condition, (np.ndarray, np.generic)) and is_array(condition):
