@@ -1,5 +1,7 @@
 """How an enum crosses JAX: as one int32 leaf."""
 
+import collections
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,10 @@ UNKNOWN = "<unknown>"
 
 _INT32 = np.dtype(np.int32)
 _KEY = jtu.GetAttrKey("value")
+_MOST_ARRAYS = 4096
+# Python counts a local variable differently from one version to the next, but not an item.
+_BOX = [object()]
+_UNSHARED = sys.getrefcount(_BOX[0])
 _concrete_types: set[type] = {np.int32, np.ndarray}
 
 
@@ -40,28 +46,51 @@ def _flatten_to_numpy(instance: Any) -> tuple[tuple[Any], None]:
     return (value if instance._name_ is UNKNOWN else np.array(value, _INT32),), None
 
 
-def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[tuple[Any], None]]:
-    # `jit` flattens its result again, and leaves its fast path unless that gives JAX
-    # arrays. So each member keeps one, made on first use and again after a donation.
-    arrays: dict[int, Any] = {}
+def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[Any, None]]:
+    # `jit` flattens its result again, and leaves its fast path unless that gives JAX arrays.
+    # A new array takes as long as ten calls, and a shared one would be deleted for all its
+    # holders when one donates it. So a member lends each of its arrays to one at a time.
+    stocks: dict[int, collections.deque[Any]] = collections.defaultdict(
+        lambda: collections.deque(maxlen=_MOST_ARRAYS)
+    )
 
-    def flatten(instance: Any) -> tuple[tuple[Any], None]:
+    def flatten(instance: Any) -> tuple[Any, None]:
         value = instance._value_
         if instance._name_ is UNKNOWN:
             return (value,), None
         if not cls.__resolve__:
             return _flatten_to_numpy(instance)
-        array = arrays.get(value)
-        if array is None or array.is_deleted():
-            with jax.ensure_compile_time_eval():
-                array = jax.device_put(np.int32(value))
-            # An array made under a mesh or `shard_map` would tie later calls to that.
-            if is_traced(array) or isinstance(array.sharding, jax.NamedSharding):
-                return _flatten_to_numpy(instance)
-            arrays[value] = array
-        return (array,), None
+        stock = stocks[value]
+        unseen = len(stock)
+        while unseen:
+            unseen -= 1
+            try:
+                box = [stock.popleft()]  # This is atomic, so threads need no lock.
+            except IndexError:
+                break
+            if sys.getrefcount(box[0]) > _UNSHARED:
+                stock.append(box[0])
+            elif not box[0].is_deleted():
+                stock.append(box[0])
+                return box, None
+        return _flatten_to_new(instance, stock)
 
     return flatten
+
+
+def _flatten_to_new(
+    instance: Any, stock: collections.deque[Any]
+) -> tuple[tuple[Any], None]:
+    # With spares in proportion, many holders don't make each loan search them all.
+    for _ in range(1 + len(stock) // 8):
+        with jax.ensure_compile_time_eval():
+            array = jax.device_put(np.int32(instance._value_))
+        # An array made under a mesh or `shard_map` would tie later calls to that.
+        if is_traced(array) or isinstance(array.sharding, jax.NamedSharding):
+            return _flatten_to_numpy(instance)
+        stock.appendleft(array)
+    stock.rotate(-1)
+    return (array,), None
 
 
 def _resolver(cls: Any) -> Callable[[None, Any], Any]:
