@@ -1,8 +1,12 @@
+import enum
 import inspect
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from leafwise import lax, tree
 from leafwise.testing import assert_equal
@@ -107,3 +111,118 @@ def test_first_true_index():
         0,
         2,
     ]
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m: m.fori_loop(0, 3, lambda i, c: c + i, Level.LOW),
+        lambda m: m.fori_loop(0, 3, lambda i, c: Level.HIGH, Level.LOW),
+        lambda m: m.fori_loop(0, 3, lambda i, c: Level.HIGH, 0),
+        lambda m: m.while_loop(lambda c: c < 5, lambda c: c.astype(int) * 2, Level.LOW),
+        lambda m: m.scan(lambda c, x: (c + x, c), Level.LOW, jnp.arange(3)),
+        lambda m: m.cond(False, lambda: Level.LOW, lambda: Level.HIGH),
+        lambda m: m.switch(1, [lambda c: c, lambda c: c + jnp.int32(1)], Level.LOW),
+    ],
+)
+def test_an_int_enum_that_varies_is_traced(run):
+    assert_equal(run(lax), run(jax.lax))
+
+
+def test_an_int_enum_that_does_not_vary_stays_static():
+    def body(_, carry):
+        return carry[0] + {Level.HIGH: 10}[carry[1]], carry[1]
+
+    total, level = lax.fori_loop(0, 2, body, (0, Level.HIGH))
+    assert (total, level is Level.HIGH) == (20, True)
+
+
+def test_an_int_carry_inside_custom_vjp():
+    @jax.custom_vjp
+    def count(n, x):
+        return lax.while_loop(lambda c: c < 5, lambda c: c + 1, n) * x
+
+    count.defvjp(lambda n, x: (count(n, x), None), lambda _, g: (None, 5 * g))
+    assert count(0, 2.0) == 10
+    assert jax.value_and_grad(count, 1)(0, 2.0) == (10, 5)
+
+
+NUMBERS = st.sampled_from(
+    [0, 3, 1.5, 2j, True, np.float32(2), np.arange(2, dtype=np.int8), np.ones((2, 1))]
+)
+TREES = st.recursive(
+    NUMBERS | st.just(None),
+    lambda below: (
+        st.lists(below, max_size=2)
+        | st.tuples(below, below)
+        | st.dictionaries(st.sampled_from("ba"), below)
+        | st.builds(S, below, st.sampled_from(["s", (1, 2.0)]))
+    ),
+    max_leaves=4,
+)
+UPDATES = st.sampled_from(
+    [
+        lambda x, i: x,
+        lambda x, i: x + x,
+        lambda x, i: x * 0.5,
+        lambda x, i: jnp.where(i % 2, x, x * x),
+        lambda x, i: jnp.sum(x),
+    ]
+)
+
+
+def control_flow(module, name, step, other, start, n):
+    if name == "fori_loop":
+        return module.fori_loop(1, n, lambda i, c: step(c, i), start)
+    if name == "while_loop":
+        return module.while_loop(
+            lambda c: c[0] < n, lambda c: (c[0] + 1, step(c[1], c[0])), (0, start)
+        )[1]
+    if name == "cond":
+        return module.cond(n > 1, step, other, start, n)
+    if name == "switch":
+        return module.switch(n - 1, [other, step], start, n)
+    carry, ys = module.scan(
+        lambda c, i: (step(c, i), other(c, i)[0]),
+        start,
+        jnp.arange(3),
+        reverse=name == "scan back",
+        unroll=2,
+    )
+    return (carry[0], ys), carry[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["fori_loop", "while_loop", "cond", "switch", "scan", "scan back"]
+)
+@settings(max_examples=12)
+@given(
+    TREES, UPDATES, UPDATES, st.integers(0, 3), st.sampled_from(["eager", "jit", "vmap"])
+)
+def test_it_is_jax_lax_with_statics_beside(name, start, update, another, n, mode):
+    def outcome(module, statics):
+        def lift(update):
+            return lambda c, i: (jax.tree.map(lambda x: update(x, i), c[0]), c[1])
+
+        def run(n):
+            steps = lift(update), lift(another)
+            numbers, carried = control_flow(module, name, *steps, (start, statics), n)
+            assert carried == statics
+            return numbers
+
+        try:
+            if mode == "vmap":
+                result = jax.vmap(run)(jnp.array([n, 1]))
+            else:
+                result = jax.jit(run)(n) if mode == "jit" else run(n)
+        except TypeError:
+            return "The types differ."
+        leaves, treedef = jax.tree.flatten(result)
+        return treedef, [(jax.typeof(x), np.asarray(x).tolist()) for x in leaves]
+
+    assert outcome(lax, ["text", len, {3}]) == outcome(jax.lax, None)

@@ -2,11 +2,13 @@
 
 Each function has the signature of its namesake in `jax.lax`. Arrays and Python numbers
 are traced, and all other leaves are static. Where a carry or a branch changes
-structure, the error lists the differences.
+structure, the error lists the differences. A change to an object that JAX can't follow
+is refused or warned about, by its path.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,8 +16,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from leafwise._compare import Comparison, listing
-from leafwise._core import Filtered, flatten, is_array, is_numeric
-from leafwise._transforms import per_function
+from leafwise._core import CHILD, Filtered, flatten, is_array, is_numeric
+from leafwise._transforms import Watch, per_function
 
 __all__ = ["cond", "first_true_index", "fori_loop", "scan", "switch", "while_loop"]
 
@@ -24,6 +26,8 @@ Y = TypeVar("Y")
 
 _ABSENT: Any = object()
 _TYPES = Comparison(leaves="types")
+_SIGNATURE = inspect.signature(lambda *arrays: None)
+_REPAIR = "Return the changed object from a branch or a loop's body, or change a copy."
 
 
 def cond(
@@ -70,7 +74,7 @@ def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_va
     ```
     """
     test, body = _adapted(cond_fun, _as_test), _adapted(body_fun, _as_body)
-    return jax.lax.while_loop(test, body, _wrap(init_val)).tree()
+    return _loop(lambda carry: (jax.lax.while_loop(test, body, carry), None), init_val)[0]
 
 
 def fori_loop(
@@ -83,7 +87,8 @@ def fori_loop(
 ) -> T:
     """Apply `body_fun(i, carry)` for each `i` from `lower` up to `upper`."""
     body = _adapted(body_fun, _as_body)
-    return jax.lax.fori_loop(lower, upper, body, _wrap(init_val), unroll=unroll).tree()
+    loop = functools.partial(jax.lax.fori_loop, lower, upper, body, unroll=unroll)
+    return _loop(lambda carry: (loop(carry), None), init_val)[0]
 
 
 def scan(
@@ -98,11 +103,11 @@ def scan(
 
     Leaves of `xs` that are no arrays go to every step as they are.
     """
-    inputs = Filtered.of(*flatten(xs), is_array)
-    carry, ys = jax.lax.scan(
-        _adapted(f, _as_step), _wrap(init), inputs, length, reverse, unroll
+    step, inputs = _adapted(f, _as_step), Filtered.of(*flatten(xs), is_array)
+    carry, ys = _loop(
+        lambda c: jax.lax.scan(step, c, inputs, length, reverse, unroll), init
     )
-    return carry.tree(), ys.tree()
+    return carry, ys.tree()
 
 
 def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
@@ -118,50 +123,111 @@ def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
 
     The conditions broadcast against each other.
     """
-    index = jnp.asarray(len(condlist), jnp.int32)
-    for number, condition in reversed(list(enumerate(condlist))):
-        index = jnp.where(jnp.asarray(condition), number, index)
+    return _first_true_index([jnp.asarray(condition) for condition in condlist])
+
+
+@jax.jit
+def _first_true_index(conditions: list[jax.Array]) -> jax.Array:
+    index = jnp.asarray(len(conditions), jnp.int32)
+    for number, condition in reversed(list(enumerate(conditions))):
+        index = jnp.where(condition, number, index)
     return index
 
 
+def _is_traced(leaf: Any) -> bool:
+    # Inside `custom_vjp` and the like, a Python int comes as a subclass of JAX's.
+    return is_numeric(leaf) or (_is_named_int(leaf) and type(leaf).__module__[:4] == "jax.")
+
+
+def _is_named_int(leaf: Any) -> bool:
+    """Tell whether `leaf` is such as an `IntEnum`, which is static for as long as it can be."""
+    return issubclass(type(leaf), int) and type(leaf) not in (int, bool)
+
+
 def _wrap(tree: Any) -> Filtered:
-    return Filtered.of(*flatten(tree), is_numeric)
+    return Filtered.of(*flatten(tree), _is_traced)
 
 
-def _adapted(function: Any, adapt: Callable[[Any], Any]) -> Any:
+def _with_plain_ints(tree: Any) -> Any:
+    leaves, form = flatten(tree)
+    return form.unflatten([int(x) if _is_named_int(x) else x for x in leaves])
+
+
+def _has_named_ints(tree: Any) -> bool:
+    return any(_is_named_int(leaf) and not _is_traced(leaf) for leaf in flatten(tree)[0])
+
+
+def _loop(run: Callable[[Filtered], tuple[Filtered, Any]], init: Any) -> tuple[Any, Any]:
+    first = _wrap(init)
+    try:
+        last, outputs = run(first)
+    except (AttributeError, TypeError):
+        if not _has_named_ints(init):
+            raise
+    else:
+        # A cached trace has the statics of an earlier call, which are only equal to these.
+        return Filtered(first.aux, last.dynamic).tree(), outputs
+    return _loop(run, _with_plain_ints(init))
+
+
+def _adapted(function: Any, adapt: Callable[..., Any]) -> Any:
     if not callable(function):
         raise TypeError(f"Expected a function, got {function!r}. Check the argument order.")
-    return per_function(function, adapt, adapt)
+    return per_function(function, adapt, functools.partial(_adapter, adapt))
 
 
-def _as_test(function: Any) -> Any:
-    return lambda carry: function(carry.tree())
+def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
+    """Give a function for JAX to trace, which its errors take for the user's."""
+
+    def traced(*arrays: Any) -> Any:
+        def call(make_args: Callable[[], Any], kept: Collection[int] = ()) -> Any:
+            watch = Watch(function, traced.__name__, lambda: (None, make_args(), None))
+            result = watch.run(arrays)
+            watch.tell(watch.returned(result, *flatten(result)), _REPAIR, kept=kept)
+            return result
+
+        return adapt(call, *arrays)
+
+    inner = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    traced.__name__ = traced.__qualname__ = getattr(inner, "__name__", type(inner).__name__)
+    vars(traced).update(__signature__=_SIGNATURE, __wrapped__=function)
+    return traced
 
 
-def _as_branch(function: Any) -> Any:
-    return lambda operands: _wrap(function(*operands.tree()))
+def _as_test(call: Callable[..., Any], carry: Filtered) -> Any:
+    return call(lambda: (carry.tree(),), kept=[0])
 
 
-def _as_body(function: Any) -> Any:
-    def body(*arguments: Any) -> Filtered:
-        *index, carry = arguments
-        return _next_carry(carry, function(*index, carry.tree()))
-
-    return body
+def _as_branch(call: Callable[..., Any], operands: Filtered) -> Filtered:
+    return _wrap(call(operands.tree, kept=range(len(operands.tree()))))
 
 
-def _as_step(function: Any) -> Any:
-    def step(carry: Filtered, x: Filtered) -> tuple[Filtered, Filtered]:
-        result = function(carry.tree(), x.tree())
-        if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise TypeError("The function of scan must return (carry, y). y may be None.")
-        return _next_carry(carry, result[0]), _wrap(result[1])
+def _as_int_branch(call: Callable[..., Any], operands: Filtered) -> Filtered:
+    return _wrap(_with_plain_ints(_as_branch(call, operands).tree()))
 
-    return step
+
+def _as_body(call: Callable[..., Any], *arguments: Any) -> Filtered:
+    *index, carry = arguments
+    return _next_carry(carry, call(lambda: (*index, carry.tree())))
+
+
+def _as_step(call: Callable[..., Any], carry: Filtered, x: Filtered) -> Any:
+    result = call(lambda: (carry.tree(), x.tree()))
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise TypeError("The function of scan must return (carry, y). y may be None.")
+    return _next_carry(carry, result[0]), _wrap(result[1])
 
 
 def _next_carry(carry: Filtered, result: Any) -> Filtered:
-    wrapped = _wrap(result)
+    leaves, form = flatten(result)
+    if form == carry.aux[0]:
+        leaves = [
+            int(leaf) if entry is CHILD and _is_named_int(leaf) else leaf
+            for leaf, entry in zip(leaves, carry.aux[1], strict=True)
+        ]
+    wrapped = Filtered.of(leaves, form, _is_traced)
     if wrapped.aux != carry.aux or not all(
         map(_can_follow, carry.dynamic, wrapped.dynamic)
     ):
@@ -183,13 +249,14 @@ def _branch(
     branches: dict[str, Any],
     operands: Any,
     operand: Any,
+    adapt: Callable[..., Any] = _as_branch,
 ) -> Any:
     if operand is not _ABSENT:
         if operands:
             raise TypeError("Give the operands by position or as operand=, not both.")
         operands = (operand,)
     given = _wrap(operands)
-    calls = [_adapted(branch, _as_branch) for branch in branches.values()]
+    calls = [_adapted(branch, adapt) for branch in branches.values()]
     try:
         return run(calls, given).tree()
     except TypeError as error:
@@ -199,6 +266,8 @@ def _branch(
         name: jax.eval_shape(call, given).tree()
         for name, call in zip(branches, calls, strict=True)
     }
+    if _has_named_ints(list(results.values())):
+        return _branch(run, branches, operands, _ABSENT, _as_int_branch)
     (first_name, first), *others = results.items()
     for name, result in others:
         if found := list(_TYPES.differences(first, result)):

@@ -4,8 +4,10 @@ from leafwise._transforms._grad import filter_grad, filter_value_and_grad
 from leafwise._transforms._jit import filter_jit
 from leafwise._transforms._per_function import per_function
 from leafwise._transforms._vmap import filter_vmap
+from leafwise._transforms._watch import Watch
 
 __all__ = [
+    "Watch",
     "filter_grad",
     "filter_jit",
     "filter_value_and_grad",

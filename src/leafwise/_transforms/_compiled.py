@@ -26,9 +26,11 @@ from leafwise._core import (
     merge,
 )
 from leafwise._transforms._explain import Explainer
+from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
-from leafwise._transforms._outcome import Build, Outcome, packed
+from leafwise._transforms._outcome import Build, opened, outcome_of
 from leafwise._transforms._per_function import per_function, remembered
+from leafwise._transforms._watch import Watch
 
 _MOST_VARIANTS = 2048  # As many traces as JAX keeps of one function.
 
@@ -94,10 +96,16 @@ class _Callee(NamedTuple):
     name: str
     explainer: Explainer | None
 
-    def bound(self, owner: Any) -> Any:
-        if self.kind is Kind.METHOD:
-            return types.MethodType(self.function, owner)
-        return self.function if self.kind is Kind.CLOSED else owner
+    def watch(self, make_call: Callable[[], Any]) -> Watch:
+        """Prepare a call of the user's function, on the arguments that `make_call` gives."""
+        watch = Watch(self.function, self.name, make_call)
+        owner = None if self.kind is Kind.CLOSED else watch.call[0]
+        if self.kind is not Kind.CLOSED:
+            is_method = self.kind is Kind.METHOD
+            watch.function = types.MethodType(self.function, owner) if is_method else owner
+        if self.explainer:
+            self.explainer.record(watch.function, owner, watch.call[1], watch.call[2] or {})
+        return watch
 
 
 class Variant:
@@ -107,38 +115,41 @@ class Variant:
         self, callee: _Callee, options: Options, form: Form, entries: tuple[Any, ...] | None
     ) -> None:
         entries = entries or (CHILD,) * form.treedef.num_leaves
-        keeper: list[Build] = []
         is_traced = [entry is CHILD for entry in entries]
+        gifts = itertools.compress(options.donated_leaves(form), is_traced)
+        self.donated = donated = tuple(index for index, gift in enumerate(gifts) if gift)
+        self._builds: list[Any] = []
+        builds: list[Build] = self._builds
 
         def run(*arrays: Any) -> Any:
-            call = form.unflatten(merge(entries, map(_on_device, arrays)))
-            return _run(callee, options, call, keeper)
+            placed = list(map(_on_device, arrays))
+            watch = callee.watch(lambda: form.unflatten(merge(entries, placed)))
+            result = watch.run(arrays)
+            return outcome_of(watch, result, options, [placed[i] for i in donated], builds)
 
         run.__name__ = run.__qualname__ = callee.name
         # JAX's errors then point at the user's source.
         vars(run).update(__signature__=inspect.signature(run), __wrapped__=callee.function)
-        gifts = itertools.compress(options.donated_leaves(form), is_traced)
-        self.donated = tuple(index for index, gift in enumerate(gifts) if gift)
         for_jax = dict(options.for_jax)
         if options.inputs:
             placements = options.placed_leaves(form)
             for_jax["in_shardings"] = tuple(itertools.compress(placements, is_traced))
         if options.outputs:
-            for_jax["out_shardings"] = Outcome(None, options.outputs.each, None)  # type: ignore[arg-type]
+            for_jax["out_shardings"] = options.outputs.each, None
         self.jitted = jax.jit(run, donate_argnums=self.donated, **for_jax)
         self.statics = form, entries
+
+    def refuse_before_donating(self, call: Any, arrays: list[Any]) -> None:
+        """Refuse now what could not be written back, while the caller still has its arrays."""
+        if not is_eager() and (
+            not self._builds or self._builds[-1].has_an_object_twice(call)
+        ):
+            # What the function changes may depend on shapes. The call reuses this trace.
+            opened(self.jitted.eval_shape(*arrays))[0].checked_slots(call)
 
 
 Variants: TypeAlias = Callable[[Form, tuple[Any, ...] | None], Variant]
 """Gives the variant for a call's form and entries, which are `None` if all are arrays."""
-
-
-def _run(callee: _Callee, options: Options, call: Any, keeper: list[Build]) -> Any:
-    owner, args, kwargs = call
-    function = callee.bound(owner)
-    if callee.explainer:
-        callee.explainer.record(function, owner, args, kwargs or {})
-    return packed(function(*args, **kwargs or {}), options.outputs, keeper)
 
 
 def _on_device(array: Any) -> Any:

@@ -47,6 +47,7 @@ def filter_jit(
     *,
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Iterable[str] = (),
+    mutate: bool = False,
     explain: bool = False,
     **jit_options: Any,
 ) -> "Jitted[P, R]": ...
@@ -55,6 +56,7 @@ def filter_jit(
     *,
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Iterable[str] = (),
+    mutate: bool = False,
     explain: bool = False,
     **jit_options: Any,
 ) -> "Callable[[Callable[P, R]], Jitted[P, R]]": ...
@@ -63,6 +65,7 @@ def filter_jit(
     *,
     donate_argnums: int | Sequence[int] = (),
     donate_argnames: str | Iterable[str] = (),
+    mutate: bool = False,
     explain: bool = False,
     **jit_options: Any,
 ) -> Any:
@@ -87,6 +90,9 @@ def filter_jit(
             that is a pytree are traced like arguments.
         donate_argnums: Positions of the arguments whose arrays the call may reuse.
         donate_argnames: Names of such arguments.
+        mutate: Write what `fun` assigns to its arguments back to the caller's own objects,
+            `self` and nested ones included. Without it, a change that is not returned is
+            lost, and gives a warning.
         explain: Log a warning on the logger `leafwise` at each trace after the first,
             with the paths that caused it.
         **jit_options: Other options of `jax.jit`, such as `inline`, `keep_unused`,
@@ -95,6 +101,7 @@ def filter_jit(
     given = {
         "donate_argnums": donate_argnums,
         "donate_argnames": donate_argnames,
+        "mutate": mutate,
         "explain": explain,
         **jit_options,
     }
@@ -125,7 +132,11 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         call = self._owner, self._bound + args, kwargs or None
         variant, arrays = self._prepare(call)
-        return finish(variant.jitted(*arrays), call)
+        outcome = variant.jitted(*arrays)
+        if type(outcome) is not dict:
+            return finish(outcome, call)
+        ticket, arrays = outcome.popitem()
+        return ticket()(arrays, call)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
         """Lower for these arguments, in which a `ShapeDtypeStruct` may stand for an array."""
@@ -148,7 +159,11 @@ class Jitted(Generic[P, R]):
             if len(arrays) == len(leaves):
                 entries = None
         variant = self._variants(form, entries)
-        return variant, distinct(arrays, variant.donated) if variant.donated else arrays
+        if variant.donated:
+            arrays = distinct(arrays, variant.donated)
+            if self._options.mutate:
+                variant.refuse_before_donating(call, arrays)
+        return variant, arrays
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -223,8 +238,10 @@ class Lowered:
         value = getattr(vars(self).get("_stage"), name)
         if name == "out_tree":
             return jax.tree.structure(self.out_info)
-        # These have the structure of the result.
-        return finish(value, None) if name.startswith("out") else value
+        if name in ("out_info", "output_shardings", "output_formats"):
+            form, entries = self._variant.statics
+            return finish(value, form.unflatten(merge(entries, itertools.repeat(0))))
+        return value
 
 
 def _flatten(function: Jitted[..., Any]) -> tuple[Any, Any]:

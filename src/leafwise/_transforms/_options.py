@@ -45,6 +45,7 @@ class Options:
                     "already. Leave it out, and pass a tuple for an array that must be static."
                 )
         self.explain = bool(rest.pop("explain"))
+        self.mutate = bool(rest.pop("mutate"))
         self.donated = _donated_arguments(
             fun, rest.pop("donate_argnums"), rest.pop("donate_argnames")
         )
@@ -56,7 +57,7 @@ class Options:
             for name in ("in_shardings", "out_shardings")
         )
         self._key: Hashable = (
-            (self.explain, self.donated, freeze(rest) if rest else None),
+            (self.explain, self.mutate, self.donated, freeze(rest) if rest else None),
             *(s and (freeze(s.each), s.prefix) for s in (self.inputs, self.outputs)),
         )
         jax.jit(len, **rest)  # JAX refuses an unknown option now, not at the first call.

@@ -1,76 +1,87 @@
-"""How a result that holds more than arrays leaves `jax.jit`."""
+"""How a result that holds more than arrays leaves `jax.jit`.
+
+The compiled function gives `{ticket: arrays}`. The ticket leads to the function that builds
+the result. It is a weak reference, since JAX's global caches keep a result's treedef for long.
+With `out_shardings`, it gives `(placed, {ticket: arrays})`, with a list of more arrays for
+each of the shardings.
+"""
 
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
-
-import jax
-import jax.tree_util as jtu
+from typing import Any, TypeAlias
 
 from leafwise._core import Form, entries_of, flatten, is_array, merge
-from leafwise._transforms._options import Shardings
+from leafwise._transforms._jax_internals import is_eager
+from leafwise._transforms._options import Options
+from leafwise._transforms._watch import Watch
+from leafwise._transforms._write_back import Scribe, returns_a_lookalike
 
 Build: TypeAlias = Callable[[list[Any], Any], Any]
 """Makes the result from the arrays that `jax.jit` gave, and the caller's arguments."""
 
-
-@jtu.register_static
-class Ticket:
-    """Stands for a `Build` in the result's treedef, which JAX's global caches keep for long.
-
-    The `Build` holds the user's statics, so it lives in `keeper`, and goes with that.
-    """
-
-    def __init__(self, build: Build, keeper: list[Build]) -> None:
-        self.redeem: Callable[[], Any] = weakref.ref(build)
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            self.redeem = lambda: build  # Nothing is cached, and each call comes here.
-        else:
-            keeper.append(build)
+_REPAIR = "Return the changed object, use filter_jit(mutate=True), or change a copy."
 
 
-class Outcome(NamedTuple):
-    """A result whose structure is known before the trace, as `out_shardings` needs."""
-
-    arrays: list[Any]
-    placed: tuple[list[Any], ...]
-    """More arrays: those that each of the `out_shardings` covers."""
-    ticket: Ticket
-
-
-def finish(result: Any, call: Any) -> Any:
+def finish(outcome: Any, call: Any) -> Any:
     """Give what the user's function returned, from what the compiled function did."""
-    if type(result) is not Outcome:
-        return result
-    arrays, placed, ticket = result
-    if placed:
-        arrays = [*itertools.chain(*placed), *arrays]
-    return ticket.redeem()(arrays, call)
+    build, arrays = opened(outcome)
+    return build(arrays, call)
 
 
-def placed_arrays(result: Any, shardings: Shardings | None) -> tuple[list[Any], ...]:
-    """Give the arrays of `result` that each of the shardings covers."""
-    parts = shardings.covered(result) if shardings else ()
-    return tuple(list(filter(is_array, flatten(part)[0])) for part in parts)
+def opened(outcome: Any) -> tuple[Any, list[Any]]:
+    """Give the function that builds the result, and all the arrays."""
+    placed, rest = ((), outcome) if type(outcome) is dict else outcome
+    ((ticket, arrays),) = rest.items()
+    return ticket(), [*itertools.chain(*placed), *arrays]
 
 
-def packed(result: Any, shardings: Shardings | None, keeper: list[Build]) -> Any:
-    """Give what the compiled function returns in place of `result`."""
+def outcome_of(
+    watch: Watch, result: Any, options: Options, donated: list[Any], builds: list[Build]
+) -> Any:
+    """Give what the compiled function returns in place of `result`. `builds` grows by one."""
     leaves, form = flatten(result)
+    after = watch.returned(result, leaves, form)
     arrays = list(filter(is_array, leaves))
-    if len(arrays) < len(leaves):
-        build = _builder(form, entries_of(leaves, form, is_array))
-    elif form.classes or shardings:
-        build = _builder(form, None)
+    parts = options.outputs.covered(result) if options.outputs else ()
+    placed = tuple(list(filter(is_array, flatten(part)[0])) for part in parts)
+    if not options.mutate:
+        watch.tell(after, _REPAIR)
+    build: Build
+    if options.mutate or returns_a_lookalike(watch.before, after):
+        scribe = Scribe(watch, arrays, in_place=options.mutate)
+        if options.mutate:
+            _write_back(watch, scribe, donated)
+        scribe.script.result = scribe.slot_of(result)
+        build, arrays = scribe.script, scribe.arrays
     else:
-        return result
-    placed = placed_arrays(result, shardings)
-    return Outcome([] if shardings else arrays, placed, Ticket(build, keeper))
+        build = _unflattener(leaves, form)
+    ticket: Any = lambda: build  # noqa: E731
+    if not is_eager():  # There, nothing is cached, and each call comes here.
+        builds.append(build)
+        ticket = weakref.ref(build)
+    rest = {ticket: arrays[sum(map(len, placed)) :]}
+    return (placed, rest) if options.outputs else rest
 
 
-def _builder(form: Form, entries: tuple[Any, ...] | None) -> Build:
+def _write_back(watch: Watch, scribe: Scribe, donated: list[Any]) -> None:
+    changes = watch.before.changes()
+    if opaque := watch.opaque_changes(changes, blanks=False):
+        watch.before.restore_opaque()
+        raise TypeError(
+            f"{watch.name} changes {watch.listed(opaque)}, which can't be written back: "
+            f"{watch.why_opaque(opaque[0])}"
+        )
+    changes = [change for change in changes if not change.spot.opaque]
+    # The changed arguments must be as fit to leave the trace as a result is.
+    watch.returned(watch.call, *flatten(watch.call))
+    scribe.repeat(changes)
+    scribe.refresh(donated, changes)
+
+
+def _unflattener(leaves: list[Any], form: Form) -> Build:
     unflatten = form.treedef.unflatten
-    if entries is None:
+    if all(map(is_array, leaves)):
         return lambda arrays, _: unflatten(arrays)
+    entries = entries_of(leaves, form, is_array)
     return lambda arrays, _: unflatten(merge(entries, arrays))

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from leafwise._core import Wrapper, freeze
+from leafwise._core import StaticFieldError, Wrapper, freeze, thaw
 
 T = TypeVar("T")
 
-FEW = 8
+_FEW = 8
 """How many variants are remembered for one object."""
 
 _tables: dict[int, tuple[weakref.ref[Any], Callable[[Hashable], list[Any]]]] = {}
@@ -33,7 +33,7 @@ def remembered(anchor: Any, variant: Hashable, make: Callable[[], T]) -> T:
             watcher = weakref.ref(anchor, lambda _, tables=_tables: tables.pop(key, None))  # type: ignore[misc]
         except TypeError:
             return make()
-        _tables.setdefault(key, (watcher, functools.lru_cache(FEW)(lambda _: [])))
+        _tables.setdefault(key, (watcher, functools.lru_cache(_FEW)(lambda _: [])))
     slot = _tables[key][1](variant)
     if not slot:
         slot.append(make())
@@ -56,10 +56,14 @@ def per_function(function: Any, variant: Hashable, make: Callable[[Any], T]) -> 
         return make(function)
     if type(function) is types.FunctionType and function in _recipes:
         transform, options = _recipes[function]
+        try:
+            settings = freeze(options)
+        except StaticFieldError:
+            return make(function)
         return per_function(
             function.__wrapped__,  # type: ignore[attr-defined]
-            (variant, transform, freeze(options)),
-            lambda inner: make(transform(inner, **options)),
+            (variant, transform, settings),
+            lambda inner: make(transform(inner, **thaw(settings))),
         )
     try:
         stand_in = weakref.proxy(function)

@@ -1,0 +1,35 @@
+"""The two questions about a tracer that JAX's public API does not answer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.extend.core
+
+from leafwise._core import is_traced
+
+
+def is_eager() -> bool:
+    """Tell whether `jit` and control flow call their functions without tracing them."""
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
+def ends_with_this_trace(value: Any) -> bool:
+    """Tell whether `value` is a tracer, and not one of a transform further out."""
+    if not is_traced(value) or is_eager():
+        return False
+    with jax.extend.core.take_current_trace() as current:
+        return value._trace is current or not value._trace.is_valid()
+
+
+def computed_from(results: Iterable[Any], sources: Iterable[Any]) -> bool:
+    """Tell whether one of `results` is one of `sources`, or a tracer made from one."""
+    wanted, seen, pending = set(map(id, sources)), set(), list(results)
+    while pending:
+        value = pending.pop()
+        if id(value) in wanted:
+            return True
+        if is_traced(value) and id(value) not in seen:
+            seen.add(id(value))
+            pending += getattr(getattr(value, "parent", None), "in_tracers", ())
+    return False

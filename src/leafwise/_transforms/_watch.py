@@ -1,0 +1,250 @@
+"""Tell of a change to an argument that its caller will not see, and of a hidden tracer.
+
+All of this runs while tracing, so a call of compiled code pays nothing for it.
+"""
+
+import enum
+import functools
+import inspect
+import re
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.tree_util as jtu
+
+from leafwise._core import (
+    Form,
+    Path,
+    flatten,
+    is_jax_array,
+    is_node,
+    is_numeric,
+    is_traced,
+    steps_of,
+    warn,
+)
+from leafwise._transforms._contents import ABSENT
+from leafwise._transforms._jax_internals import computed_from, ends_with_this_trace
+from leafwise._transforms._snapshot import Change, Snapshot, Spot, equivalent
+
+_MOST_PATHS = 5
+
+
+class Watch:
+    """One call of a user's function, on copies of `(owner, args, kwargs)`.
+
+    `make_call` unflattens these, and is called twice. Without an owner, `self` stands for
+    the object that `function` is, or is bound to.
+    """
+
+    def __init__(self, function: Any, name: str, make_call: Callable[[], Any]) -> None:
+        self.function = function
+        self.name = name
+        (owner, *arguments), (twin, *twins) = make_call(), make_call()
+        self._closes_over_a_pytree = False
+        if owner is None:
+            owner = twin = _state_of(function)
+            self._closes_over_a_pytree = is_node(owner)
+        self.call = owner, *arguments
+        self.before = Snapshot(self.call, (twin, *twins))
+
+    def run(self, traced: tuple[Any, ...]) -> Any:
+        """Call the function. JAX knows `traced` as `*arrays`, which its errors must not say."""
+        _, args, kwargs = self.call
+        try:
+            return self.function(*args, **kwargs or {})
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            if error.args and f"tracing the function {self.name} " in str(error):
+                error.args = (self._with_names(str(error), traced),)
+            raise
+
+    def _with_names(self, message: str, traced: tuple[Any, ...]) -> str:
+        paths = {}
+        for spot in reversed(self.before.spots):
+            for key, value in spot.contents.items():
+                for leaf in (
+                    [value] if id(value) in self.before.numbers else flatten(value)[0]
+                ):
+                    paths[id(leaf)] = (*spot.path, key)
+        names = {
+            "arrays" + "".join(f"[{step}]" for step in steps_of(path)): self.spell(
+                paths[id(leaf)]
+            )
+            for path, leaf in jtu.tree_leaves_with_path(traced)
+            if id(leaf) in paths
+        }
+        pattern = r"\barrays(\[\d+\])+"
+        return re.sub(pattern, lambda found: names.get(found[0], found[0]), message)
+
+    def spell(self, path: Path) -> str:
+        """Spell a path into the call with the name of the parameter: `state.layers[0]`."""
+        return spelled(path, parameter_names(self.function))
+
+    def listed(self, changes: Collection[Change]) -> str:
+        """Spell the first few paths of `changes`."""
+        paths = [self.spell(change.path) for change in changes]
+        more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
+        return ", ".join(paths[:_MOST_PATHS]) + more
+
+    def opaque_changes(self, changes: list[Change], *, blanks: bool) -> list[Change]:
+        """Pick the changes to the caller's own objects. Filled `blanks` may be caches."""
+        return [
+            change
+            for change in changes
+            if change.spot.opaque
+            and (change.key is None or not equivalent(change.old, change.new))
+            and (
+                not change.fills_a_blank()
+                or (blanks and "._" not in jtu.keystr(change.path))
+                or any(_hidden_tracers(Snapshot(box := [change.new], box)))
+            )
+        ]
+
+    def why_opaque(self, change: Change) -> str:
+        """Give the cause and the repair for a change to an object that JAX can't look into."""
+        if change.path[0].idx == 0 and self._closes_over_a_pytree:
+            return "JAX does not pass the function along. Make its state an argument."
+        return _why_opaque(self.before, change.spot)
+
+    def returned(self, result: Any, leaves: list[Any], form: Form) -> Snapshot:
+        """Look at `result`, and refuse it if it holds a tracer where JAX will not find it."""
+        after = Snapshot(result, form.unflatten(leaves), closures=True)
+        for spot, path in _hidden_tracers(after):
+            if result is self.call:
+                text = f"{self.name} stores a traced array at {self.spell(path)}, but"
+            else:
+                text = (
+                    f"{self.name} returns a traced array at result{jtu.keystr(path)}, but"
+                )
+            if any(type(s.value) is types.FunctionType for s in after.lineage(spot)):
+                warn(
+                    f"{text} a function only closes over it, and can't use it after the "
+                    "trace. Bind the array with leafwise.partial."
+                )
+                break
+            self.before.restore_opaque()
+            raise TypeError(f"{text} it would stay a tracer: {_why_opaque(after, spot)}")
+        return after
+
+    def tell(
+        self, after: Snapshot, repair: str, *, kept: Collection[int] | None = None
+    ) -> None:
+        """Warn of each change that does not reach the caller through the result.
+
+        Control flow gives `kept`, the positions of the arguments that the caller keeps. To
+        change the copy of any other, such as a carry, is harmless.
+        """
+        changes = self.before.changes()
+        if opaque := self.opaque_changes(changes, blanks=kept is not None):
+            message = (
+                f"{self.name} changes {self.listed(opaque)}, which happens once while tracing, "
+                f"and not each time that it runs: {self.why_opaque(opaque[0])}"
+            )
+            if kept is not None and any(_is_computed_state(c, after) for c in opaque):
+                self.before.restore_opaque()
+                raise TypeError(message)
+            warn(message)
+        lost = [
+            change
+            for change in changes
+            if not change.spot.opaque
+            and (kept is None or change.path[1].idx in kept)
+            and (change.key is None or not equivalent(change.old, change.new))
+            and not self._is_returned(change, after)
+        ]
+        if lost:
+            warn(
+                f"{self.name} changes {self.listed(lost)}, but only on a copy of its "
+                f"argument, so the caller will never see that. {repair}"
+            )
+
+    def _is_returned(self, change: Change, after: Snapshot) -> bool:
+        """Tell whether the result has the changed object, or a successor made from it."""
+        if id(change.spot.value) in after.numbers:
+            return True
+        successors = [
+            spot
+            for spot in after.spots
+            if type(spot.value) is type(change.spot.value)
+            and id(spot.value) not in self.before.numbers
+            and (
+                change.key is None
+                or (change.key in spot.contents) != (change.new is ABSENT)
+            )
+        ]
+        if change.new is ABSENT:
+            return bool(successors)
+        values = [
+            s.value if change.key is None else s.contents[change.key] for s in successors
+        ]
+        sources = list(filter(is_traced, flatten(change.new)[0]))
+        if not sources:  # Nothing shows where an untraced value has gone.
+            return bool(values)
+        return computed_from(flatten(values)[0], sources)
+
+
+def _state_of(function: Any) -> Any:
+    if type(function) is types.MethodType:
+        return function.__self__
+    if isinstance(function, functools.partial):
+        return functools.partial(function.func, *function.args, **function.keywords)
+    return None if type(function) in weakref.ProxyTypes else function
+
+
+def parameter_names(function: Any) -> list[str]:
+    """List the positional parameters of `function`. The last may be `*args`."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ["*args"]
+    return [
+        "*" * (p.kind is p.VAR_POSITIONAL) + p.name
+        for p in parameters
+        if p.kind < p.KEYWORD_ONLY
+    ]
+
+
+def spelled(path: Path, parameters: list[str]) -> str:
+    """Spell a path into `(owner, args, kwargs)`, given the function's `parameter_names`."""
+    if path[0].idx == 0:
+        return f"self{jtu.keystr(path[1:])}"
+    if path[0].idx == 2:
+        return f"{path[1].key}{jtu.keystr(path[2:])}"
+    position, last = path[1].idx, len(parameters) - 1
+    name = parameters[min(position, last)] if parameters else "args"
+    if name.startswith("*"):
+        name = f"{name[1:]}[{position - last}]"
+    return name + jtu.keystr(path[2:])
+
+
+def _hidden_tracers(snapshot: Snapshot) -> Iterator[tuple[Spot, Path]]:
+    for spot in snapshot.spots:
+        for key, value in spot.contents.items() if spot.opaque else ():
+            if is_jax_array(value) or isinstance(type(value), enum.EnumType):
+                if any(map(ends_with_this_trace, flatten(value)[0])):
+                    yield spot, (*spot.path, key)
+
+
+def _why_opaque(snapshot: Snapshot, spot: Spot) -> str:
+    *_, outermost = (each.value for each in snapshot.lineage(spot) if each.opaque)
+    name = type(outermost).__name__
+    if type(outermost) in (types.MethodType, functools.partial):
+        return f"JAX does not look inside this {name}. Bind arrays with leafwise.partial."
+    if is_node(outermost):
+        return f"this {name} is a static value. Keep it in a data field."
+    return (
+        f"a {name} is no pytree, so JAX does not look inside. Define its class with "
+        "leafwise.define, or wrap it in leafwise.PyTreeProxy."
+    )
+
+
+def _is_computed_state(change: Change, after: Snapshot) -> bool:
+    """Tell whether a number was changed and returned, which no loop or branch gets right."""
+    return (
+        id(change.spot.value) in after.numbers
+        and is_numeric(change.new)
+        and (not change.fills_a_blank())
+    )

@@ -1,0 +1,315 @@
+import collections
+import dataclasses
+import pickle
+import types
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import leafwise as lw
+from leafwise import lax, tree
+from leafwise.testing import assert_equal
+from tests.support import Layer, P, S, counted
+
+mutating = lw.filter_jit(mutate=True)
+
+
+@lw.define
+class Body:
+    x: object
+    v: object
+
+
+@lw.define
+class World:
+    bodies: list
+    named: dict
+    pair: tuple
+    layer: Layer
+    phase: P = P.A
+    extra: object = lw.auto(default="none")
+    log: list = lw.static(factory=list)
+    mode: object = lw.static(default="idle")
+
+    @lw.filter_jit(mutate=True)
+    def step(self, dt):
+        for body in self.bodies:
+            body.x += dt * body.v
+        return self.bodies[0].x
+
+
+def body(x):
+    return Body(jnp.float32(x), jnp.float32(x + 1))
+
+
+def world():
+    named = {"z": body(3), "a": jnp.float32(4)}
+    return World(
+        [body(1), body(2)], named, (body(5), jnp.float32(6)), Layer(jnp.float32(7))
+    )
+
+
+def objects(w):
+    return [w, w.bodies, *w.bodies, w.named, w.named["z"], w.pair[0], w.layer, w.log]
+
+
+def move(w):
+    w.bodies[0].x += w.bodies[-1].v
+
+
+def swap(w):
+    w.bodies[0], w.named["z"] = w.named["z"], w.bodies[0]
+
+
+def spawn(w):
+    w.bodies.append(Body(w.layer.w * 2, w.pair[1]))
+    return w.bodies[-1]
+
+
+def rename(w):
+    w.named["b" if "a" in w.named else "a"] = w.named.pop("a" if "a" in w.named else "b")
+
+
+def inside_a_tuple(w):
+    w.pair[0].v *= 2
+    return w
+
+
+def new_tuple(w):
+    w.pair = w.pair[0], w.pair[1] + 1
+
+
+def statics(w):
+    w.log.append(len(w.log))
+    w.mode = {"z": np.arange(2), "a": P.C}
+
+
+def phases(w):
+    w.phase = P.where(w.phase == P.A, P.B, P.A)
+
+
+def roles(w):
+    w.extra = [w.layer.w, "m"] if isinstance(w.extra, str) else "none"
+
+
+def in_an_auto_field(w):
+    if isinstance(w.extra, list):
+        w.extra[0] += 1
+
+
+def frozen_part(w):
+    w.layer = lw.replace(w.layer, w=w.layer.w + 1, activation="relu")
+
+
+def reverse(w):
+    w.bodies.reverse()
+    return w.bodies
+
+
+def shrink(w):
+    return w.bodies.pop() if len(w.bodies) > 1 else None
+
+
+STEPS = [move, swap, spawn, rename, inside_a_tuple, new_tuple, statics, phases, roles]
+STEPS += [in_an_auto_field, frozen_part, reverse, shrink]
+
+
+def check_against_eager(steps, jit):
+    runs = []
+    for wrap in (jit, lambda step: step):
+        w = world()
+        before = objects(w)
+        results = [wrap(step)(w) for step in steps]
+        seen = [*before, *objects(w), *filter(None, results)]
+        identities = [next(i for i, y in enumerate(seen) if y is x) for x in seen]
+        runs.append((w, list(w.named), repr(w.mode), identities))
+    assert_equal(*runs)
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_does_what_it_does_without_jit(step, donate):
+    check_against_eager([step, step], lw.filter_jit(mutate=True, donate_argnums=donate))
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(STEPS), min_size=2, max_size=4), st.sampled_from([(), 0]))
+def test_so_do_steps_in_any_order_and_in_one_call(steps, donate):
+    jit = lw.filter_jit(mutate=True, donate_argnums=donate)
+    check_against_eager(steps, jit)
+    check_against_eager([lambda w: [step(w) for step in steps][-1]], jit)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_inside_another_trace(step):
+    inner = lw.filter_jit(step, mutate=True, donate_argnums=0)
+    check_against_eager([step], lambda f: mutating(lambda w: inner(w)) if f is step else f)
+
+
+def test_under_jaxs_transforms():
+    def run(w, dt):
+        w.step(dt)
+        return lax.fori_loop(0, 2, lambda _, w: (w.step(dt), w)[1], w).bodies[0].x
+
+    assert jax.jit(run)(world(), 0.5) == 4
+    assert jax.grad(run, 1)(world(), 0.5) == 6
+    assert jax.vmap(run, (None, 0))(world(), jnp.arange(2.0)).tolist() == [1, 7]
+
+
+def test_methods_instances_and_keywords():
+    w = world()
+    assert [w.step(0.5), World.step(w, 0.5), pickle.loads(pickle.dumps(w.step))(0.5)] == [
+        2,
+        3,
+        4,
+    ]
+    mutating(types.MethodType(move, w))()
+    mutating(lw.partial(move, w))()
+    mutating(move)(w=w)
+    assert w.bodies[0].x == 12
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+def test_a_warm_step_does_not_trace(donate):
+    jit = lw.filter_jit(mutate=True, donate_argnums=donate)
+    (step, traces), w, other = counted(move, jit), world(), world()
+    for each in (w, other, w):
+        step(each)
+    assert (len(traces), w.bodies[0].x, other.bodies[0].x) == (1, 7, 4)
+
+
+def test_only_donation_replaces_the_arrays_that_did_not_change():
+    w = world()
+    x, v = w.bodies[0].x, w.bodies[0].v
+    mutating(move)(w)
+    assert (x, w.bodies[0].v is v) == (1, True)
+    x = w.bodies[0].x
+    lw.filter_jit(move, mutate=True, donate_argnums=0)(w)
+    assert x.is_deleted()
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(w))
+
+
+@pytest.mark.parametrize("donate", [(), (0, 1)])
+@pytest.mark.parametrize("warm", [False, True])
+def test_an_object_that_comes_twice_and_is_changed_is_refused(donate, warm):
+    @lw.filter_jit(mutate=True, donate_argnums=donate)
+    def push(a, others):
+        others[0].x += 1
+        a.x += others[1].v
+
+    if warm:
+        push(body(0), [body(0), body(0)])
+    a, b = body(1), body(2)
+    with pytest.raises(ValueError, match=r"a and others\[1\] are the same Body"):
+        push(a, [b, a])
+    assert_equal([a, b], [body(1), body(2)])
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+def test_an_object_may_come_twice_if_it_is_only_read(donate):
+    w = world()
+    w.named["z"] = w.bodies[1]
+    for _ in range(2):
+        lw.filter_jit(move, mutate=True, donate_argnums=donate)(w)
+    assert (w.bodies[0].x, w.named["z"].v, w.named["z"] is w.bodies[1]) == (7, 3, True)
+
+
+def cycle(w, plain):
+    w.bodies[0].v = w
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w, plain: setattr(plain, "n", 1), r"plain\.n, which can't be written back"),
+        (lambda w, plain: plain.items.append(w.layer.w), r"plain\.items, which can't"),
+        (lambda w, plain: setattr(w, "mode", w.layer.w), r"World\.mode is static"),
+        (
+            lambda w, plain: setattr(w, "extra", types.SimpleNamespace(x=w.layer.w)),
+            r"stores a traced array at w\.extra\.x",
+        ),
+        (cycle, "cycle"),
+        (lambda w, plain: 1 / 0, "division"),
+    ],
+)
+def test_nothing_is_changed_by_a_refused_call(change, message):
+    @lw.filter_jit(mutate=True, donate_argnums=0)
+    def step(w, plain):
+        move(w)
+        change(w, plain)
+
+    w, plain = world(), types.SimpleNamespace(n=0, items=[])
+    with pytest.raises((TypeError, ValueError, ZeroDivisionError), match=message):
+        step(w, plain)
+    assert_equal(w, world())
+    assert vars(plain) == {"n": 0, "items": []}
+
+
+def test_a_converter_runs_once():
+    @lw.define
+    class Doubling:
+        x: object = attrs.field(converter=lambda x: 2 * x)
+
+    doubling = Doubling(jnp.float32(1))
+    mutating(lambda d: setattr(d, "x", d.x + 1))(doubling)
+    assert doubling.x == 6
+
+
+def test_other_containers_and_classes():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Record:
+        x: object
+
+    def step(record, proxy, ordered, holder):
+        record.x += 1
+        proxy.x += 1
+        ordered.move_to_end("a")
+        holder.s[0].add(2)
+        holder.s[1][0] = 5
+        holder.s[2].appendleft("first")
+
+    def arguments():
+        one = jnp.float32(1)
+        held = {1}, np.zeros(2), collections.deque(["last"])
+        proxy = lw.PyTreeProxy(types.SimpleNamespace(x=one))
+        return Record(one), proxy, collections.OrderedDict(a=one, b=2 * one), S(None, held)
+
+    ours, eager = arguments(), arguments()
+    mutating(step)(*ours)
+    step(*eager)
+    assert not tree.diff(ours, eager)
+    assert (list(ours[2]), ours[3].s[1][0], ours[1].__wrapped__.x) == (["b", "a"], 5, 2)
+
+
+def test_a_flax_module():
+    nnx = pytest.importorskip("flax.nnx")
+    ours, eager = (nnx.BatchNorm(2, rngs=nnx.Rngs(0)) for _ in range(2))
+    x = jnp.arange(4.0).reshape(2, 2)
+    assert_equal(mutating(lambda norm: norm(x))(ours), eager(x), rtol=1e-5)
+    assert_equal(ours.mean[...], eager.mean[...], rtol=1e-5)
+
+
+def test_lowering_changes_nothing_and_the_compiled_step_does():
+    w = world()
+    compiled = w.step.lower(0.5).compile()
+    assert (compiled.out_info.shape, w.bodies[0].x) == ((), 1)
+    assert (compiled(0.5), w.bodies[0].x) == (2, 2)
+
+
+def test_out_shardings_place_what_is_both_written_and_returned():
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P("i"))
+
+    @lw.filter_jit(mutate=True, out_shardings=split)
+    def step(b):
+        b.x, b.v = b.x + 1, b.v * 3
+        return b.x
+
+    b = Body(jnp.ones(2), jnp.ones(2))
+    assert step(b).sharding == b.x.sharding == split
+    assert (b.x.tolist(), b.v.tolist()) == ([2, 2], [3, 3])
