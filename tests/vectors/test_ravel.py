@@ -1,4 +1,5 @@
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -230,13 +231,13 @@ class TestTransformations:
         def elements(count):
             vector, structure = lw.ravel([np.ones(2, "f4")] * count)
             gradient = jax.grad(lambda v: sum(jnp.sum(x * x) for x in structure.unravel(v)))
-            return sum(
-                out.aval.size
-                for eqn in jax.make_jaxpr(gradient)(vector).eqns
-                for out in eqn.outvars
-            )
+            return produced(jax.make_jaxpr(gradient)(vector).jaxpr)
 
-        assert elements(200) < 11 * elements(20)
+        def produced(jaxpr):
+            inner = sum(map(produced, jax.extend.core.subjaxprs(jaxpr)))
+            return inner + sum(out.aval.size for eqn in jaxpr.eqns for out in eqn.outvars)
+
+        assert elements(400) < 11 * elements(40)
 
     def test_a_gradient_of_integers_ravels_as_zeros(self):
         params = [jnp.ones(1), jnp.ones(1, int)]

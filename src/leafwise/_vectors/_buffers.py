@@ -97,7 +97,7 @@ class Buffer:
         """
         if not arrays:
             return jnp.zeros(0, self.dtype)
-        if not placed and self._is_small and jax.default_backend() == "cpu":
+        if not placed and self._is_small and _on_cpu():
             return _to_device(self._join_on_host(arrays, uniform))
         if not uniform:
             arrays = [
@@ -140,7 +140,7 @@ class Buffer:
         if self._has_integers and is_narrowed(vector.dtype):
             return self._split_wide(np.asarray(vector), name)
         if self._is_varied and self._is_small and vector.ndim == 1:
-            if jax.default_backend() == "cpu" and not getattr(vector, "committed", False):
+            if _on_cpu() and not getattr(vector, "committed", False):
                 return self._split_on_host(vector)
         if not is_jax_array(vector):
             vector = _private_copy(vector)
@@ -181,6 +181,11 @@ class Buffer:
     def _adopted(self, views: list[np.ndarray]) -> list[jax.Array]:
         pairs = zip(self._chunks, chunked(views, _CALL_WIDTH), strict=True)
         return [array for chunk, part in pairs for array in _adopt(chunk, *part)]
+
+
+@functools.cache
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def is_narrowed(dtype: Any) -> bool:

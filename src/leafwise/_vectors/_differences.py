@@ -16,7 +16,7 @@ from leafwise._vectors._buffers import Buffer
 # The steps that SciPy and MINPACK take in double precision, absolute or relative.
 _USUAL_STEPS = (1e-8, math.sqrt(np.finfo(float).eps))
 _LARGEST_STEP = 1e-6
-_WATCHED_ENTRIES = 256
+_WATCHED_ENTRIES = 32
 _WATCHED_CALLS = 8
 # The others take no differences, or fit their step to the dtype of the loss.
 _FIXED_STEP_METHODS = ("cg", "bfgs", "l-bfgs-b", "tnc", "slsqp")
@@ -28,18 +28,18 @@ class DifferenceWatch:
     __slots__ = ("_base", "_calls", "_probed", "_told")
 
     def __init__(self) -> None:
-        self._base: np.ndarray | None = None
+        self._base: list[float] = []
         self._probed: int | None = None
         self._calls = 0
         self._told = False
 
     def see(self, vector: Any, buffer: Buffer, name: Callable[[int], str]) -> None:
         """Look at a vector that `buffer` is about to split. `name` spells a leaf's path."""
-        if self._told or vector.ndim != 1:
+        if self._told:
             return
         entry = None
-        if type(vector) is np.ndarray and vector.dtype == np.float64:
-            entry = self._lost_entry(vector[:_WATCHED_ENTRIES], buffer)
+        if type(vector) is np.ndarray and vector.dtype.char == "d" and vector.ndim == 1:
+            entry = self._lost_entry(vector[:_WATCHED_ENTRIES].tolist(), buffer)
         elif self._calls < _WATCHED_CALLS or is_traced(vector):
             # JAX has rounded the vector already, or hides its values.
             self._calls += 1
@@ -55,14 +55,16 @@ class DifferenceWatch:
                 "leafwise.optimize; or enable x64 and make the leaves float64."
             )
 
-    def _lost_entry(self, x: np.ndarray, buffer: Buffer) -> int | None:
+    def _lost_entry(self, x: list[float], buffer: Buffer) -> int | None:
         """Give the entry in which `x` probes the last point, if that step is lost."""
-        base = x if self._base is None else self._base
-        moved = (x != base).nonzero()[0]
+        base = self._base or x
+        # Most calls repeat the point or move all of it, which is quick to see.
+        plain = x == base or (len(x) > 1 and x[0] != base[0] and x[1] != base[1])
+        moved = [] if plain else [n for n in range(len(x)) if x[n] != base[n]]
         if len(moved) == 1:
-            entry = int(moved[0])
-            start = float(base[entry])
-            step, scale = abs(float(x[entry]) - start), max(abs(start), 1.0)
+            [entry] = moved
+            start = base[entry]
+            step, scale = abs(x[entry] - start), max(abs(start), 1.0)
             if step <= _LARGEST_STEP * scale:
                 if not _is_lost(step, start, buffer.dtypes[_leaf_at(entry, buffer)]):
                     return None
@@ -74,7 +76,7 @@ class DifferenceWatch:
                 )
                 second, self._probed = self._probed not in (None, entry), entry
                 return entry if usual or second else None
-        self._base, self._probed = x.copy(), None
+        self._base, self._probed = x, None
         return None
 
 

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from leafwise._compare import equal_parts, mismatch
 from leafwise._core import (
+    JAX_TYPES,
     Part,
     TreeDef,
     describe,
@@ -36,6 +37,8 @@ from leafwise._vectors._record import unpickle_aux
 from leafwise._vectors._slots import ArraySlot, EnumSlot
 
 T = TypeVar("T")
+
+_PLAIN_DTYPES = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 
 
 def ravel(tree: T, *, free: Any = None) -> "tuple[jax.Array, Structure[T]]":
@@ -152,24 +155,30 @@ class Structure(Generic[T]):
             dtype: One dtype for all leaves in the vector, in place of their own.
             like: A matching tree from which to take the leaves that were left out.
         """
-        plan, held = self._plan, self._held
-        if self._is_tree(vector):
+        plan, held, buffer = self._plan, self._held, self._plan.buffer
+        # The common case skips the checks, which take as long as cutting a small vector.
+        plain = (
+            (type(vector) in JAX_TYPES or type(vector) is np.ndarray)
+            and vector.shape == (buffer.size,)
+            and vector.dtype in _PLAIN_DTYPES
+        )
+        if not plain and self._is_tree(vector):
             if dtype is None and like is None:
                 self._matching(vector)
                 return vector
             vector, like = self.ravel(vector), vector if like is None else like
         if like is not None:
             plan, held = self._rebased(like)
-        buffer = plan.buffer
         if dtype is not None:
             dtypes = (jax.dtypes.canonicalize_dtype(dtype),) * len(plan.free)
             buffer = dataclasses.replace(buffer, dtypes=dtypes)
-        vector = self._checked_vector(vector, batches=True)
-        if dtype is None and vector.dtype.kind == "c" and self.dtype.kind != "c":
-            raise TypeError(
-                f"The vector is {describe(vector)}, but the leaves are real. "
-                "Pass its real part, or dtype=complex."
-            )
+        if not plain:
+            vector = self._checked_vector(vector, batches=True)
+            if dtype is None and vector.dtype.kind == "c" and self.dtype.kind != "c":
+                raise TypeError(
+                    f"The vector is {describe(vector)}, but the leaves are real. "
+                    "Pass its real part, or dtype=complex."
+                )
         self._plan.watch.see(vector, buffer, plan.name)
         leaves = buffer.split(vector, plan.name)
         return plan.tree(plan.placed(leaves, vector.ndim - 1), held)

@@ -76,9 +76,10 @@ def array_slots(leaves: Sequence[Any]) -> tuple[list[Any], bool]:
             cls for cls in types & JAX_TYPES if not issubclass(cls, jax.core.Tracer)
         )
         return slots, types <= _concrete_types
-    new = tuple.__new__  # Twice as fast as `ArraySlot(...)`.
+    # Twice as fast as `ArraySlot(x.shape, x.dtype, ...)`, which calls into Python.
+    new = tuple.__new__
     return [
-        new(ArraySlot, (x.shape, x.dtype, x.sharding if x.committed else None))
+        new(ArraySlot, (x.aval.shape, x.aval.dtype, x.sharding if x.committed else None))
         for x in leaves
     ], True
 
