@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -114,3 +116,23 @@ def test_written_anew_it_traces_once_for_each_choice_of_axes():
 def test_errors_name_the_path(options, given, error, message):
     with pytest.raises(error, match=message):
         lw.filter_vmap(lambda a: a, **options)(given)
+
+
+def test_a_change_that_is_not_returned_is_told():
+    def bump(state):
+        state.x += 1
+        return state
+
+    state = S(jnp.zeros(2), "s")
+    assert lw.filter_vmap(bump)(state).x.tolist() == [1, 1]
+    doubled = lw.filter_vmap(lambda state: S(2 * bump(state).x, "s"))(state)
+    assert doubled.x.tolist() == [2, 2]
+    with pytest.warns(lw.LeafwiseWarning, match=r"changes state\.x") as caught:
+        lw.filter_vmap(lambda state: bump(state).x)(state)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
+def test_a_tracer_in_a_plain_object_is_refused(transform):
+    with pytest.raises(TypeError, match=r"result\.x.*no pytree"):
+        transform(lw.filter_vmap(lambda x: types.SimpleNamespace(x=2 * x)))(X)

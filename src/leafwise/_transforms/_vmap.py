@@ -19,9 +19,12 @@ from leafwise._core import (
     is_array,
     path_text,
     steps_of,
+    warn,
 )
 from leafwise._select import covering, prefix_places
 from leafwise._transforms._per_function import note_recipe
+from leafwise._transforms._snapshot import Snapshot, equivalent
+from leafwise._transforms._watch import Watch
 
 _Call = collections.namedtuple("_Call", "args kwargs")
 
@@ -113,9 +116,11 @@ def _map(fun: Any, batch: Batch, out_axes: Any, name: Any, size: int | None) -> 
 
     def of_row(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         row = dict(enumerate(batch.leaves)) | dict(zip(batch.axes, arrays, strict=True))
-        args, kwargs = batch.form.unflatten(row.values())
-        result = fun(*args, **kwargs)
+        label = getattr(fun, "__name__", type(fun).__name__)
+        watch = Watch(fun, label, lambda: (None, *batch.form.unflatten(row.values())))
+        result = fun(*watch.call[1], **watch.call[2])
         leaves, form = flatten(result)
+        _tell_lost_changes(watch, watch.returned(result, leaves, form))
         axes = _leaf_axes(result, out_axes, "out_axes")
         stacked: dict[int, Any] = {}
         shared: dict[int, Any] = {}
@@ -142,6 +147,24 @@ def _map(fun: Any, batch: Batch, out_axes: Any, name: Any, size: int | None) -> 
     for index, leaf in (stacked | shared).items():
         leaves[index] = jnp.moveaxis(leaf, 0, axes[index]) if axes[index] else leaf
     return form.unflatten(leaves)
+
+
+def _tell_lost_changes(watch: Watch, after: Snapshot) -> None:
+    # `vmap` keeps no record of what a value was computed from. So any object of the same
+    # type in the result counts as the changed one.
+    returned = {type(spot.value) for spot in after.spots}
+    lost = [
+        change
+        for change in watch.before.changes()
+        if not change.spot.opaque
+        and type(change.spot.value) not in returned
+        and (change.key is None or not equivalent(change.old, change.new))
+    ]
+    if lost:
+        warn(
+            f"{watch.name} changes {watch.listed(lost)}, but only on a copy of its "
+            "argument, so the caller will never see that. Return the changed object."
+        )
 
 
 def _check_result(leaf: Any, axis: int | None, where: Callable[[], str]) -> None:
