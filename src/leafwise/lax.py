@@ -244,6 +244,14 @@ def _can_follow(before: Any, after: Any) -> bool:
     return bool(old.shape == new.shape and (old.dtype == new.dtype or old.weak_type))
 
 
+def _with_statics_of(operands: tuple[Any, ...], result: Filtered) -> Any:
+    """Give a result like an operand that operand's statics, not an earlier call's equal ones."""
+    for operand in (*operands, operands):
+        if (aux := _wrap(operand).aux) == result.aux:
+            return Filtered(aux, result.dynamic).tree()
+    return result.tree()
+
+
 def _branch(
     run: Callable[[list[Any], Filtered], Filtered],
     branches: dict[str, Any],
@@ -258,7 +266,7 @@ def _branch(
     given = _wrap(operands)
     calls = [_adapted(branch, adapt) for branch in branches.values()]
     try:
-        return run(calls, given).tree()
+        return _with_statics_of(operands, run(calls, given))
     except TypeError as error:
         failure = error
     # If a branch itself raised, it does so again here.

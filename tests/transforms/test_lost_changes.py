@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import logging
+import random
 import types
 
 import jax
@@ -169,8 +170,32 @@ def test_a_change_to_a_plain_object_is_told(run):
 
 
 def test_a_tracer_stored_in_a_plain_object_is_told():
-    with pytest.warns(lw.LeafwiseWarning, match=r"p\.x, .*a Plain is no pytree"):
+    with pytest.warns(lw.LeafwiseWarning, match=r"p\.x, .*class Plain is no pytree"):
         lw.filter_jit(lambda p, x: setattr(p, "x", [x]))(Plain(None), one())
+
+
+def test_a_cached_property_is_told_only_if_it_keeps_a_tracer():
+    class Mesh:
+        size = functools.cached_property(lambda self: 3)
+        points = functools.cached_property(lambda self: jnp.ones(self.size) * 2)
+
+    proxy = Mesh()
+    proxy.x = one()
+    assert lw.filter_jit(lambda mesh: mesh.points)(lw.PyTreeProxy(proxy))[0] == 2
+    assert lax.cond(True, lambda mesh: mesh.size, lambda _: 0, Mesh()) == 3
+    with pytest.warns(lw.LeafwiseWarning, match=r"changes mesh\.points,"):
+        lw.filter_jit(lambda mesh: mesh.points)(Mesh())
+
+
+@pytest.mark.parametrize(
+    "make", [np.random.default_rng, np.random.RandomState, random.Random]
+)
+def test_a_draw_from_a_random_generator_is_told(make):
+    rng = make(0)
+    with pytest.raises(TypeError, match="changes rng, which can't"):
+        lw.filter_jit(lambda rng: rng.random(), mutate=True)(rng)
+    with pytest.warns(lw.LeafwiseWarning, match="changes rng, which happens once"):
+        assert lw.filter_jit(lambda rng: rng.random())(rng) == make(0).random()
 
 
 @pytest.mark.parametrize("start", [int, lambda: jnp.zeros(()), lambda: np.zeros(2)])
@@ -190,7 +215,7 @@ def test_control_flow_refuses_to_count_in_a_plain_object(run, start):
 
     plain = Plain(start())
     for _ in range(2):
-        with pytest.raises(TypeError, match=r"\.x.* a Plain is no pytree"):
+        with pytest.raises(TypeError, match=r"\.x.* class Plain is no pytree"):
             run(body, plain)
         assert np.all(plain.x == 0)
 
@@ -211,6 +236,9 @@ def test_a_carry_may_be_changed_in_place():
         (r"result\.s\.x", lambda x: S(x, types.SimpleNamespace(x=x))),
         (r"result\.x\.x", lambda x: Plain(S(x, "s"))),
         (r"result\.x", lambda x: Plain(P(x.astype(int)))),
+        (r"result\[0\]\['a'\]", lambda x: {"a": x}.values()),
+        (r"result\[0\]\[0\]", ValueError),
+        (r"result\[0\]\[0\]\[0\]\[0\]", lambda x: map(abs, [x])),
         (r"result\.__self__\.x", lambda x: Plain(x).bump),
     ],
 )
@@ -268,6 +296,10 @@ def test_a_static_that_is_returned_is_the_callers_own():
     for note in "ab":
         plain, tag = Plain(1), Tag(note)
         given = S(one(), (tag,)), {"plain": plain}
-        for state, named in (identity(*given), lax.fori_loop(0, 2, body, given)):
+        looped, chosen = (
+            lax.fori_loop(0, 2, body, given),
+            lax.cond(True, body, body, 0, given),
+        )
+        for state, named in (identity(*given), looped, chosen):
             assert state.s[0].note == note
             assert named["plain"] is plain

@@ -4,7 +4,10 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import operator
+import pickle
+import random
 import sys
 import types
 from collections.abc import Callable
@@ -23,6 +26,7 @@ IMMUTABLE = (tuple, types.MethodType, functools.partial)
 """The holders that must be built again in order to hold something else."""
 
 _ATOMS = (str, bytes, int, float, complex, type, enum.Enum, types.ModuleType, np.generic)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SAMPLE = 1 << 20
 
 
@@ -33,7 +37,7 @@ def is_atom(value: Any) -> bool:
         return True
     library = _library(cls)
     return library in ("jax", "jaxlib", "numpy") and not (
-        issubclass(cls, np.ndarray) or is_node(value)
+        issubclass(cls, np.ndarray) or cls in _GENERATORS or is_node(value)
     )
 
 
@@ -58,6 +62,8 @@ def contents(holder: Any) -> dict[Key, Any]:
         found = {}  # What a logger or a file does to itself is no state of the user's.
     else:
         found = attributes(holder)
+        if not is_node(holder):  # A cached property may keep a tracer.
+            found.update(getattr(holder, "__dict__", ()))
     return {jtu.GetAttrKey(name): value for name, value in found.items()}
 
 
@@ -70,8 +76,20 @@ def _is_record(holder: Any) -> bool:
     )
 
 
-def captured(function: Any) -> dict[Key, Any]:
-    """Give the variables that a user's function closes over, and its defaults."""
+def captured(holder: Any) -> dict[Key, Any]:
+    """Give the `contents` of `holder`, or else what a closure, an iterator or a view reads."""
+    if type(holder) is types.FunctionType:
+        return _closed_over(holder)
+    if (found := contents(holder)) or _library(type(holder)) not in (
+        "builtins",
+        "itertools",
+    ):
+        return found
+    parts = () if type(holder) is types.TracebackType else gc.get_referents(holder)
+    return {jtu.SequenceKey(index): part for index, part in enumerate(parts)}
+
+
+def _closed_over(function: Any) -> dict[Key, Any]:
     if str(function.__globals__.get("__name__")).startswith("jax."):
         return {}
     found = {"__defaults__": function.__defaults__, **(function.__kwdefaults__ or {})}
@@ -88,6 +106,8 @@ def bulk(holder: Any) -> Any:
     if issubclass(cls, np.ndarray):
         array = np.asarray(holder)
         return array.shape, array.flat[:: 1 + array.size // _SAMPLE].tobytes()
+    if cls in _GENERATORS:
+        return pickle.dumps(holder)
     if issubclass(cls, (set, bytearray)):
         return holder.copy()
     if issubclass(cls, (list, collections.deque)):
@@ -137,6 +157,12 @@ def restore(holder: Any, before: dict[Key, Any], old_bulk: Any) -> None:
             refill(
                 holder, None, np.frombuffer(old_bulk[1], holder.dtype).reshape(holder.shape)
             )
+    elif type(holder) in _GENERATORS:
+        old = pickle.loads(old_bulk)  # noqa: S301
+        if type(holder) is np.random.Generator:
+            holder.bit_generator.state = old.bit_generator.state
+        else:
+            holder.__setstate__(old.__getstate__())
     elif isinstance(holder, (set, bytearray)):
         refill(holder, None, old_bulk)
     elif isinstance(holder, dict):

@@ -10,6 +10,7 @@ from leafwise._compare import same_static
 from leafwise._core import (
     Key,
     Path,
+    disposable_names,
     flatten,
     has_layout,
     is_container,
@@ -89,7 +90,7 @@ class Snapshot:
             opaque = value is other
             if opaque and budget < (len(value) if is_container(value) else 1):
                 continue
-            parts = captured(value) if is_function else contents(value)
+            parts = captured(value) if closures and opaque else contents(value)
             budget -= len(parts) * opaque
             others = parts if opaque else {} if is_atom(other) else contents(other)
             opened = open_node(value) if not opaque and _is_foreign(value) else None
@@ -125,6 +126,11 @@ def _changes_of(spot: Spot) -> list[Change]:
     before, after = spot.contents, contents(spot.value)
     pairs = [(k, before.get(k, ABSENT), after.get(k, ABSENT)) for k in before | after]
     found = [Change(spot, key, old, new) for key, old, new in pairs if old is not new]
+    if found and not spot.opaque:
+        caches = disposable_names(type(spot.value))
+        found = [
+            change for change in found if getattr(change.key, "name", None) not in caches
+        ]
     if found and spot.opened:
         with contextlib.suppress(Exception):  # A node that JAX now refuses has changed.
             _, children, treedef = open_node(spot.value)

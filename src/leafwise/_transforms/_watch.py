@@ -18,6 +18,7 @@ import jax.tree_util as jtu
 from leafwise._core import (
     Form,
     Path,
+    disposable_names,
     flatten,
     is_jax_array,
     is_node,
@@ -98,7 +99,7 @@ class Watch:
             and (change.key is None or not equivalent(change.old, change.new))
             and (
                 not change.fills_a_blank()
-                or (blanks and "._" not in jtu.keystr(change.path))
+                or (blanks and not _looks_like_a_cache(change))
                 or any(_hidden_tracers(Snapshot(box := [change.new], box)))
             )
         ]
@@ -236,8 +237,17 @@ def _why_opaque(snapshot: Snapshot, spot: Spot) -> str:
     if is_node(outermost):
         return f"this {name} is a static value. Keep it in a data field."
     return (
-        f"a {name} is no pytree, so JAX does not look inside. Define its class with "
-        "leafwise.define, or wrap it in leafwise.PyTreeProxy."
+        f"the class {name} is no pytree, so JAX does not look inside. Define it with "
+        "leafwise.define, or wrap the object in leafwise.PyTreeProxy."
+    )
+
+
+def _looks_like_a_cache(change: Change) -> bool:
+    """Tell a filled blank that is private, a cached property, or a function's own."""
+    return (
+        change.path[0].idx == 0
+        or "._" in jtu.keystr(change.path)
+        or getattr(change.key, "name", None) in disposable_names(type(change.spot.value))
     )
 
 
