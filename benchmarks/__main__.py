@@ -1,13 +1,15 @@
 """Run the benchmark. A whole run rewrites the figures in the docs."""
 
 import argparse
+import dataclasses
 import pathlib
 import sys
+import time
 
 import jax
 
-from benchmarks import harness, report, workloads
-from benchmarks.cases import CASES, GROUPS
+from benchmarks import report
+from benchmarks.cases import CASES
 from benchmarks.libraries import jarp
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
@@ -15,37 +17,42 @@ DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, help="print these groups")
     parser.add_argument(
-        "--targets", action="store_true", help="print the sizes with a target"
+        "--only",
+        nargs="+",
+        metavar="TEXT",
+        help="print just the rows whose table or name holds one of these texts",
     )
-    parser.add_argument("--limit", type=float, default=60, help="seconds for a first call")
+    parser.add_argument("--list", action="store_true", help="name the rows, and run none")
+    parser.add_argument("--smoke", action="store_true", help="try the rows at tiny sizes")
     options = parser.parse_args()
-    groups = options.only or GROUPS
+    labels = {case: f"{case.table.value}: {case.name}" for case in CASES}
+    texts = [text.lower() for text in options.only or [""]]
+    cases = [case for case in CASES if any(text in labels[case].lower() for text in texts)]
+    if not cases:
+        parser.error("No row has such a name. --list shows them all.")
+    if options.list:
+        print("\n".join(labels[case] for case in cases))
+        return
     if not jarp:
         print("liblaf-jarp needs Python 3.12, so its rows are left out.", file=sys.stderr)
 
     results: report.Results = {}
-    for case in CASES:
-        sizes = (
-            sorted({target.size for target in case.targets})
-            if options.targets
-            else case.sizes
-        )
-        if case.group in groups and sizes:
-            print(case.title, file=sys.stderr)
-            results[case] = {
-                size: harness.measure(case.setups(), size, options.limit) for size in sizes
-            }
-    growth = None
-    if "memory" in groups and not options.targets:
-        growth = harness.in_new_process(workloads.growth_over_many_calls)
+    failures, start = [], time.perf_counter()
+    for case in cases:
+        print(f"{time.perf_counter() - start:4.0f} s  {labels[case]}", file=sys.stderr)
+        sized = dataclasses.replace(case, size=case.smoke) if options.smoke else case
+        try:
+            results[sized] = sized.measure()
+        except RuntimeError as error:
+            failures.append(f"{labels[case]} failed. {error}")
 
-    text = report.markdown(results, growth)
+    text = report.markdown(results)
     print(text)
-    if not (options.only or options.targets):
+    if failures:
+        sys.exit("\n".join(failures))
+    if not (options.only or options.smoke):
         # The docs hold one run with every peer, and one on the oldest Python.
-        (DOCS / "figures").mkdir(exist_ok=True)
         (DOCS / "figures" / f"{'newest' if jarp else 'oldest'}.md").write_text(text)
         if jarp:
             report.plot(results).savefig(DOCS / "assets" / "benchmark.png", dpi=100)

@@ -1,213 +1,200 @@
-"""The rows of the benchmark, and their targets."""
+"""The rows of the benchmark."""
 
 import dataclasses
-import functools
+import enum
 from collections.abc import Callable
-from typing import Any, Literal
+from functools import partial
 
-from benchmarks import workloads
-from benchmarks.harness import Setup
+from benchmarks import calls, fits, harness, steps
+from benchmarks.fits import LMFIT, SAMPLE, SCIPY
 from benchmarks.libraries import JARP, OURS, jarp
-
-SIZES = (10, 100, 1000, 10_000)
-NODE_SIZES = (14, 98, 700, 10_003)  # Seven leaves per node: 700 are 100 nodes.
-COMPILED_SIZES = (10, 30, 100, 300, 1000)
+from benchmarks.models import NETWORKS
+from benchmarks.steps import SCAN, TREE
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """An upper limit on our time at one size, over a peer's."""
+class Table(enum.Enum):
+    """The tables of the report, by their captions."""
 
-    peer: str
-    limit: float
-    size: int = 0
-    call: Literal["first", "warm"] = "warm"
+    JOBS = "Whole jobs"
+    MEMORY = "Large fits"
+    GROWTH = "Ten times as many leaves"
+    SMALL = "Small trees"
+    CALLS = "Single calls"
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One kind of work. A size of 0 stands for work that has no size."""
+    """One job. Its title may hold `{size}`, and `smoke` is a size at which it is quick."""
 
+    table: Table
     title: str
-    group: str
-    workload: Callable[..., Any]
+    workload: Callable[[str, int], harness.Job]
     peers: tuple[str, ...]
-    sizes: tuple[int, ...] = (0,)
-    targets: tuple[Target, ...] = ()
+    size: int = 0
+    smoke: int = 0
+    tolerance: float = 1e-3
+    reference: str | None = None
+    """A contender that only checks the answer, where a peer would take too long."""
+    warm: bool = True
 
-    def setups(self) -> dict[str, Setup]:
-        names = [name for name in (OURS, *self.peers) if name != JARP or jarp]
-        return {name: functools.partial(self.workload, name) for name in names}
+    @property
+    def name(self) -> str:
+        return self.title.format(size=f"{self.size:,}")
+
+    def measure(self) -> dict[str, harness.Sample]:
+        """Time leafwise and the peers, and check that their answers agree."""
+        names = [OURS, *(peer for peer in self.peers if peer != JARP or jarp)]
+        samples = self._measure(names, warm=self.warm)
+        references = self._measure([self.reference] if self.reference else [], warm=False)
+        for name, sample in (samples | references).items():
+            if name != OURS:
+                harness.check(samples[OURS], sample, name, self.tolerance)
+        return samples
+
+    def _measure(self, names: list[str], *, warm: bool) -> dict[str, harness.Sample]:
+        setups = {name: partial(self.workload, name, self.size) for name in names}
+        return harness.measure(setups, warm=warm)
 
 
-def _with(workload: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    return functools.partial(workload, **options)
-
-
-_DATACLASS = "register_dataclass"
-_RAVELERS = (JARP, "ravel_pytree")
+_RECIPES = {
+    "value and gradient through `unravel`": (steps.gradient, "ravel_pytree"),
+    "Adam step, whole state packed": (partial(steps.adam, recipe="whole"), TREE),
+    "Adam step, parameters packed": (partial(steps.adam, recipe="parameters"), TREE),
+}
+_SCANNED = {"Adam step, layers stacked": (partial(steps.adam, recipe=SCAN), TREE)}
+_RESIDUAL = "residual network"
+_CLASSES = (JARP, "register_dataclass", "Equinox")
+_RAVELERS = ("ravel_pytree", JARP)
 
 CASES = [
+    *(
+        Case(
+            Table.JOBS,
+            f"{title}: {network}, {{size}} leaves",
+            partial(workload, network=network),
+            (peer,),
+            198,
+            27,
+        )
+        for title, (workload, peer) in (_RECIPES | _SCANNED).items()
+        for network in NETWORKS
+    ),
+    Case(Table.JOBS, "one small fit, with errors", fits.one_fit, (LMFIT, SCIPY)),
     Case(
-        "round trip, mutable",
-        "core",
-        workloads.round_trip,
-        (JARP, _DATACLASS, "dict", "tuple"),
-        NODE_SIZES,
-        (Target(JARP, 1.15, 700), Target(_DATACLASS, 0.5, 700), Target("dict", 1.0, 700)),
+        Table.JOBS,
+        "one small fit of a fresh lambda",
+        partial(fits.one_fit, fresh=True),
+        (LMFIT,),
+    ),
+    Case(Table.JOBS, "a global fit of {size} data sets", fits.global_fit, (LMFIT,), 20, 2),
+    Case(Table.JOBS, "{size} small fits", fits.many_fits, (SCIPY, LMFIT), 1000, 5),
+    Case(
+        Table.JOBS,
+        "`minimize` of a float32 network, 100,000 parameters",
+        fits.network_fit,
+        (SCIPY,),
+        300,
+        8,
+        tolerance=0.02,
     ),
     Case(
-        "round trip, frozen",
-        "core",
-        _with(workloads.round_trip, frozen=True),
-        (JARP, _DATACLASS, "flax.struct", "Equinox", "dict"),
-        NODE_SIZES,
-        (Target(JARP, 0.7, 700), Target("Equinox", 0.4, 700), Target("dict", 1.0, 700)),
+        Table.JOBS,
+        "`tree.unstack` of {size} rows",
+        steps.unstack,
+        ("list(array)",),
+        1000,
+        5,
     ),
     Case(
-        "round trip, auto fields",
-        "core",
-        _with(workloads.round_trip, auto=True),
-        (JARP,),
-        (700,),
-        (Target(JARP, 1.5, 700),),
+        Table.JOBS,
+        "a step in place over {size} objects",
+        steps.step_in_place,
+        ("nnx.jit",),
+        10,
+        2,
     ),
     Case(
-        "round trip, tuple, float and bool statics",
-        "core",
-        _with(workloads.round_trip, statics=((2, 3), 0.5, True)),
-        (JARP,),
-        (700,),
-        (Target(JARP, 1.5, 700),),
+        Table.MEMORY,
+        "{size} small fits",
+        partial(fits.many_fits, checked=100),
+        (),
+        100_000,
+        120,
+        reference=SAMPLE,
+        warm=False,
     ),
     Case(
-        "round trip, such statics that differ in every node",
-        "core",
-        _with(workloads.round_trip, vary=True),
-        (JARP,),
-        (700,),
-        (Target(JARP, 1.5, 700),),
+        Table.MEMORY,
+        "a sparse problem with {size} unknowns",
+        fits.sparse_fit,
+        (SCIPY,),
+        10_000,
+        30,
     ),
-    Case(
-        "enum through a jitted identity",
-        "core",
-        workloads.enum_call,
-        ("bare array", "resolve=False"),
-        targets=(Target("bare array", 2.0),),
+    *(
+        Case(
+            Table.GROWTH,
+            f"{title}: {{size}} leaves",
+            partial(workload, network=_RESIDUAL),
+            (),
+            size,
+            size // 60,
+            reference=SCAN,
+        )
+        for title, (workload, _) in _RECIPES.items()
+        for size in (198, 1980)
     ),
-    Case(
-        "jit call",
-        "calls",
-        workloads.jit_call,
-        (JARP, _DATACLASS, "flax.struct", "Equinox", "tuple"),
-        NODE_SIZES,
-        (Target(_DATACLASS, 1.1, 700),),
+    *(
+        Case(
+            Table.SMALL,
+            f"{title}: {{size}} leaves",
+            partial(workload, network=_RESIDUAL),
+            (peer,),
+            6,
+            6,
+        )
+        for title, (workload, peer) in _RECIPES.items()
     ),
-    Case(
-        "small filter_jit call",
-        "calls",
-        workloads.filter_jit_call,
-        (JARP, "Equinox", "jax.jit"),
-        targets=(Target(JARP, 1.0), Target("Equinox", 0.4)),
+    *(
+        Case(
+            table,
+            "`ravel` and `unravel` outside `jit`: {size} leaves",
+            calls.ravel_and_unravel,
+            _RAVELERS,
+            size,
+            6,
+        )
+        for table, size in ((Table.SMALL, 6), (Table.CALLS, 198))
     ),
-    Case(
-        "eager tree.where",
-        "where",
-        workloads.where,
-        (JARP,),
-        SIZES,
-        (Target(JARP, 0.7, 1000),),
+    *(
+        Case(
+            Table.CALLS,
+            f"round trip, {title}: {{size}} leaves",
+            partial(calls.round_trip, **kind),
+            peers,
+            700,
+            14,
+        )
+        for title, kind, peers in [
+            ("mutable", {}, _CLASSES[:2]),
+            ("frozen", {"frozen": True}, _CLASSES),
+            ("`auto()` fields", {"auto": True}, _CLASSES[:2]),
+        ]
     ),
-    Case(
-        "ravel",
-        "ravel",
-        workloads.ravel,
-        _RAVELERS,
-        SIZES[:3],
-        (Target(JARP, 0.6, 1000), Target("ravel_pytree", 0.1, 1000)),
-    ),
-    Case(
-        "unravel",
-        "ravel",
-        workloads.unravel,
-        _RAVELERS,
-        SIZES[:3],
-        (Target(JARP, 1.0, 1000),),
-    ),
-    Case(
-        "ravel and unravel",
-        "scale",
-        workloads.ravel_and_unravel,
-        _RAVELERS,
-        SIZES,
-        (Target("ravel_pytree", 0.15, 1000, "first"),),
-    ),
-    Case(
-        "ravel of one large leaf",
-        "large",
-        workloads.large_leaf,
-        ("ravel_pytree",),
-        (100_000_000,),
-    ),
-    Case(
-        "unravel of one large leaf",
-        "large",
-        workloads.large_vector,
-        ("ravel_pytree",),
-        (100_000_000,),
-    ),
-    Case(
-        "value and gradient of Problem",
-        "optimize",
-        workloads.value_and_gradient,
-        ("ravel_pytree",),
-        SIZES[:3],
-        (Target("ravel_pytree", 0.4, 1000, "first"), Target("ravel_pytree", 1.0, 1000)),
-    ),
-    Case(
-        "packed step",
-        "pack",
-        workloads.step,
-        ("the tree",),
-        COMPILED_SIZES,
-        (Target("the tree", 0.2, 1000),),
-    ),
-    Case("diff, summary, mask and update", "walks", workloads.walks, (), (10_000, 100_000)),
-    Case(
-        "constructing, mutable",
-        "classes",
-        workloads.construct,
-        ("attrs", JARP),
-        targets=(Target("attrs", 1.2),),
-    ),
-    Case(
-        "constructing, frozen",
-        "classes",
-        _with(workloads.construct, frozen=True),
-        ("attrs", JARP),
-        targets=(Target("attrs", 1.2),),
-    ),
-    Case(
-        "constructing, mutable with auto fields",
-        "classes",
-        _with(workloads.construct, auto=True),
-        ("attrs", JARP),
-        targets=(Target("attrs", 1.2),),
-    ),
-    Case(
-        "defining a class",
-        "classes",
-        workloads.define,
-        ("attrs", JARP),
-        targets=(Target("attrs", 2.0),),
-    ),
-    Case(
-        "import",
-        "import",
-        workloads.start_python,
-        ("import jax, attrs",),
-        targets=(Target("import jax, attrs", 1.1),),
+    Case(Table.CALLS, "`jit` call: {size} leaves", calls.jit_call, _CLASSES, 700, 14),
+    Case(Table.CALLS, "small `filter_jit` call", calls.filter_jit_call, (JARP, "Equinox")),
+    *(
+        Case(
+            Table.CALLS,
+            f"construction, {title}",
+            partial(calls.construct, **kind),
+            ("attrs",),
+        )
+        for title, kind in [
+            ("mutable", {}),
+            ("frozen", {"frozen": True}),
+            ("mutable with `auto()` fields", {"auto": True}),
+            ("frozen with `auto()` fields", {"frozen": True, "auto": True}),
+        ]
     ),
 ]
-
-GROUPS = [*dict.fromkeys(case.group for case in CASES), "memory"]

@@ -7,7 +7,6 @@ from typing import Any
 
 import attrs
 import equinox as eqx
-import flax.struct
 import jax
 
 jarp: Any = None
@@ -31,7 +30,6 @@ _STATIC_FIELD = {
     JARP: lambda: jarp.static(),
     "attrs": attrs.field,
     "register_dataclass": lambda: dataclasses.field(metadata={"static": True}),
-    "flax.struct": lambda: flax.struct.field(pytree_node=False),
     "Equinox": lambda: eqx.field(static=True),
 }
 
@@ -43,20 +41,14 @@ def module(library: str) -> Any:
 
 def node_class(library: str, *, frozen: bool = False, auto: bool = False) -> Any:
     """Define the class. With `auto`, two data fields and the statics are `auto()`."""
-    if library == "tuple":
-        return lambda *values: values[: len(DATA)]
-    if library == "dict":
-        return lambda *values: dict(zip(DATA, values, strict=False))
     body: dict[str, Any] = {name: _STATIC_FIELD[library]() for name in STATIC}
-    if auto and library != "attrs":
+    if auto and library in (OURS, JARP):
         body = {name: module(library).auto() for name in DATA[-2:] + STATIC}
     body["__annotations__"] = dict.fromkeys(DATA + STATIC, object)
     body["__module__"] = __name__
     if library == "Equinox":
         return type(eqx.Module)("Node", (eqx.Module,), body)
     cls = type("Node", (), body)
-    if library == "flax.struct":
-        return flax.struct.dataclass(cls)
     if library == "register_dataclass":
         return jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=frozen))
     return module(library).frozen(cls) if frozen else module(library).define(cls)

@@ -1,7 +1,6 @@
 """Turn measurements into tables and a plot."""
 
 import importlib.metadata
-import itertools
 import os
 import pathlib
 import platform
@@ -11,16 +10,16 @@ import statistics
 import jax
 from matplotlib.figure import Figure
 
-from benchmarks.cases import Case
+from benchmarks.cases import Case, Table
 from benchmarks.harness import Sample
 from benchmarks.libraries import OURS, jarp
 
-Results = dict[Case, dict[int, dict[str, Sample]]]
+Results = dict[Case, dict[str, Sample]]
 
 
 def _seconds(value: float | None) -> str:
     if value is None:
-        return "over the limit"
+        return ""
     unit, scale = next(
         ((u, s) for u, s in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)) if value >= s),
         ("ns", 1e-9),
@@ -37,14 +36,8 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 def environment() -> str:
     info = pathlib.Path("/proc/cpuinfo")
     models = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    packages = [
-        "jax",
-        "numpy",
-        "attrs",
-        "equinox",
-        "flax",
-        *(["liblaf-jarp"] if jarp else []),
-    ]
+    packages = ["jax", "numpy", "scipy", "attrs", "lmfit", "optax", "equinox", "flax"]
+    packages += ["liblaf-jarp"] if jarp else []
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
         f"{next(iter(models), platform.machine())}, {os.cpu_count()} cores, "
@@ -53,103 +46,117 @@ def environment() -> str:
     )
 
 
-def targets(results: Results) -> str:
-    rows = []
-    for case, sizes in results.items():
-        for target in case.targets:
-            samples = sizes.get(target.size, {})
-            if target.peer not in samples:
-                continue
-            ours, theirs = samples[OURS], samples[target.peer]
-            if ours.first is None or theirs.first is None:
-                ratio, verdict = "over the limit", "unknown"
-            else:
-                # Neighbouring rounds share the machine's mood, so they are compared in pairs.
-                warm = statistics.median(
-                    a / b for a, b in zip(ours.rounds, theirs.rounds, strict=True)
-                )
-                value = warm if target.call == "warm" else ours.first / theirs.first
-                ratio, verdict = (
-                    f"{value:.2f}",
-                    "met" if value <= target.limit else "**missed**",
-                )
-            work = case.title + (f", {target.size:,} leaves" if target.size else "")
-            work += ", first call" if target.call == "first" else ""
-            rows.append([work, target.peer, ratio, f"{target.limit:g}", verdict])
-    return _table(["work", "beside", "ratio", "target", ""], rows)
+def _megabytes(value: float | None) -> str:
+    return "" if value is None else f"{value / 1e6:,.0f} MB"
 
 
-def scaling(results: Results) -> str:
-    rows = []
-    for case, sizes in results.items():
-        for small, large in itertools.pairwise(sizes):
-            before, after = sizes[small][OURS], sizes[large][OURS]
-            if (
-                case.group in ("scale", "walks")
-                and small >= 1000
-                and before.first
-                and after.first
-            ):
-                growth = [
-                    f"{after.first / before.first:.1f}",
-                    f"{after.warm / before.warm:.1f}",
-                ]
-                rows.append([case.title, f"{small:,} to {large:,}", *growth])
-    return _table(["work", "leaves", "first call grows by", "warm call grows by"], rows)
+def _ratio(value: float) -> str:
+    return f"{value:.2f}" if value < 10 else f"{value:,.0f}"
 
 
-def details(case: Case, sizes: dict[int, dict[str, Sample]]) -> str:
-    def cell(sample: Sample) -> str:
-        if sample.first is None:
-            return _seconds(None)
-        peak = "" if sample.peak is None else f", {sample.peak / 1e6:.0f} MB"
-        return f"{_seconds(sample.warm)} ({_seconds(sample.first)}{peak})"
+def _ratios(ours: Sample, theirs: Sample) -> tuple[float, float]:
+    """Give our time over the peer's, for the first call and for a warm one."""
+    # Neighbouring rounds share the machine's load, so they are compared in pairs.
+    pairs = zip(ours.rounds, theirs.rounds, strict=True)
+    return ours.first / theirs.first, statistics.median(a / b for a, b in pairs)
 
-    names = list(next(iter(sizes.values())))
-    rows = [
-        [f"{size:,}" if size else "", *map(cell, samples.values())]
-        for size, samples in sizes.items()
+
+def _pairs(results: Results) -> list[tuple[Case, str, Sample, Sample]]:
+    return [
+        (case, peer, samples[OURS], sample)
+        for case, samples in results.items()
+        for peer, sample in samples.items()
+        if peer != OURS
     ]
-    return f"**{case.title}**\n\n{_table(['size', *names], rows)}"
 
 
-def markdown(results: Results, growth: float | None) -> str:
-    parts = [environment(), targets(results), scaling(results)]
-    if growth is not None:
-        parts.append(
-            f"Memory changes by {growth / 1e6:+.1f} MB over 100,000 calls with fresh statics."
-        )
-    every = "\n\n".join(details(case, sizes) for case, sizes in results.items())
-    indented = "\n".join(f"    {line}".rstrip() for line in every.splitlines())
-    parts.append(
-        f'??? note "Every measurement: warm time (first call, peak memory)"\n\n{indented}'
-    )
+def _comparison(results: Results) -> str:
+    rows = []
+    for case, peer, ours, theirs in _pairs(results):
+        first, warm = map(_ratio, _ratios(ours, theirs))
+        first += f" ({_seconds(ours.first)} / {_seconds(theirs.first)})"
+        warm += f" ({_seconds(ours.warm)} / {_seconds(theirs.warm)})"
+        rows.append([case.name, peer, first, warm])
+    return _table(["job", "beside", "first call", "warm call"], rows)
+
+
+def _warm_comparison(results: Results) -> str:
+    rows = [
+        [
+            case.name,
+            peer,
+            _ratio(_ratios(ours, theirs)[1]),
+            _seconds(ours.warm),
+            _seconds(theirs.warm),
+        ]
+        for case, peer, ours, theirs in _pairs(results)
+    ]
+    return _table(["call", "beside", "ratio", OURS, "peer"], rows)
+
+
+def _memory(results: Results) -> str:
+    rows = [
+        [
+            case.name,
+            name,
+            *map(_seconds, (s.first, s.warm)),
+            *map(_megabytes, (s.added, s.peak)),
+        ]
+        for case, samples in results.items()
+        for name, s in samples.items()
+    ]
+    header = ["job", "by", "first call", "warm call", "memory added", "whole process"]
+    return _table(header, rows)
+
+
+def _growth(results: Results) -> str:
+    rows, smallest = [], {}
+    for case, samples in results.items():
+        ours = samples[OURS]
+        base = smallest.setdefault(case.title, ours)
+        rows.append([case.name])
+        for field, spell in (
+            ("first", _seconds),
+            ("warm", _seconds),
+            ("added", _megabytes),
+        ):
+            value, before = getattr(ours, field), getattr(base, field)
+            factor = f" ({value / before:.1f} times)" if before and ours is not base else ""
+            rows[-1].append(spell(value) + factor)
+    return _table(["job", "first call", "warm call", "memory added"], rows)
+
+
+def _of(results: Results, table: Table) -> Results:
+    return {case: samples for case, samples in results.items() if case.table is table}
+
+
+def markdown(results: Results) -> str:
+    writers = {Table.MEMORY: _memory, Table.GROWTH: _growth, Table.CALLS: _warm_comparison}
+    parts = [
+        environment(),
+        "A ratio is the time of leafwise over that of the peer: below 1, leafwise is faster.",
+    ]
+    for table in Table:
+        if rows := _of(results, table):
+            parts += [f"**{table.value}**", writers.get(table, _comparison)(rows)]
     return "\n\n".join(parts) + "\n"
 
 
 def plot(results: Results) -> Figure:
-    shown = {case: sizes for case, sizes in results.items() if len(sizes) > 2}
-    figure = Figure(figsize=(11, 10), layout="constrained")
-    figure.suptitle(f"Warm calls (solid) and first calls (dotted), JAX {jax.__version__}")
-    colors: dict[str, str] = {}
-    for axes, (case, sizes) in zip(figure.subplots(3, 3).flat, shown.items(), strict=False):
-        for name in next(iter(sizes.values())):
-            color = colors.setdefault(name, f"C{len(colors)}")
-            done = {size: each[name] for size, each in sizes.items() if each[name].first}
-            width = 2.5 if name == OURS else 1.2
-            axes.loglog(
-                done.keys(),
-                [s.warm for s in done.values()],
-                "o-",
-                c=color,
-                lw=width,
-                ms=3,
-                label=name,
-            )
-            if case.group != "core":
-                axes.loglog(
-                    done.keys(), [s.first for s in done.values()], ":", c=color, lw=width
-                )
-        axes.set(title=case.title, xlabel="leaves", ylabel="seconds")
-        axes.legend(fontsize=7, framealpha=0.6)
+    pairs = _pairs(_of(results, Table.JOBS))
+    labels = [f"{case.name}\nbeside {peer}".replace("`", "") for case, peer, *_ in pairs]
+    ratios = zip(*(_ratios(ours, theirs) for *_, ours, theirs in pairs), strict=True)
+    figure = Figure(figsize=(11, 1.2 + 0.45 * len(pairs)), layout="constrained")
+    figure.supxlabel(f"time of leafwise over that of the peer, JAX {jax.__version__}")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, title, values in zip(
+        panels, ("first call", "warm call"), ratios, strict=True
+    ):
+        colors = ["C0" if value <= 1 else "C1" for value in values]
+        bars = axes.barh(labels, [value - 1 for value in values], left=1, color=colors)
+        axes.bar_label(bars, list(map(_ratio, values)), padding=3)
+        limits = min(*values, 1) / 4, max(*values, 1) * 4
+        axes.set(title=title, xscale="log", xlim=limits, ylim=(len(pairs) - 0.4, -0.6))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.axvline(1, color="black", linewidth=0.8)
     return figure

@@ -1,0 +1,147 @@
+"""Fits. Each function prepares one contender's job at a size."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import lmfit
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+from jax.flatten_util import ravel_pytree
+
+from benchmarks.harness import Job
+from benchmarks.libraries import OURS
+from leafwise import optimize
+
+LMFIT = "lmfit"
+SCIPY = "SciPy"
+SAMPLE = "SciPy, on the first 100"
+
+_X = np.linspace(-5, 5, 100)
+_START = {"height": 2.0, "centre": 0.5, "width": 1.5, "floor": 0.2}
+
+
+def _peak(p: Any, x: Any, xp: Any = jnp) -> Any:
+    return p["height"] * xp.exp(-0.5 * ((x - p["centre"]) / p["width"]) ** 2) + p["floor"]
+
+
+def _numpy_peak(x: Any, height: Any, centre: Any, width: Any, floor: Any) -> Any:
+    return height * np.exp(-0.5 * ((x - centre) / width) ** 2) + floor
+
+
+def _spectra(count: int, floor: float = 0.5) -> np.ndarray:
+    """Give noisy peaks of one width. The first rows are the same for any `count`."""
+    height, centre = np.random.default_rng(0).uniform((2, -1), (4, 1), (count, 2)).T
+    noise = np.random.default_rng(1).normal(0, 0.1, (count, _X.size))
+    return _numpy_peak(_X, height[:, None], centre[:, None], 1.2, floor) + noise
+
+
+def _fitter(contender: str, *, fresh: bool = False) -> Any:
+    """Give a function from a spectrum, or for leafwise several, to values and errors."""
+    model = lmfit.Model(_numpy_peak)
+
+    def ours(y: np.ndarray, **options: Any) -> list[Any]:
+        function = (lambda p, x: _peak(p, x)) if fresh else _peak
+        fit = optimize.curve_fit(function, _START, _X, y, **options)
+        if not np.all(fit.success):
+            raise RuntimeError("A fit failed.")
+        return [[each[name] for name in _START] for each in (fit.params, fit.stderr)]
+
+    def with_lmfit(y: np.ndarray) -> list[Any]:
+        found = (lmfit.Model(_numpy_peak) if fresh else model).fit(y, x=_X, **_START).params
+        return [[found[k].value for k in _START], [found[k].stderr for k in _START]]
+
+    def with_scipy(y: np.ndarray) -> list[Any]:
+        values, cov = scipy.optimize.curve_fit(_numpy_peak, _X, y, list(_START.values()))
+        return [values, np.sqrt(np.diag(cov))]
+
+    return {OURS: ours, LMFIT: with_lmfit}.get(contender, with_scipy)
+
+
+def one_fit(contender: str, _: int, *, fresh: bool = False) -> Job:
+    fit, spectra = _fitter(contender, fresh=fresh), itertools.cycle(_spectra(4))
+    return Job(lambda: jax.block_until_ready(fit(next(spectra))), list)
+
+
+def many_fits(contender: str, count: int, *, checked: int | None = None) -> Job:
+    fit = _fitter(contender)
+    spectra = _spectra(min(count, 100) if contender == SAMPLE else count)
+
+    def run() -> Any:
+        if contender == OURS:
+            return np.array(fit(spectra, in_axes=(None, None, 0)))
+        return np.moveaxis([fit(y) for y in spectra], 0, -1)
+
+    return Job(run, lambda result: list(result[..., :checked]))
+
+
+def global_fit(contender: str, sets: int) -> Job:
+    """Fit a height and a centre to each data set, and one width to all."""
+    y = _spectra(sets, floor=0)
+    start = {"centre": np.full((sets, 1), 0.5), "height": np.full((sets, 1), 2.0)}
+
+    def model(p: Any, x: Any) -> Any:
+        return _peak(p | {"floor": 0}, x)
+
+    def ours() -> list[Any]:
+        fit = optimize.curve_fit(model, start | {"width": 1.5}, _X, y)
+        return jax.block_until_ready([fit.params, fit.stderr])
+
+    names = {kind: [f"{kind}{n}" for n in range(sets)] for kind in start}
+    parameters = lmfit.create_params(
+        **{name: start[kind][0, 0] for kind in start for name in names[kind]}, width=1.5
+    )
+
+    def residual(p: Any) -> np.ndarray:
+        centre, height = (np.array([[p[k].value] for k in names[kind]]) for kind in start)
+        return (_numpy_peak(_X, height, centre, p["width"].value, 0) - y).ravel()
+
+    def with_lmfit() -> list[Any]:
+        found = lmfit.minimize(residual, parameters).params.values()
+        return [[each.value for each in found], [each.stderr for each in found]]
+
+    return Job(ours if contender == OURS else with_lmfit, list)
+
+
+def sparse_fit(contender: str, unknowns: int) -> Job:
+    """Solve Broyden's tridiagonal system, as a least-squares problem."""
+    pattern = scipy.sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(unknowns,) * 2)
+    xp, solver = (jnp, optimize) if contender == OURS else (np, scipy.optimize)
+
+    def residual(x: Any) -> Any:
+        padded = xp.pad(x, 1)
+        return (3 - 2 * x) * x - padded[:-2] - 2 * padded[2:] + 1
+
+    start = np.full(unknowns, -1.0)
+    return Job(lambda: solver.least_squares(residual, start, jac_sparsity=pattern).x)
+
+
+def network_fit(contender: str, width: int) -> Job:
+    """Train one hidden layer in float32 until L-BFGS-B stops. The answer is the loss."""
+    rng = np.random.default_rng(0)
+    shapes = [(width, width), (width,), (width, 32), (32,), (128, width), (width, 32)]
+    *start, x, truth = (np.float32(rng.normal(0, width**-0.5, shape)) for shape in shapes)
+    start, x = jax.device_put(start), x * width**0.5
+    y = np.tanh(x @ truth)
+
+    def loss(p: list[jax.Array]) -> jax.Array:
+        error = jnp.tanh(x @ p[0] + p[1]) @ p[2] + p[3] - y
+        return jnp.mean(error**2) + 1e-3 * sum(jnp.sum(leaf**2) for leaf in p)
+
+    vector, unravel = ravel_pytree(start)
+    jitted = jax.jit(jax.value_and_grad(lambda vector: loss(unravel(vector))))
+
+    def with_scipy() -> Any:
+        return scipy.optimize.minimize(
+            lambda v: [np.asarray(each, float) for each in jitted(v)],
+            np.asarray(vector, float),
+            jac=True,
+            method="L-BFGS-B",
+        )
+
+    def ours() -> Any:
+        return optimize.minimize(loss, start, method="L-BFGS-B")
+
+    return Job(ours if contender == OURS else with_scipy, lambda fit: [fit.fun])
