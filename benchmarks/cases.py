@@ -129,7 +129,7 @@ CASES = [
         fits.sparse_fit,
         (SCIPY,),
         10_000,
-        30,
+        25,
     ),
     *(
         Case(

@@ -1,6 +1,7 @@
 """Fits. Each function prepares one contender's job at a size."""
 
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -106,15 +107,18 @@ def global_fit(contender: str, sets: int) -> Job:
 
 
 def sparse_fit(contender: str, unknowns: int) -> Job:
-    """Solve Broyden's tridiagonal system, as a least-squares problem."""
-    pattern = scipy.sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(unknowns,) * 2)
+    """Solve Bratu's equation on a square grid, as a least-squares problem."""
+    side = math.isqrt(unknowns)
+    line = scipy.sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(side, side))
+    pattern = scipy.sparse.kronsum(line, line)
     xp, solver = (jnp, optimize) if contender == OURS else (np, scipy.optimize)
 
     def residual(x: Any) -> Any:
-        padded = xp.pad(x, 1)
-        return (3 - 2 * x) * x - padded[:-2] - 2 * padded[2:] + 1
+        u = xp.pad(x.reshape(side, side), 1)
+        around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+        return (around.ravel() - 4 * x) * (side + 1) ** 2 + 3 * xp.exp(x)
 
-    start = np.full(unknowns, -1.0)
+    start = np.zeros(side**2)
     return Job(lambda: solver.least_squares(residual, start, jac_sparsity=pattern).x)
 
 

@@ -158,5 +158,6 @@ def plot(results: Results) -> Figure:
         limits = min(*values, 1) / 4, max(*values, 1) * 4
         axes.set(title=title, xscale="log", xlim=limits, ylim=(len(pairs) - 0.4, -0.6))
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
         axes.axvline(1, color="black", linewidth=0.8)
     return figure
