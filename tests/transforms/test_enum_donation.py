@@ -26,7 +26,7 @@ def test_an_earlier_partition_survives(advance):
 
 def test_a_member_survives_the_donation_of_an_alias_of_its_leaf(advance):
     for _ in range(3):
-        advance(jax.device_put(jax.tree.leaves(P.A), jax.devices()[0]))
+        advance(jax.device_put(tree.partition(P.A)[0], jax.devices()[0]))
         assert advance(P.A) is P.B
 
 
@@ -57,6 +57,15 @@ def test_an_array_that_nobody_holds_is_used_again():
     class E(lw.Enum):
         A = 0
 
-    pointers = {jax.tree.leaves(E.A)[0].unsafe_buffer_pointer() for _ in range(3)}
-    held = jax.tree.leaves([E.A, E.A])
+    pointers = {tree.partition(E.A)[0][0].unsafe_buffer_pointer() for _ in range(3)}
+    held = tree.partition([E.A, E.A])[0]
     assert [leaf.unsafe_buffer_pointer() in pointers for leaf in held] == [True, False]
+
+
+def test_jax_tree_shows_one_leaf_that_no_transform_donates(advance):
+    (leaf,) = jax.tree.leaves(P.A)
+    placed = jax.device_put(leaf, jax.devices()[0])
+    for _ in range(3):
+        advance(S(P.A, "s"))
+    assert jax.tree.leaves(P.A)[0] is leaf is jax.tree.leaves_with_path(P.A)[0][1]
+    assert leaf == placed == P.A.value

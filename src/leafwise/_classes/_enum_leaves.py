@@ -15,6 +15,7 @@ UNKNOWN = "<unknown>"
 
 _INT32 = np.dtype(np.int32)
 _KEY = jtu.GetAttrKey("value")
+_TREE_FILES = {f.__code__.co_filename for f in (jtu.tree_flatten, jax.tree.flatten)}
 _MOST_ARRAYS = 4096
 # Python counts a local variable differently from one version to the next, but not an item.
 _BOX = [object()]
@@ -35,7 +36,7 @@ def register_enum(cls: Any) -> None:
     flatten = _flatten_to_device(cls)
 
     def flatten_with_keys(instance: Any) -> tuple[Any, None]:
-        return ((_KEY, flatten(instance)[0][0]),), None
+        return ((_KEY, flatten(instance, 2)[0][0]),), None
 
     jtu.register_pytree_node(cls, flatten, _resolver(cls), flatten_with_keys)
 
@@ -46,51 +47,72 @@ def _flatten_to_numpy(instance: Any) -> tuple[tuple[Any], None]:
     return (value if instance._name_ is UNKNOWN else np.array(value, _INT32),), None
 
 
-def _flatten_to_device(cls: Any) -> Callable[[Any], tuple[Any, None]]:
-    # `jit` flattens its result again, and leaves its fast path unless that gives JAX arrays.
-    # A new array takes as long as ten calls, and a shared one would be deleted for all its
-    # holders when one donates it. So a member lends each of its arrays to one at a time.
+def _flatten_to_device(cls: Any) -> Callable[..., tuple[Any, None]]:
+    """Make a flatten function that gives JAX arrays, which `jit` needs for its fast path.
+
+    A new array takes as long as ten calls, and a shared one would be deleted for all its
+    holders when one donates it. So JAX's transforms and leafwise borrow arrays that nothing
+    else refers to. Only `jax.tree` always shows the same one, as `equinox.tree_at` demands.
+    """
+    shown: dict[int, Any] = {}
     stocks: dict[int, collections.deque[Any]] = collections.defaultdict(
         lambda: collections.deque(maxlen=_MOST_ARRAYS)
     )
 
-    def flatten(instance: Any) -> tuple[Any, None]:
+    def flatten(instance: Any, depth: int = 1) -> tuple[Any, None]:
         value = instance._value_
         if instance._name_ is UNKNOWN:
             return (value,), None
         if not cls.__resolve__:
             return _flatten_to_numpy(instance)
-        stock = stocks[value]
-        unseen = len(stock)
-        while unseen:
-            unseen -= 1
-            try:
-                box = [stock.popleft()]  # This is atomic, so threads need no lock.
-            except IndexError:
-                break
-            if sys.getrefcount(box[0]) > _UNSHARED:
-                stock.append(box[0])
-            elif not box[0].is_deleted():
-                stock.append(box[0])
-                return box, None
-        return _flatten_to_new(instance, stock)
+        try:
+            caller = sys._getframe(depth)
+        except ValueError:  # Native code called `jit`, with no Python around it.
+            caller = sys._getframe()
+        if caller.f_code.co_filename in _TREE_FILES and _is_for_a_user(caller):
+            array = shown.get(value)
+            if array is None or array.is_deleted():
+                array = shown[value] = _new_array(value)
+        else:
+            array = _borrow(stocks[value], value)
+        return _flatten_to_numpy(instance) if array is None else ((array,), None)
 
     return flatten
 
 
-def _flatten_to_new(
-    instance: Any, stock: collections.deque[Any]
-) -> tuple[tuple[Any], None]:
-    # With spares in proportion, many holders don't make each loan search them all.
-    for _ in range(1 + len(stock) // 8):
-        with jax.ensure_compile_time_eval():
-            array = jax.device_put(np.int32(instance._value_))
-        # An array made under a mesh or `shard_map` would tie later calls to that.
-        if is_traced(array) or isinstance(array.sharding, jax.NamedSharding):
-            return _flatten_to_numpy(instance)
-        stock.appendleft(array)
-    stock.rotate(-1)
-    return (array,), None
+def _is_for_a_user(frame: Any) -> bool:
+    """Tell whether the function of `jax.tree` was called from outside JAX and leafwise."""
+    while frame.f_back and frame.f_code.co_filename in _TREE_FILES:
+        frame = frame.f_back
+    return not str(frame.f_globals.get("__name__")).startswith(("jax.", "leafwise."))
+
+
+def _borrow(stock: collections.deque[Any], value: int) -> Any:
+    unseen = len(stock)
+    while unseen:
+        unseen -= 1
+        try:
+            box = [stock.popleft()]  # This is atomic, so threads need no lock.
+        except IndexError:
+            break
+        if sys.getrefcount(box[0]) > _UNSHARED:
+            stock.append(box[0])
+        elif not box[0].is_deleted():
+            stock.append(box[0])
+            return box[0]
+    if (array := _new_array(value)) is not None:
+        # With spares in proportion, many holders don't make each loan search them all.
+        stock.extendleft([_new_array(value) for _ in range(len(stock) // 8)])
+        stock.append(array)
+    return array
+
+
+def _new_array(value: int) -> Any:
+    with jax.ensure_compile_time_eval():
+        array = jax.device_put(np.int32(value))
+    # An array made under a mesh or `shard_map` would tie later calls to that.
+    tied = is_traced(array) or isinstance(array.sharding, jax.NamedSharding)
+    return None if tied else array
 
 
 def _resolver(cls: Any) -> Callable[[None, Any], Any]:
