@@ -84,7 +84,10 @@ def test_switch_under_x64_with_strict_promotion(x64):
 
 def test_jaxs_own_errors_come_through():
     mixed = [{"x": jnp.ones(1, "f4")}, {"x": jnp.ones(1, "i4")}]
-    refused = pytest.raises(jax.dtypes.TypePromotionError, match=r"At \['x'\]")
+    promotion_error = getattr(
+        jax.dtypes, "TypePromotionError", ValueError
+    )  # Not in 0.10.0.
+    refused = pytest.raises(promotion_error, match=r"At \['x'\]")
     with jax.numpy_dtype_promotion("strict"), refused:
         tree.stack(mixed)
     nans = jnp.full(40, np.nan)

@@ -63,4 +63,5 @@ def restored(state: dict[str, Any]) -> tuple[Form, dict[int, Any], list[Any]]:
 
 def unpickle_aux(node: Any) -> Any:
     """Give a node's aux data. Stored treedefs call this as `leafwise.tree.unpickle_aux`."""
-    return jax.tree_util.flatten_one_level(node)[1]
+    treedef: Any = jax.tree.structure(node)
+    return treedef.node_data()[1]
