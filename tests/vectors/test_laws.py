@@ -98,6 +98,15 @@ class TestMethods:
             assert jax.jit(structure.unravel)(vector).scale == scale
             assert lw.filter_jit(structure.unravel)(vector).scale == scale
 
+    def test_what_a_structure_notes_for_itself_is_no_lost_change(self):
+        (vector, structure), other = lw.ravel({"a": 1.0}), lw.ravel({"a": 2.0})[1]
+
+        @lw.filter_jit
+        def function(vector, structure, other):
+            return structure == other, structure.names, structure.unravel(vector)["a"]
+
+        assert function(vector, structure, other) == (True, ["['a']"], 1)
+
     def test_it_is_like_any_method(self):
         structure = lw.ravel(model())[1]
         method = structure.unravel

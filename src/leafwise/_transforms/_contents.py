@@ -58,6 +58,8 @@ def contents(holder: Any) -> dict[Key, Any]:
         found = {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
     elif issubclass(cls, wrapt.ObjectProxy):
         found = {"__wrapped__": holder.__wrapped__}
+    elif str(cls.__module__).startswith("leafwise._vectors."):
+        found = {"statics": getattr(holder, "statics", None)}  # The rest is its own notes.
     elif _library(cls) in sys.stdlib_module_names and not _is_record(holder):
         found = {}  # What a logger or a file does to itself is no state of the user's.
     else:
