@@ -181,7 +181,9 @@ class Structure(Generic[T]):
                 )
         self._plan.watch.see(vector, buffer, plan.name)
         leaves = buffer.split(vector, plan.name)
-        return plan.tree(plan.placed(leaves, vector.ndim - 1), held)
+        if plan.layout.shardings:
+            leaves = plan.placed(leaves, vector.ndim - 1)
+        return plan.tree(leaves, held)
 
     def _is_own_leaf(self, array: Any) -> bool:
         slots = self._plan.layout.slots

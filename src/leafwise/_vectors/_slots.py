@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from leafwise._core import (
     CHILD,
-    JAX_TYPES,
     Form,
     entries_of,
     is_array,
@@ -71,17 +70,18 @@ def array_slots(leaves: Sequence[Any]) -> tuple[list[Any], bool]:
     """Give each leaf's `array_slot`, and whether all are concrete JAX arrays."""
     types = set(map(type, leaves))
     if not types <= _concrete_types:
-        slots = list(map(array_slot, leaves))
-        _concrete_types.update(
-            cls for cls in types & JAX_TYPES if not issubclass(cls, jax.core.Tracer)
-        )
-        return slots, types <= _concrete_types
-    # Twice as fast as `ArraySlot(x.shape, x.dtype, ...)`, which calls into Python.
+        for leaf in dict(zip(map(type, leaves), leaves, strict=True)).values():
+            if is_jax_array(leaf) and not is_traced(leaf):
+                _concrete_types.add(type(leaf))
+    # Twice as fast as `array_slot`, whose every step is a call into Python.
     new = tuple.__new__
-    return [
+    slots = [
         new(ArraySlot, (x.aval.shape, x.aval.dtype, x.sharding if x.committed else None))
+        if type(x) in _concrete_types
+        else array_slot(x)
         for x in leaves
-    ], True
+    ]
+    return slots, types <= _concrete_types
 
 
 def statics_of(leaves: list[Any], form: Form, slots: Sequence[Any]) -> dict[int, Any]:
