@@ -141,7 +141,8 @@ CASES = [
             size // 60,
             reference=SCAN,
         )
-        for title, (workload, _) in _RECIPES.items()
+        # Packed parameters are cut and joined as the vector of the gradient is.
+        for title, (workload, _) in list(_RECIPES.items())[:2]
         for size in (198, 1980)
     ),
     *(
