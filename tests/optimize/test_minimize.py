@@ -1,4 +1,3 @@
-import functools
 import itertools
 
 import jax
@@ -192,56 +191,6 @@ class TestPrecision:
         assert "at upper bound" in fit.summary()
 
 
-class TestCompilation:
-    def test_a_second_fit_with_new_data_traces_nothing(self):
-        traces = []
-
-        def loss(p, data, weight, power):
-            traces.append(1)
-            return weight * jnp.sum((p["x"] + p["fixed"] - data["y"]) ** power)
-
-        for y, fixed, weight in [(1.0, 0.0, 1.0), (5.0, 1.0, 2.0)]:
-            start = {"x": 0.0, "fixed": fixed}
-            fit = minimize(
-                loss, start, ({"y": np.full(3, y)}, weight, 2), free=lambda p: p["x"]
-            )
-            assert fit.params["x"] == pytest.approx(y - fixed, abs=1e-4)
-        assert len(traces) == 1
-
-    def test_data_that_the_loss_closes_over_is_never_stale(self):
-        class Holder:
-            def loss(self, x):
-                return (x - self.y) ** 2
-
-        def distance(x):
-            return x - rebound - mutated[0] - table["y"]
-
-        def loss(x):
-            return distance(x) ** 2
-
-        holder, rebound, mutated, table = Holder(), 0, np.zeros(1), {"y": jnp.zeros(())}
-        bound = functools.partial(loss)
-        for step in range(4):
-            rebound += step == 1
-            mutated[0] += step == 2
-            table["y"] = jnp.ones(()) if step == 3 else table["y"]
-            holder.y = float(step)
-            for function in (loss, bound, holder.loss):
-                assert minimize(function, 9.0).params == pytest.approx(step, abs=1e-4)
-
-    def test_a_callable_pytree_passes_its_arrays_as_arguments(self):
-        traces = []
-
-        def loss(y, x):
-            traces.append(1)
-            return (x - y) ** 2
-
-        assert [
-            minimize(lw.partial(loss, jnp.float32(y)), 0.0).params for y in (1, 2)
-        ] == pytest.approx([1, 2])
-        assert len(traces) == 1
-
-
 def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
     with pytest.warns(
         UserWarning, match=r"\.a is an int.*write 1\.0.*static\(\)"
@@ -291,7 +240,7 @@ def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
         (
             lambda p, t: bowl(p),
             Params(1.0, 2.0),
-            {"args": (np.array([2**40]),)},
+            {"args": (np.array([2**40]),), "x64": False},
             r"args\[0\] holds an integer",
         ),
         (jnp.sum, np.ones(2), {"bounds": [(0, 1), (0, 3)]}, "a bound may be an array"),

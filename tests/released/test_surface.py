@@ -13,6 +13,11 @@ RELEASED = [
     for file in sorted(pathlib.Path(__file__).parent.glob("v*.json"))
     for module, names in json.loads(file.read_text()).items()
 ]
+# `x64=False` and `x64=True` mean what they did. The default no longer narrows the user's data.
+INTENDED = {
+    f"leafwise.optimize.{name}: x64 has another default"
+    for name in ("minimize", "least_squares", "root", "Problem", "Problem.__init__")
+}
 
 
 @pytest.mark.parametrize(("module", "released"), RELEASED)
@@ -28,7 +33,7 @@ def test_the_released_surface_stands(module, released):
         if parameters is not None
         for reason in breaks(parameters, current[name] or [])
     }
-    assert not broken
+    assert broken <= INTENDED
 
 
 @pytest.mark.parametrize(

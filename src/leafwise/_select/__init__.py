@@ -2,7 +2,13 @@
 
 from leafwise._select._edit import apply, mask, replace, update
 from leafwise._select._parameters import Setting, free_steps, settings_of
-from leafwise._select._selector import covering, data_steps, find, prefix_places
+from leafwise._select._selector import (
+    covering,
+    data_steps,
+    find,
+    prefix_places,
+    select_groups,
+)
 
 __all__ = [
     "Setting",
@@ -14,6 +20,7 @@ __all__ = [
     "mask",
     "prefix_places",
     "replace",
+    "select_groups",
     "settings_of",
     "update",
 ]

@@ -1,15 +1,19 @@
-"""Plain-text tables."""
+"""Tables, as plain text and as HTML."""
 
+import html
 from collections.abc import Collection, Sequence
 
 
 class Table(str):
-    """Text that a notebook or a prompt shows as it is, without quotes."""
+    """Text that a prompt shows as it is, without quotes, and a notebook as a table."""
 
-    __slots__ = ()
+    _html: str | None = None
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str | None:
+        return self._html
 
 
 def table(
@@ -28,6 +32,26 @@ def table(
         for row in cells
     ]
     rule = "-" * (sum(widths) + 2 * len(widths) - 2)
-    return Table(
+    text = Table(
         "\n".join([lines[0], rule, *lines[1:], *([rule, footer] if footer else [])])
+    )
+    text._html = _as_html(cells, right, footer)
+    return text
+
+
+def _as_html(cells: Sequence[Sequence[str]], right: Collection[int], footer: str) -> str:
+    def row(tag: str, texts: Sequence[str]) -> str:
+        return "".join(
+            f'<{tag} style="text-align: {"right" if index in right else "left"}; '
+            f'white-space: pre">{html.escape(text)}</{tag}>'
+            for index, text in enumerate(texts)
+        )
+
+    body = "".join(f"<tr>{row('td', texts)}</tr>" for texts in cells[1:])
+    notes = "<br>".join(map(html.escape, footer.splitlines()))
+    # The classes keep MathJax from reading dollar signs in users' names.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f"<table><thead><tr>{row('th', cells[0])}</tr></thead><tbody>{body}</tbody></table>"
+        f"{f'<p>{notes}</p>' if notes else ''}</div>"
     )

@@ -1,20 +1,28 @@
 """`scipy.optimize.least_squares` on a tree, with standard errors."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.optimize
 
-from leafwise._core import flatten, is_enum, is_key, is_numeric
-from leafwise.optimize import _rescue, _verdict
-from leafwise.optimize._objective import Objective
-from leafwise.optimize._result import FitResult, fit_result
-from leafwise.optimize._space import Space
-from leafwise.optimize._watch import progress_bar, tree_callback
-
-_EPS = float(np.finfo(float).eps)
+from leafwise.optimize._batch import fit_batch
+from leafwise.optimize._coordinates._bounds import check_reading
+from leafwise.optimize._coordinates._space import Coordinates
+from leafwise.optimize._errors._covariance import errors_of
+from leafwise.optimize._errors._profile import profile_of
+from leafwise.optimize._finish import finished
+from leafwise.optimize._modes import solver_modes
+from leafwise.optimize._result import FitResult
+from leafwise.optimize._solvers._squares_solver import (
+    Settings,
+    fields_at,
+    fit_squares,
+)
+from leafwise.optimize._solvers._task import Task
+from leafwise.optimize._solvers._watch import Watch, watching
+from leafwise.optimize._tracing._call import Arguments
+from leafwise.optimize._tracing._data import without_tables
+from leafwise.optimize._tracing._lanes import Lanes
 
 
 def least_squares(
@@ -27,8 +35,11 @@ def least_squares(
     callback: Callable[..., Any] | None = None,
     free: Any = None,
     has_aux: bool = False,
-    x64: bool = False,
+    x64: bool | None = None,
     progress: bool = False,
+    tie: Callable[[Any], Any] | None = None,
+    absolute_sigma: bool = False,
+    in_axes: Any = None,
     **options: Any,
 ) -> FitResult:
     """Minimize the sum of squares of `residuals(params, *args)`, which may be any pytree.
@@ -42,125 +53,121 @@ def least_squares(
     assert abs(fit.params["a"] - 2) < fit.stderr["a"] < 0.2
     ```
 
-    The result also has `cov` and `stderr`, which take the scatter of the residuals as the
-    noise. The error of a parameter that the data do not determine is infinite.
+    The result also has `cov`, `stderr`, `corr`, `chi2` and `dof`. The error of a parameter
+    that the data do not determine is infinite.
 
-    `options` go to SciPy: `loss`, `x_scale`, `ftol`, `max_nfev` and so on. The other
-    arguments are those of [`minimize`][leafwise.optimize.minimize].
+    Args:
+        residuals: A function that JAX can trace.
+        params: The start: any pytree.
+        args: More arguments for `residuals`.
+        method: `"trf"`, `"dogbox"` or `"lm"`.
+        bounds: As for [`minimize`][leafwise.optimize.minimize], like the next six.
+        callback: Its `intermediate_result` also has `cost`.
+        free: Which parts to optimize.
+        has_aux: Whether the function returns `(residuals, aux)`.
+        x64: The precision.
+        progress: Show a bar.
+        tie: Computes some leaves from the others.
+        absolute_sigma: Whether the residuals are already divided by their true errors. By
+            default, the errors take the scatter of the residuals as the noise.
+        in_axes: Do many independent fits. It has one entry for `params` and one for each of
+            `args`, as for `jax.vmap`. Every field of the result then has a leading axis.
+        **options: SciPy's: `loss`, `f_scale`, `jac_sparsity`, `ftol`, `max_nfev` and so on.
     """
-    for name in options.keys() & {"jac", "kwargs"}:
-        raise TypeError(
-            f"least_squares takes no {name}=. It derives the Jacobian, and passes args."
-        )
-    space = Space(params, free, bounds, x64)
-    _check_bounds(space, method)
-    objective = Objective(residuals, space, args, has_aux=has_aux, scalar=False)
+    return fit_residuals(
+        residuals,
+        params,
+        args if type(args) is tuple else (args,),
+        None,
+        method,
+        bounds=bounds,
+        callback=callback,
+        free=free,
+        has_aux=has_aux,
+        x64=x64,
+        progress=progress,
+        tie=tie,
+        absolute_sigma=absolute_sigma,
+        in_axes=in_axes,
+        **options,
+    )
 
-    def jacobian(x: np.ndarray) -> np.ndarray:
-        return objective.jacobian(x, start.size)
+
+@solver_modes()
+def fit_residuals(
+    residuals: Callable[..., Any],
+    params: Any,
+    args: tuple[Any, ...],
+    points: Any,
+    /,
+    method: str = "trf",
+    *,
+    bounds: Any = None,
+    callback: Callable[..., Any] | None = None,
+    free: Any = None,
+    has_aux: bool = False,
+    x64: bool | None = None,
+    progress: bool = False,
+    tie: Callable[[Any], Any] | None = None,
+    absolute_sigma: bool = False,
+    in_axes: Any = None,
+    **options: Any,
+) -> FitResult:
+    """Do the fit. `points` counts the residuals that are data, if not all are."""
+    lanes = None
+    if in_axes is not None:
+        if callback is not None:
+            raise TypeError(
+                "With in_axes=, the fits run in compiled code, which has no callback. "
+                "Use progress=True."
+            )
+        lanes = _lanes(params, args, in_axes)
+        params, *rest = lanes.first
+        args = Arguments(*rest) if isinstance(args, Arguments) else tuple(rest)
+    space, settings = (
+        Coordinates(params, free, bounds, tie, x64),
+        Settings(method, options, absolute_sigma),
+    )
+    check_reading(bounds, space.start, space.low, space.high)
+    settings.check(space)
+    start = space.start if lanes else space.checked_start(space.start)
+    task = Task(residuals, space, args, scalar=False, has_aux=has_aux)
+    landscape = settings.landscape(task)
+    points = task.objective.size if points is None else points
+    if lanes:
+        return fit_batch(task, landscape, lanes, settings, points, progress)
 
     def describe(x: np.ndarray) -> dict[str, Any]:
-        value = objective.value(x)
-        return {"fun": value, "cost": 0.5 * value @ value}
+        return {"fun": landscape.residuals(x).copy(), "cost": landscape.loss(x)}
 
-    def solve(x0: np.ndarray, **overrides: Any) -> scipy.optimize.OptimizeResult:
-        watch = tree_callback(callback, space, describe)
-        settings = {
-            "method": method,
-            "callback": watch,
-            **_defaults(method, objective),
-            **options,
-        }
-        bounds = space.low, space.high
-        return scipy.optimize.least_squares(
-            objective.value, x0.copy(), jacobian, bounds, **settings | overrides
-        )
-
-    def cost_at(x: np.ndarray) -> float:
-        if not np.isfinite(objective.value(x)).all():
-            return np.inf
-        # Through SciPy, which knows the robust loss.
-        return solve(x, method="trf", max_nfev=1, callback=None, verbose=0).cost
-
-    def better(found: scipy.optimize.OptimizeResult) -> np.ndarray | None:
-        own_tolerances = not options.keys() & {"ftol", "xtol", "gtol"}
-        return (
-            _rescue.gauss_newton(objective, found, cost_at)
-            if found.success and own_tolerances
-            else None
-        )
-
-    with progress_bar(objective, "least_squares", progress), warnings.catch_warnings():
-        start = objective.value(space.x0)
-        objective.check_start(start, jacobian(space.x0))
-        warnings.filterwarnings("ignore", "Setting `gtol` below the machine epsilon")
-        # A trial step may overflow, upon which SciPy shortens it.
-        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            found = _rescue.with_restarts(solve, better, space.x0)
-    if found.success and found.cost > 0 and _verdict.is_unmoved(objective, found.x):
-        if not _is_solution(found, objective):
-            _verdict.mark_stuck(found, objective)
-    result = fit_result(found, objective)
-    result.cov = _covariance(found.jac, found.cost, objective.eps)
-    errors, form = flatten(space.tree(np.sqrt(np.diag(result.cov))), is_enum)
-    fitted = set(space.plan.free)
-    result.stderr = form.unflatten(
-        _zero(leaf)
-        if index not in fitted and is_numeric(leaf) and not is_key(leaf)
-        else leaf
-        for index, leaf in enumerate(errors)
+    watch = Watch(callback, task.tree, describe)
+    with watching(task.objective, watch, "least_squares", progress):
+        task.check_start(start, needs_slope=landscape.sparsity is None)
+        found, scale = fit_squares(task, landscape, start, settings, watch)
+    jacobian = landscape.jacobian(found.x)
+    found.update(fields_at(found.x, landscape.residuals(found.x), jacobian, landscape))
+    covariance, dof, variance = errors_of(
+        found.jac, found.cost, points, landscape.eps, absolute_sigma
     )
-    return result
+    found.dof = int(dof)
+    profile = profile_of(
+        landscape, found.x, scale, variance, None if absolute_sigma else found.dof
+    )
+    return finished(
+        found, task, start, landscape, lambda: covariance, profile, absolute=absolute_sigma
+    )
 
 
-def _zero(leaf: Any) -> Any:
-    return np.zeros(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else type(leaf)()
-
-
-def _check_bounds(space: Space, method: str) -> None:
-    if method == "lm" and space.bounded_name:
+def _lanes(params: Any, args: tuple[Any, ...], in_axes: Any) -> Lanes:
+    names = (
+        args._fields
+        if isinstance(args, Arguments)
+        else [f"args[{n}]" for n in range(len(args))]
+    )
+    axes = [in_axes] * (1 + len(args)) if type(in_axes) is int else in_axes
+    if not isinstance(axes, (tuple, list)) or len(axes) != 1 + len(args):
         raise ValueError(
-            f"{space.bounded_name} has bounds, which lm does not support. Use trf, or "
-            "lift them with bounds=(None, None)."
+            f"in_axes is {in_axes!r}. Give a tuple of {1 + len(args)} entries: one for params, "
+            "and one for each of args. Each is an axis, or None for what all fits share."
         )
-    if np.any(space.low == space.high):
-        raise ValueError(
-            f"The bounds of {space.first_name(space.low == space.high)} are equal, which "
-            "least_squares does not support. Hold it with free= or trainable=False."
-        )
-
-
-def _defaults(method: str, objective: Objective) -> dict[str, Any]:
-    return {
-        "ftol": 2 * objective.eps,
-        # A test on the whole vector's norm, which must not cut the small entries short.
-        "xtol": 2 * _EPS,
-        # Only lm scales the gradient. The others would stop at once on small residuals.
-        "gtol": 2 * _EPS if method == "lm" else np.finfo(float).tiny,
-        "max_nfev": 1000 * objective.space.x0.size,
-    }
-
-
-def _is_solution(found: scipy.optimize.OptimizeResult, objective: Objective) -> bool:
-    """Test the quadratic model that SciPy ended with, which includes a robust loss."""
-
-    def gradient(x: np.ndarray) -> np.ndarray:
-        return found.grad + found.jac.T @ (found.jac @ (x - found.x))
-
-    return _verdict.is_minimum(objective, gradient, found.x)
-
-
-def _covariance(jacobian: np.ndarray, cost: float, eps: float) -> np.ndarray:
-    rows, columns = jacobian.shape
-    if rows <= columns or not np.isfinite(jacobian).all():
-        return np.full((columns, columns), np.inf)
-    # With unit columns, the rank does not depend on the units of the parameters.
-    norms = np.linalg.norm(jacobian, axis=0)
-    norms[norms == 0] = 1
-    _, singular, directions = np.linalg.svd(jacobian / norms, full_matrices=False)
-    known = singular > 4 * columns * eps * singular[0]
-    scaled = directions[known] / singular[known, None] / norms
-    covariance = scaled.T @ scaled * 2 * cost / (rows - known.sum())
-    loose = np.linalg.norm(directions[~known], axis=0) > np.sqrt(eps)
-    covariance[loose, :] = covariance[:, loose] = np.inf
-    return covariance
+    return Lanes([params, *map(without_tables, args)], axes, ["params", *names])

@@ -1,13 +1,18 @@
 """What each method of `scipy.optimize.minimize` uses, and its default options."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from leafwise._core import suggestion
+from leafwise.optimize._verdict._landscape import MAX_DENSE
 
-# Above this, the dense matrix of BFGS costs more than it saves.
-_MAX_DENSE = 200
+# Any other option may be in the user's units.
+_WITHOUT_UNITS = frozenset(
+    "maxiter maxfev maxfun disp verbose iprint return_all adaptive maxcor maxls c1 c2 norm "  # noqa: SIM905
+    "xrtol eta inexact maxCGit subproblem_maxiter sparse_jacobian factorization_method".split()
+)
 
 
 class Method(NamedTuple):
@@ -16,8 +21,6 @@ class Method(NamedTuple):
     derivatives: tuple[str, ...] = ()
     bounds: bool = False
     constraints: bool = False
-    stalled: tuple[int, ...] = ()
-    """The statuses with which it gives up because rounding stops its progress."""
 
 
 METHODS = {
@@ -25,17 +28,17 @@ METHODS = {
     "powell": Method(bounds=True),
     "cobyla": Method(bounds=True, constraints=True),
     "cobyqa": Method(bounds=True, constraints=True),
-    "cg": Method(("jac",), stalled=(2,)),
-    "bfgs": Method(("jac",), stalled=(2,)),
-    "l-bfgs-b": Method(("jac",), bounds=True, stalled=(2,)),
-    "tnc": Method(("jac",), bounds=True, stalled=(4, 6)),
-    "slsqp": Method(("jac",), bounds=True, constraints=True, stalled=(8,)),
-    "newton-cg": Method(("jac", "hessp"), stalled=(2,)),
-    "trust-ncg": Method(("jac", "hessp"), stalled=(2,)),
-    "trust-krylov": Method(("jac", "hessp"), stalled=(2,)),
+    "cg": Method(("jac",)),
+    "bfgs": Method(("jac",)),
+    "l-bfgs-b": Method(("jac",), bounds=True),
+    "tnc": Method(("jac",), bounds=True),
+    "slsqp": Method(("jac",), bounds=True, constraints=True),
+    "newton-cg": Method(("jac", "hessp")),
+    "trust-ncg": Method(("jac", "hessp")),
+    "trust-krylov": Method(("jac", "hessp")),
     "trust-constr": Method(("jac", "hessp"), bounds=True, constraints=True),
-    "dogleg": Method(("jac", "hess"), stalled=(2,)),
-    "trust-exact": Method(("jac", "hess"), stalled=(2,)),
+    "dogleg": Method(("jac", "hess")),
+    "trust-exact": Method(("jac", "hess")),
 }
 _CUSTOM = Method(("jac", "hess", "hessp"), bounds=True, constraints=True)
 
@@ -51,7 +54,7 @@ def choose(
             "slsqp"
             if constrained
             else "l-bfgs-b"
-            if bounded or size > _MAX_DENSE
+            if bounded or size > MAX_DENSE
             else "bfgs"
         )
     name = str(method).lower()
@@ -70,26 +73,32 @@ def choose(
     return name, METHODS[name]
 
 
-def default_tolerances(
-    name: Any, eps: float, x0: np.ndarray, loss: float, gradient: np.ndarray | None
-) -> dict[str, float]:
-    """Give tolerances for numbers of spacing `eps`.
+def has_units(options: Iterable[str]) -> bool:
+    """Tell whether SciPy must see the user's own units for these options to keep their meaning."""
+    return not _WITHOUT_UNITS.issuperset(options)
 
-    SciPy's are absolute, so each shrinks with a loss, slope or start that is below 1.
+
+def default_tolerances(name: Any, eps: float, size: int) -> dict[str, float]:
+    """Give tolerances for a problem whose parameters and slopes are near 1.
+
+    Where the verdict has a Hessian, its Newton steps supply the last digits.
     """
-    loss_size, x_size = _below_one(loss), _below_one(x0)
-    gtol = eps ** (2 / 3) * _below_one(gradient)
+    gtol = (
+        eps ** (2 / 3)
+        if size > MAX_DENSE
+        else min(np.sqrt(eps), eps ** (2 / 3) * 300, 3e-5)
+    )
     xtol = min(np.sqrt(eps), 1e-5)
     special = {
-        "nelder-mead": {"xatol": xtol * x_size, "fatol": np.sqrt(eps) * max(abs(loss), 1)},
+        "nelder-mead": {"xatol": 100 * xtol, "fatol": np.sqrt(eps)},
         "powell": {"xtol": xtol, "ftol": eps},
         "cobyla": {"tol": 1e-6},
         "cobyqa": {},
-        "l-bfgs-b": {"gtol": gtol, "ftol": eps**2 * loss_size},
-        "slsqp": {"ftol": eps**0.9 * loss_size},
-        "newton-cg": {"xtol": xtol * x_size},
+        "l-bfgs-b": {"gtol": gtol, "ftol": eps**2},
+        "slsqp": {"ftol": eps**0.8},
+        "newton-cg": {"xtol": xtol},
         # Its subproblem solver breaks down on smaller gradients.
-        "trust-krylov": {"gtol": max(gtol, 1e-7 * _below_one(gradient))},
+        "trust-krylov": {"gtol": max(gtol, 1e-7)},
         "trust-constr": {"gtol": min(gtol, 1e-8)},
     }
     return {} if callable(name) else special.get(name, {"gtol": gtol})
@@ -104,8 +113,3 @@ def default_budget(name: Any, size: int) -> dict[str, int]:
         "tnc": {"maxfun": 15000},
     }
     return {} if callable(name) else budgets.get(name, {})
-
-
-def _below_one(values: Any) -> float:
-    size = 0.0 if values is None else float(np.abs(values).max())
-    return min(size, 1.0) or 1.0

@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import jax
 import numpy as np
 import scipy.optimize
 from numpy.typing import ArrayLike
 
-from leafwise.optimize._objective import Objective
-from leafwise.optimize._space import Space
+from leafwise._select import mask
+from leafwise.optimize._coordinates._space import Coordinates
+from leafwise.optimize._modes import solver_modes, x64_is_on
+from leafwise.optimize._solvers._task import Task
+from leafwise.optimize._tracing._objective import UNSUPPORTED
 
 T = TypeVar("T")
 
@@ -29,6 +33,7 @@ class Problem(Generic[T]):
     The arguments are those of [`minimize`][leafwise.optimize.minimize].
     """
 
+    @solver_modes()
     def __init__(
         self,
         loss: Callable[..., Any],
@@ -38,20 +43,54 @@ class Problem(Generic[T]):
         bounds: Any = None,
         free: Any = None,
         has_aux: bool = False,
-        x64: bool = False,
+        x64: bool | None = None,
+        tie: Callable[[T], T] | None = None,
     ) -> None:
-        self._space = Space(params, free, bounds, x64)
-        self._objective = Objective(loss, self._space, args, has_aux=has_aux, scalar=True)
-        self._uses_gradient = False
+        options = {
+            "bounds": bounds,
+            "free": free,
+            "has_aux": has_aux,
+            "x64": x64,
+            "tie": tie,
+        }
+        self._given = loss, params, args, options, x64_is_on()
+        self._space = space = Coordinates(params, free, bounds, tie, x64)
+        self._start = space.checked_start(space.start)
+        self._task = Task(loss, space, args, scalar=True, has_aux=has_aux)
+        self._objective = self._task.objective
         # One compilation then serves both. A loss without a gradient is fine until `jac`.
-        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-            self._objective.value_and_grad(self._space.x0)
-        self._objective.check_start(self._objective.value(self._space.x0))
+        with contextlib.suppress(*UNSUPPORTED):
+            self._objective.derivative(self._start)
+        self._objective.check_start(self._start, None, space.first_name)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Give the arguments, so that another process can trace the loss for itself."""
+        loss, params, args, options, is_x64_on = self._given
+        # A mask stands for the selector, which is often a lambda.
+        free = (
+            options["free"] and mask(params, options["free"])
+            if callable(options["free"])
+            else options["free"]
+        )
+        return loss, params, args, {**options, "free": free}, is_x64_on
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        loss, params, args, options, is_x64_on = state
+        with jax.enable_x64(is_x64_on):
+            Problem.__init__(self, loss, params, args, **options)
+
+    def _checked(self, x: ArrayLike, *, batches: bool = False) -> np.ndarray:
+        vector = np.array(x, float)
+        if vector.shape[-1:] != self._start.shape or (vector.ndim > 1 and not batches):
+            raise ValueError(
+                f"Expected a vector of length {self._start.size}, got the shape {vector.shape}."
+            )
+        return vector
 
     @property
     def x0(self) -> np.ndarray:
         """The start. A complex parameter takes two entries."""
-        return self._space.x0.copy()
+        return self._start.copy()
 
     @property
     def bounds(self) -> scipy.optimize.Bounds:
@@ -63,26 +102,27 @@ class Problem(Generic[T]):
         """A name for each entry of the vector."""
         return list(self._space.names)
 
+    @solver_modes()
     def fun(self, x: ArrayLike) -> float:
         """Give the loss."""
-        if self._uses_gradient:  # The solver is about to ask for it at the same point.
-            return self.value_and_grad(x)[0]
-        return float(self._objective.value(x))
+        return float(self._objective.value(self._checked(x)))
 
     def jac(self, x: ArrayLike) -> np.ndarray:
         """Give the gradient."""
         return self.value_and_grad(x)[1]
 
+    @solver_modes()
     def value_and_grad(self, x: ArrayLike) -> tuple[float, np.ndarray]:
         """Give the loss and the gradient, as SciPy's `jac=True` expects."""
-        result = self._objective.value_and_grad(x)
-        self._uses_gradient = True
-        return result
+        gradient = self._objective.derivative(x := self._checked(x)).copy()
+        return float(self._objective.value(x)), gradient
 
+    @solver_modes()
     def hessp(self, x: ArrayLike, p: ArrayLike) -> np.ndarray:
         """Give the product of the Hessian at `x` with the vector `p`."""
-        return self._objective.hessp(x, p)
+        return self._objective.hessp(self._checked(x), self._checked(p))
 
+    @solver_modes()
     def unravel(self, x: ArrayLike) -> T:
         """Give the tree at `x`. Leading axes, as of a population, become those of leaves."""
-        return self._space.tree(x)
+        return self._task.tree(self._checked(x, batches=True))

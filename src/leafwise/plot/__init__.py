@@ -1,4 +1,4 @@
-"""Pictures of pytrees. This needs the extra `leafwise[plot]`."""
+"""Pictures of pytrees and of fits. This needs the extra `leafwise[plot]`."""
 
 from typing import Any
 
@@ -8,12 +8,34 @@ with needs_extra("plot", "leafwise.plot"):
     from matplotlib.figure import Figure
 
 from leafwise.plot._draw import draw
+from leafwise.plot._fit import draw_fit
 from leafwise.plot._fold import fold
 from leafwise.plot._outline import outline
 
-__all__ = ["flattening"]
+__all__ = ["fit", "flattening"]
 
 _MIN_ROWS = 5
+
+
+def fit(result: Any) -> Figure:
+    """Draw a one-dimensional `curve_fit`: data, curve and band, with the residuals below.
+
+    ```python
+    from leafwise import plot
+    from leafwise.optimize import curve_fit
+
+    result = curve_fit(lambda slope, x: slope * x, 1.0, [1, 2, 3], [2.1, 3.9, 6.2], 0.2)
+    figure = plot.fit(result)
+    figure.axes[1].set_xlabel("time / s")
+    ```
+
+    The band is one standard error of the curve. Each leaf of `y` gets its own color, and
+    points that did not count are left out.
+
+    Returns:
+        A figure with two axes, which `pyplot` does not hold, so it needs no closing.
+    """
+    return draw_fit(result)
 
 
 def flattening(obj: Any, *, max_rows: int = 40) -> Figure:

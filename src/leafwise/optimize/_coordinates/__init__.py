@@ -1,0 +1,1 @@
+"""From the tree to the solver's vector, and back."""

@@ -1,0 +1,88 @@
+"""Some leaves of a tree as one real vector, and the way back to the tree."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise._core import Path, flatten, is_enum, walk
+
+
+class Template:
+    """Rebuilds a tree with some new leaves, and with its dicts in the caller's order."""
+
+    def __init__(self, tree: Any) -> None:
+        self.leaves, self.form = flatten(tree, is_enum)
+        self._orders: dict[Path, list[Any]] = {}
+        if self.form.classes or _has_dict(self.form.treedef):
+            self._orders = {
+                visit.path: list(visit.value)
+                for visit in walk(tree)
+                if visit.parts
+                and isinstance(visit.value, dict)
+                and list(visit.value) != [getattr(p.key, "key", None) for p in visit.parts]
+            }
+
+    def tree(self, indices: Iterable[int], new: Iterable[Any]) -> Any:
+        """Give the tree with `new` leaves at the positions `indices`."""
+        leaves = list(self.leaves)
+        for index, leaf in zip(indices, new, strict=True):
+            leaves[index] = leaf
+        tree = self.form.unflatten(leaves)
+        # JAX sorts the keys. These dicts are new, so they can be put in order in place.
+        for visit in walk(tree) if self._orders else ():
+            for key in self._orders.get(visit.path, ()):
+                visit.value[key] = visit.value.pop(key)
+        return tree
+
+
+def _has_dict(treedef: Any) -> bool:
+    node = treedef.node_data()
+    return bool(node) and (node[0] is dict or any(map(_has_dict, treedef.children())))
+
+
+class Embedding:
+    """The leaves at `indices`, as a vector of doubles. A complex element takes two entries."""
+
+    def __init__(self, leaves: Sequence[Any], indices: Sequence[int]) -> None:
+        self.indices = tuple(indices)
+        self.shapes = tuple(np.shape(leaves[index]) for index in indices)
+        self.is_complex = tuple(np.iscomplexobj(leaves[index]) for index in indices)
+        pairs = zip(self.shapes, self.is_complex, strict=True)
+        self.real_shapes = tuple((*shape, 2) if both else shape for shape, both in pairs)
+        self.offsets = (0, *itertools.accumulate(map(math.prod, self.real_shapes)))
+
+    @functools.cached_property
+    def spans(self) -> dict[int, slice]:
+        """The entries of each leaf, by its position in the tree."""
+        slices = itertools.starmap(slice, itertools.pairwise(self.offsets))
+        return dict(zip(self.indices, slices, strict=True))
+
+    def vector(self, arrays: Sequence[Any], batch: tuple[int, ...] = ()) -> np.ndarray:
+        """Join one array per leaf. Each has the leading axes `batch`."""
+        parts = [
+            np.array(each, complex, order="C").reshape(*batch, -1).view(float)
+            if both
+            else np.asarray(each, float).reshape(*batch, -1)
+            for each, both in zip(arrays, self.is_complex, strict=True)
+        ]
+        return np.concatenate(parts, axis=-1)
+
+    def arrays(self, vector: np.ndarray) -> list[np.ndarray]:
+        """Undo `vector`. Leading axes become those of each array."""
+        layout = zip(self.spans.values(), self.shapes, self.is_complex, strict=True)
+        return [
+            np.array(vector[..., span], float, order="C")
+            .view(complex if both else float)
+            .reshape(vector.shape[:-1] + shape)
+            for span, shape, both in layout
+        ]
+
+
+def paired(piece: jax.Array) -> jax.Array:
+    """Give the complex array whose parts are on the last axis."""
+    return jax.lax.complex(piece[..., 0], piece[..., 1])

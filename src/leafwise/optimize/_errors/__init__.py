@@ -1,0 +1,1 @@
+"""What follows a fit: covariances, intervals and the report."""

@@ -1,0 +1,133 @@
+"""Turn a solver's result into a `FitResult`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.optimize import OptimizeResult
+
+from leafwise._core import warn
+from leafwise.optimize._errors._covariance import Covariance, Deferred
+from leafwise.optimize._errors._profile import Profile
+from leafwise.optimize._errors._propagate import Spread
+from leafwise.optimize._result import FitResult, Live
+from leafwise.optimize._solvers._task import Task
+from leafwise.optimize._verdict._landscape import Landscape
+
+# Beyond this many parameters, errors are computed when they are read.
+_MAX_EAGER = 500
+
+
+def finished(
+    found: OptimizeResult,
+    task: Task,
+    start: np.ndarray,
+    landscape: Landscape,
+    covariance: Callable[[], Covariance] | None = None,
+    profile: Profile | None = None,
+    *,
+    absolute: bool = True,
+) -> FitResult:
+    """Give the result of a single fit."""
+    x = found.x
+    slopes = task.ties.derivative(x) if task.ties and covariance else None
+    live = Live(task.coordinates, lambda _: profile)
+    result = assembled(
+        found, task, task.values(x), slopes, covariance, live, {}, absolute=absolute
+    )
+    if task.objective.call.has_aux:
+        result.aux = task.aux(task.objective.aux(x))
+    if not (result.success and task.widens):
+        return result
+    if "cov" not in result or not np.isfinite(errors := np.sqrt(np.diag(result.cov))).any():
+        _check_rounded_loss(task, x, start, landscape)
+    elif "cost" in found:
+        spread = np.linalg.norm(abs(found.jac) @ np.abs(x))
+        check_rounding(task, x, errors, np.sqrt(found.chi2), spread)
+    else:
+        check_rounding(task, x, errors, None, None)
+    return result
+
+
+def assembled(
+    found: OptimizeResult,
+    task: Task,
+    values: np.ndarray,
+    slopes: np.ndarray | None,
+    covariance: Callable[[], Covariance] | None,
+    live: Live,
+    held: dict[int, Any],
+    *,
+    absolute: bool,
+) -> FitResult:
+    """Add the tree and the errors. `held` has the other leaves of a batch, with its axis."""
+    space, result = task.coordinates, FitResult(found)
+    result.update(
+        params=space.tree(values, held),
+        names=space.names,
+        bounds=(space.low, space.high),
+        fixed=space.fixed(held),
+    )
+    spread = Spread(
+        space.varying.indices,
+        space.varying_names,
+        space.sources,
+        values,
+        slopes,
+        covariance and Deferred(covariance),
+        is_double=task.widens,
+        is_absolute=absolute,
+    )
+    result._attach(_spread=spread, _live=live)
+    if covariance and result.x.shape[-1] <= _MAX_EAGER:
+        for key in ("cov", "stderr", "corr"):
+            result[key]
+    return result
+
+
+def check_rounding(
+    task: Task, x: np.ndarray, errors: np.ndarray, misfit: Any, spread: Any
+) -> None:
+    """Warn if `params` holds a value less precisely than the data determine it.
+
+    `misfit` is the norm of the residuals, and `spread` that of the terms they come from.
+    """
+    space = task.coordinates
+    lost = np.abs(space.rounded(x) - x) > 0.2 * errors
+    if misfit is not None:  # Data without noise have errors of mere rounding.
+        lost &= np.asarray(misfit > 1e3 * task.objective.eps * spread)[..., None]
+    if not (task.widens and lost.any()):
+        return
+    at = np.unravel_index(np.argmax(lost), lost.shape)
+    if misfit is None or not task.objective.holds_single_data(
+        misfit[at[:-1]] / np.sqrt(task.objective.size)
+    ):
+        _warn_of_rounding(
+            space.names[at[-1]], x[at], space.rounded(x)[at], f" ± {errors[at]:.2g}"
+        )
+
+
+def _check_rounded_loss(
+    task: Task, x: np.ndarray, start: np.ndarray, landscape: Landscape
+) -> None:
+    """Without errors, warn if the rounding undoes a part of the fit."""
+    space = task.coordinates
+    rounded = space.rounded(x)
+    shares = np.nan_to_num(np.abs(rounded - x) / np.maximum(np.abs(x - start), 1e-300))
+    if shares.max() > 1e-3:
+        least, first, there = map(landscape.loss, (x, start, rounded))
+        if (
+            np.any(space.rounded(start) != rounded)
+            or not np.isfinite(rounded).all()
+            or not rounded.all()
+        ):
+            if there - least > max(1e-4 * abs(first - least), 1e-3 * abs(least)):
+                at = np.argmax(shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
+                _warn_of_rounding(space.names[at], x[at], rounded[at], "")
+
+
+def _warn_of_rounding(name: str, value: float, rounded: float, error: str) -> None:
+    warn(
+        f"{name or 'The parameter'} was fitted as {value:.15g}{error}, but `params` holds it in "
+        f"single precision, as {rounded:.15g}. Pass x64=True to get doubles, or read it from `x`."
+    )

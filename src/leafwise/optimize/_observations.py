@@ -1,0 +1,226 @@
+"""The data of `curve_fit`: as arrays, with their errors, and with the points that count."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise._core import is_array, is_node, path_text
+from leafwise._text import brief
+from leafwise.optimize._coordinates._embedding import Template
+from leafwise.optimize._tracing._data import first_not_finite, without_tables
+from leafwise.optimize._tracing._lanes import axes_of, lanes_first
+
+
+def _is_numbers(node: Any) -> bool:
+    """Tell a list of numbers, or a rectangle of such lists, from a tree of arrays."""
+    if type(node) not in (list, tuple, range) or not len(node):
+        return False
+    known = [item for item in node if item is not None]
+    if known and all(
+        isinstance(each, numbers.Number) or (is_array(each) and not each.ndim)
+        for each in known
+    ):
+        return True
+    return all(map(_is_numbers, node)) and len({np.shape(item) for item in node}) == 1
+
+
+def as_arrays(tree: Any) -> Any:
+    """Turn the lists of numbers in `tree` into arrays, and its pandas objects too."""
+    if _is_numbers(tree):
+        array = np.array(tree)
+        return (
+            array.astype(float) if array.dtype == object else array
+        )  # `None` becomes NaN.
+    if isinstance(tree, np.ndarray | jax.Array):
+        return tree
+    if type(tree) is dict:
+        return {key: as_arrays(value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map(as_arrays, tree))
+    return without_tables(tree)
+
+
+def measured(leaf: Any, where: Callable[[], str]) -> tuple[np.ndarray, np.ndarray]:
+    """Give a leaf as an array of floats, and its mask."""
+    try:
+        array = np.asarray(np.ma.getdata(leaf))
+        array = (
+            array if array.dtype.kind in "fc" else array.astype(float, casting="same_kind")
+        )
+    except TypeError:
+        raise TypeError(
+            f"{where()} is {brief(leaf)}, and not numbers. Convert it to floats."
+        ) from None
+    return array, np.ma.getmaskarray(leaf) if np.ma.isMaskedArray(leaf) else np.zeros(
+        array.shape, bool
+    )
+
+
+def refuse_not_finite(array: np.ndarray, mask: Any, where: str) -> None:
+    """Raise for a NaN or an infinity that is not masked."""
+    if found := first_not_finite(np.where(mask, 0, array)):
+        raise ValueError(
+            f'{where} has {found}. Pass nan_policy="omit" to leave such points out.'
+        )
+
+
+@dataclasses.dataclass
+class Observations:
+    """The leaves of `y` and their errors. A mapped leaf has the lanes on its first axis.
+
+    Attributes:
+        sigmas: For each leaf, one error per point.
+        valid: For each leaf, the points that count.
+        matrices: Covariance matrices, by the positions of the leaves that each one covers.
+    """
+
+    template: Template
+    values: list[np.ndarray]
+    is_mapped: list[bool]
+    valid: list[np.ndarray]
+    sigmas: list[np.ndarray | None]
+    matrices: dict[tuple[int, ...], np.ndarray]
+
+    def name(self, index: int, tree: str = "y") -> str:
+        """Spell a leaf of `y`."""
+        path = self.template.form.paths()[index]
+        return tree + (path_text(path) if path else "")
+
+    def point_shape(self, index: int) -> tuple[int, ...]:
+        """Give a leaf's shape in a single fit."""
+        return self.values[index].shape[self.is_mapped[index] :]
+
+
+def observed(y: Any, sigma: Any, axes: Any, omits: bool) -> Observations:
+    """Read and check `y` and `sigma`."""
+    template = Template(y := as_arrays(y))
+    if not template.leaves:
+        raise ValueError(f"y is {y!r}, which holds no data.")
+    mapped = axes_of(y, axes, "y")
+    data = Observations(
+        template, [], [n in mapped for n in range(len(template.leaves))], [], [], {}
+    )
+    for index, leaf in enumerate(template.leaves):
+        value, mask = lanes_first(
+            measured(leaf, functools.partial(data.name, index)), mapped.get(index, 0)
+        )
+        if omits:
+            mask = mask | ~np.isfinite(value)
+        elif index not in mapped:  # A lane with a NaN fails alone.
+            refuse_not_finite(value, mask, data.name(index))
+        data.values.append(np.where(mask, 0, value) if mask.any() else value)
+        data.valid.append(~mask)
+        data.sigmas.append(None)
+    if sigma is not None:
+        for index, each in _per_leaf(as_arrays(sigma), data):
+            _add_sigma(data, index, each, mapped.get(index, 0), omits)
+    return data
+
+
+def _per_leaf(sigma: Any, data: Observations) -> list[tuple[int, Any]]:
+    count = len(data.values)
+    if is_node(sigma):
+        template = Template(sigma)
+        if template.form.paths() != data.template.form.paths():
+            raise ValueError(
+                f"sigma is {template.form.treedef}, but y is {data.template.form.treedef}. Give "
+                "one number or array for all of y, or one for each of its leaves."
+            )
+        return list(enumerate(template.leaves))
+    sizes = [value.size for value in data.values]
+    if count > 1 and not any(data.is_mapped):
+        if np.shape(sigma) == (sum(sizes),) * 2:
+            _add_matrix(data, tuple(range(count)), np.asarray(sigma, float), "sigma")
+            return []
+        if np.shape(sigma) == (sum(sizes),):
+            parts = zip(np.split(sigma, np.cumsum(sizes)[:-1]), data.values, strict=True)
+            return list(enumerate(part.reshape(value.shape) for part, value in parts))
+    return [(index, sigma) for index in range(count)]
+
+
+def _add_sigma(data: Observations, index: int, given: Any, axis: int, omits: bool) -> None:
+    name, shape = data.name(index, "sigma"), data.values[index].shape
+    sigma, mask = measured(given, lambda: name)
+    points, lanes = data.point_shape(index), shape[: data.is_mapped[index]]
+    size = int(np.prod(points))
+    if lanes and sigma.ndim == len(shape) and lanes_first(sigma, axis).shape == shape:
+        sigma, mask = lanes_first((sigma, mask), axis)
+    elif (
+        size > 1
+        and sigma.shape != points
+        and sigma.shape in {(size, size), (*lanes, size, size)}
+    ):
+        _add_matrix(data, (index,), sigma, name)
+        return
+    elif lanes and sigma.shape == lanes:
+        if points[-1:] == lanes and size > 1:
+            raise ValueError(
+                f"{name} could have one error per fit or one per point, since there are "
+                f"{lanes[0]} of each. Broadcast it to the shape of y."
+            )
+        sigma, mask = (each.reshape(lanes + (1,) * len(points)) for each in (sigma, mask))
+    elif lanes and sigma.ndim == len(shape):
+        sigma, mask = lanes_first((sigma, mask), axis)
+    try:
+        sigma, mask = np.broadcast_to(sigma, shape), np.broadcast_to(mask, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has the shape {sigma.shape}, and {data.name(index)} has {shape}. Give a "
+            f"number, one error per point, or a covariance matrix of shape {(size, size)}."
+        ) from None
+    valid = data.valid[index] & ~mask & (sigma != np.inf) & ~(omits & np.isnan(sigma))
+    wrong = valid & ~(np.real(sigma) > 0)
+    if wrong.any() and not (lanes and not wrong.reshape(lanes[0], -1).any(axis=1).all()):
+        at = np.unravel_index(np.argmax(wrong), shape)
+        raise ValueError(
+            f"{name} is {sigma[at]} at [{','.join(map(str, at))}]. An error must be positive. "
+            'To leave a point out, make its error infinite, or NaN with nan_policy="omit".'
+        )
+    data.valid[index], data.sigmas[index] = valid, np.where(wrong, np.nan, np.real(sigma))
+
+
+def _add_matrix(
+    data: Observations, indices: tuple[int, ...], matrix: np.ndarray, name: str
+) -> None:
+    if any(data.values[index].dtype.kind == "c" for index in indices):
+        raise TypeError(
+            f"{name} is a matrix, which needs real data. Split y into its two parts."
+        )
+    variances, start = np.diagonal(matrix, axis1=-2, axis2=-1), 0
+    for index in indices:
+        points = data.point_shape(index)
+        part = variances[..., start : (start := start + int(np.prod(points)))]
+        data.sigmas[index] = np.sqrt(np.abs(part)).reshape(part.shape[:-1] + points)
+        data.valid[index] = data.valid[index] & (data.sigmas[index] != np.inf)
+    data.matrices[indices] = matrix
+
+
+def whitener(data: Observations, indices: tuple[int, ...]) -> np.ndarray:
+    """Give the matrix that makes the valid residuals of some leaves independent."""
+    parts = [
+        data.valid[i].reshape(
+            *data.valid[i].shape[: data.valid[i].ndim - len(data.point_shape(i))], -1
+        )
+        for i in indices
+    ]
+    valid, matrix = np.concatenate(parts, axis=-1), data.matrices[indices]
+    valid = valid[0] if valid.ndim > 1 and np.all(valid == valid[0]) else valid
+    identity = np.eye(valid.shape[-1])
+    matrix = np.where(valid[..., None] & valid[..., None, :], matrix, identity)
+    errors = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
+    skew = np.abs(matrix - np.swapaxes(matrix, -1, -2))
+    try:
+        if not np.all(skew <= 1e-6 * errors[..., None] * errors[..., None, :]):
+            raise np.linalg.LinAlgError
+        return np.linalg.inv(np.linalg.cholesky(matrix)) * valid[..., None]
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            f"sigma is read as a covariance matrix, since its shape is "
+            f"{data.matrices[indices].shape}, but it is not finite, symmetric and "
+            "positive definite."
+        ) from None

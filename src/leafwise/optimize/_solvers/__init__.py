@@ -1,0 +1,1 @@
+"""Run SciPy, or a compiled loop, until the verdict passes."""

@@ -1,0 +1,1 @@
+"""The user's function as a pure computation, and its compiled derivatives."""

@@ -1,0 +1,143 @@
+"""The data of a fit: copies in its precision, and what to say when they are unfit."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core import (
+    check_narrowing,
+    is_array,
+    is_enum,
+    is_inexact,
+    is_traced,
+    unrounded,
+    warn,
+)
+from leafwise.optimize._coordinates._embedding import Template
+
+_MASKED = (
+    "Use curve_fit, which leaves masked points out, or select the others yourself, as in "
+    "`x[~y.mask], y.compressed()`."
+)
+
+
+def as_input(leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
+    """Give an array of the call as the fit's own, so that no later change reaches it."""
+    if is_enum(leaf):
+        return leaf
+    if is_traced(leaf):
+        raise TypeError(
+            "SciPy runs on the host, so a fit can't run inside jit, grad or vmap."
+        )
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(f"{name()} is a masked array, and JAX has no masks. {_MASKED}")
+    if not is_array(leaf):
+        return leaf
+    check_narrowing(leaf, name)
+    dtype = leaf.dtype
+    if widens and is_inexact(leaf):
+        leaf = unrounded(leaf)
+        dtype = np.dtype(complex if dtype.kind == "c" else float)
+    if isinstance(leaf, jax.Array):
+        return leaf if dtype == leaf.dtype else leaf.astype(dtype)
+    return np.array(leaf, jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Columns(dict[Any, Any]):
+    """The columns of a DataFrame, as arrays that can be read by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The table has no column {name!r}; it has {list(self)}.")
+        return self[name]
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """Give the columns in their order."""
+        return [(jax.tree_util.DictKey(k), v) for k, v in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], columns: Any) -> "Columns":
+        """Undo `tree_flatten_with_keys`."""
+        return cls(zip(keys, columns, strict=True))
+
+
+def _is_table(leaf: Any) -> bool:
+    return hasattr(type(leaf), "to_numpy")
+
+
+def has_tables(tree: Any) -> bool:
+    """Tell whether `tree` holds a Series or a DataFrame."""
+    return any(map(_is_table, jax.tree.leaves(tree)))
+
+
+def without_tables(tree: Any) -> Any:
+    """Turn each Series into an array, and each DataFrame into its `Columns`."""
+
+    def converted(leaf: Any) -> Any:
+        if hasattr(type(leaf), "columns"):
+            return Columns({name: converted(leaf[name]) for name in leaf.columns})
+        return leaf.to_numpy()
+
+    template = Template(tree)
+    tables = [index for index, leaf in enumerate(template.leaves) if _is_table(leaf)]
+    return template.tree(tables, [converted(template.leaves[index]) for index in tables])
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Add the cause and the repair to JAX's errors about NumPy, pandas and masks."""
+    try:
+        yield
+    except jax.errors.TracerArrayConversionError as error:
+        error.args = (
+            "The function hands a parameter, or an array from `args`, to NumPy, SciPy or "
+            "pandas, which JAX can't differentiate. Write jnp.exp for np.exp, with "
+            "`import jax.numpy as jnp`, and use jax.scipy for SciPy's functions. If the "
+            "function reads a pandas Series, call .to_numpy() on it. The traceback shows "
+            f"the line.\n\nJAX said: {error}",
+        )
+        raise
+    except (ValueError, np.ma.MaskError) as error:
+        if "masked array" not in str(error) or _MASKED in str(error):
+            raise
+        message = f"The function reads a masked array, and JAX has no masks. {_MASKED}"
+        raise ValueError(message) from None
+
+
+def check_resolution(array: Any, name: Callable[[], str]) -> bool:
+    """Warn if single precision merges values of `array`, which may be rounded already."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or array.size < 3:
+        return False
+    low, high = np.fmin.reduce(array, None), np.fmax.reduce(array, None)
+    size = np.float32(max(abs(low), abs(high)))
+    # Any long array loses a few values. It matters only if the spread is small.
+    if not 1e-13 * size < high - low < 1e5 * np.spacing(size):
+        return False
+    kept = np.unique(array.astype(np.float32))
+    if array.dtype == np.float64:
+        had = np.unique(array).size
+    else:  # The originals are gone, but neighbours one spacing apart give them away.
+        had = array.size if np.median(np.diff(kept)) <= np.spacing(size) else 0
+    if kept.size >= 0.99 * had:
+        return False
+    warn(
+        f"{name()} has values from {low:.10g} to {high:.10g}, and single precision keeps "
+        f"only {kept.size} of {had} apart. Subtract an offset from it in NumPy first, or "
+        "pass it in `args` of a fit with x64=True."
+    )
+    return True
+
+
+def first_not_finite(array: Any) -> str | None:
+    """Say what and where the first NaN or infinity of `array` is, if it has one."""
+    if not is_inexact(array) or np.isfinite(array := np.asarray(array)).all():
+        return None
+    bad = np.isnan(array) if np.isnan(array).any() else ~np.isfinite(array)
+    at = np.unravel_index(np.argmax(bad), array.shape)
+    kind = "NaN" if jnp.isnan(array[at]) else "an infinity"
+    return f"{kind} at [{','.join(map(str, at))}]" if at else kind

@@ -1,0 +1,99 @@
+"""A function as a pure computation, whose constants have become arguments."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from leafwise.optimize._tracing._conversions import forget_conversion
+from leafwise.optimize._tracing._survey import Survey
+
+# Beyond this many, numbers stay in the code, where equal layers can share a kernel.
+_MAX_LIFTED_NUMBERS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A jaxpr of `(*constants, *inputs, *numbers)`, and private copies of its constants.
+
+    The last of `constants` is the vector of the Python floats that the function used.
+    """
+
+    jaxpr: Any
+    constants: list[Any]
+    survey: Survey
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], varying: int
+    ) -> "Trace":
+        """Trace `function(*inputs)` afresh. The last `varying` inputs are parameters."""
+        trace = cls._once(function, inputs, varying)
+        if any(reference() is not None for reference in trace.survey.conversions):
+            # An older trace holds these arrays, so they may be rounded or outdated. JAX has
+            # forgotten them by now. Naming the default device changes only its cache key, so
+            # that it traces inner functions anew.
+            with jax.default_device(jax.default_device.value or jax.local_devices()[0]):
+                trace = cls._once(function, inputs, varying)
+        return trace
+
+    @classmethod
+    def _once(
+        cls, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], varying: int
+    ) -> "Trace":
+        jaxpr, constants, conversions = _opened(function, inputs)
+        end = len(constants) - 1 + len(inputs)
+        flags = [end - varying <= n < end for n in range(len(jaxpr.invars))]
+        return cls(jaxpr, constants, Survey(jaxpr, flags, conversions))
+
+    def __call__(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Run the computation, as part of another trace."""
+        *arrays, numbers = constants
+        lifted = self.jaxpr.invars[len(arrays) + len(inputs) :]
+        scalars = [numbers[n].astype(var.aval.dtype) for n, var in enumerate(lifted)]
+        return jax.core.eval_jaxpr(self.jaxpr, (), *arrays, *inputs, *scalars)
+
+
+def _opened(
+    function: Callable[..., Sequence[Any]], inputs: Sequence[Any]
+) -> tuple[Any, list[Any], list[weakref.ref[Any]]]:
+    # The lambda is new, so JAX has no trace of it to reuse.
+    closed = jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)
+    jaxpr, new_var = closed.jaxpr, core.gensym()
+    lifted: dict[Any, float] = {}
+
+    def lift(atom: Any) -> Any:
+        if type(atom) is not core.Literal:
+            return atom
+        aval: Any = atom.aval
+        forget_conversion(atom.val)
+        if jnp.issubdtype(aval.dtype, jnp.floating) and len(lifted) < _MAX_LIFTED_NUMBERS:
+            lifted[var := new_var(atom.aval)] = float(atom.val)
+            return var
+        is_view = isinstance(atom.val, np.ndarray)
+        return core.Literal(atom.val.copy(), atom.aval) if is_view else atom
+
+    eqns = [
+        eqn.replace(invars=list(map(lift, eqn.invars)))
+        if core.Literal in map(type, eqn.invars)
+        else eqn
+        for eqn in jaxpr.eqns
+    ]
+    outputs = list(map(lift, jaxpr.outvars))
+    variables = [*jaxpr.constvars, *jaxpr.invars, *lifted]
+    info = jaxpr.debug_info.with_unknown_names()
+    opened = core.Jaxpr((), variables, outputs, eqns, jaxpr.effects, info)
+    for constant in closed.consts:
+        if isinstance(constant, jax.core.Tracer):
+            raise TypeError(
+                "SciPy runs on the host, so a fit can't run inside jit, grad or vmap."
+            )
+    narrow = [reference for c in closed.consts if (reference := forget_conversion(c))]
+    copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+    numbers = np.array(list(lifted.values()), jax.dtypes.canonicalize_dtype(float))
+    return opened, [*copies, numbers], narrow

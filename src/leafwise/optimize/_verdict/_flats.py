@@ -1,0 +1,100 @@
+"""Judge the directions in which a model does not show that the loss rises.
+
+These hold saddles, inflections, plateaus where an exponential has died out, and harmless
+parameters that the loss does not determine. Only trials tell them apart.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from leafwise.optimize._verdict._landscape import Point
+from leafwise.optimize._verdict._quadratic import Quadratic
+from leafwise.optimize._verdict._search import Search, Trial, lowest
+
+_MAX_DIRECTIONS = 8
+_MAX_ENTRIES = 20
+_SHARES = (1e-3, 1e-2, 0.1, 0.5)
+_FACTORS = (0.3, 0.1, 0.03, 1e-2, 1e-3, 0, -1, 3, 10, 30, 100)
+
+
+def weak_entries(point: Point, loss: Any) -> np.ndarray:
+    """Tell which entries barely change a loss of that size, when changed by their own."""
+    effect = np.abs(point.curvature) * point.scale**2
+    return point.movable & (effect <= 1e-8 * np.abs(loss)[..., None])
+
+
+class Flats:
+    """Trials around a point. Only a change of the loss beyond `clear` counts."""
+
+    def __init__(self, search: Search, clear: float) -> None:
+        self._search, self._point, self._clear = search, search.point, clear
+
+    def _is_lower(self, trial: Trial) -> bool:
+        return bool(trial.loss < self._point.loss - self._clear)
+
+    def _differs(self, trial: Trial) -> bool:
+        return bool(abs(trial.loss - self._point.loss) > self._clear)
+
+    def _probe(self, direction: np.ndarray, curvature: float) -> list[Trial]:
+        """Step both ways, by shares of the entries, and by what the curvature would show."""
+        sizes = list(_SHARES / np.abs(direction / self._point.scale).max())
+        if curvature < 0:
+            sizes += [np.sqrt(times * self._clear / -curvature) for times in (1e2, 1e6)]
+        trials = []
+        for step in [sign * size * direction for size in sizes for sign in (1, -1)]:
+            if self._is_lower(trial := self._search.at(step)):
+                return [self._search.adjusted(trial, step)]
+            trials.append(trial)
+        return trials
+
+    def along_doubts(self, model: Quadratic) -> Trial | None:
+        """Look for a lower point along the directions with the least curvature."""
+        for n in np.argsort(model.curvatures)[:_MAX_DIRECTIONS]:
+            if model.curvatures[n] <= model.doubt and model.directions[:, n].any():
+                best = lowest(self._probe(model.directions[:, n], model.curvatures[n]))
+                if self._is_lower(best):
+                    return best
+        return None
+
+    def along_entries(self, weak: np.ndarray) -> tuple[Trial | None, np.ndarray]:
+        """Look for a lower point along each weak entry, and tell which have no effect here."""
+        dead = np.zeros_like(weak)
+        for entry in np.flatnonzero(weak)[:_MAX_ENTRIES]:
+            axis, curvature = np.eye(1, weak.size, entry)[0], self._point.curvature[entry]
+            trials = self._probe(axis, curvature)
+            if self._is_lower(best := lowest(trials)):
+                return best, dead
+            dead[entry] = not any(map(self._differs, trials[:6]))
+            if dead[entry] and curvature > 0:  # It may be sound, and only tiny.
+                step = axis * np.sqrt(200 * self._clear / curvature)
+                rises = [self._search.at(s).loss - self._point.loss for s in (step, -step)]
+                dead[entry] = not all(rise > 30 * self._clear for rise in rises)
+        return None, dead
+
+    def far_along(
+        self, dead: np.ndarray, start: np.ndarray
+    ) -> tuple[Trial | None, np.ndarray]:
+        """Look far along each dead entry, and tell which have an effect there."""
+        x, alive = self._point.x, np.zeros_like(dead)
+        for entry in np.flatnonzero(dead):
+            axis, size = np.eye(1, x.size, entry)[0], x[entry] or self._point.scale[entry]
+            values = [start[entry], *(size * factor for factor in _FACTORS)]
+            trials = [self._search.at(axis * (value - x[entry])) for value in values]
+            if self._is_lower(best := lowest(trials)):
+                return best, alive
+            alive[entry] = any(self._differs(t) and t.loss < np.inf for t in trials)
+        return None, alive
+
+    def along_leaves(self) -> Trial | None:
+        """Step down each leaf's own slope, as far as would gain something, whatever its units."""
+        point, least_gain = self._point, self._clear
+        spans = list(self._search.landscape.objective.call.embedding.spans.values())
+        slope = np.where(point.movable, point.gradient, 0) * point.scale
+        norms = [np.linalg.norm(slope[span]) for span in spans]
+        for leaf in [n for n in np.argsort(norms) if norms[n]][:_MAX_ENTRIES]:
+            step, span = np.zeros_like(slope), spans[leaf]
+            step[span] = -10 * least_gain * (point.scale * slope)[span] / norms[leaf] ** 2
+            if (trial := self._search.at(step)).loss < point.loss - 5 * least_gain:
+                return self._search.adjusted(trial, step)
+        return None

@@ -1,0 +1,119 @@
+"""Quadratic models of a loss near a point, in a form that is free of units.
+
+The dense ones take leading axes, so that one test serves a single fit and a batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Linear = Callable[[np.ndarray], np.ndarray]
+
+
+class Quadratic(NamedTuple):
+    """Along `directions @ u`, the loss changes by `slopes @ u + curvatures @ u**2 / 2`."""
+
+    directions: np.ndarray
+    curvatures: np.ndarray
+    slopes: np.ndarray
+    floor: Any
+    """The least curvature that can be told from rounding."""
+    doubt: Any
+    """A curvature below this does not prove that the loss rises."""
+
+    def stiffness(self, damping: Any = 0.0) -> np.ndarray:
+        """Give the curvatures, made positive so that every step leads downhill."""
+        return np.maximum(np.abs(self.curvatures), self.floor) + damping
+
+    def step(self, damping: float = 0.0) -> np.ndarray:
+        """Give Newton's step."""
+        return -(self.directions @ (self.slopes / self.stiffness(damping))[..., None])[
+            ..., 0
+        ]
+
+    def gain(self) -> Any:
+        """Give the fall of the loss that Newton's step promises."""
+        return 0.5 * np.sum(self.slopes**2 / self.stiffness(), axis=-1)
+
+    def rank(self) -> Any:
+        """Count the directions in which the loss surely rises."""
+        return np.sum(self.curvatures > self.doubt, axis=-1)
+
+
+def column_norms(matrix: np.ndarray) -> np.ndarray:
+    """Give the norm of each column, also where its square would underflow or overflow."""
+    norms = np.sqrt(np.einsum("...ij,...ij->...j", matrix, matrix))
+    if np.all((norms > 1e-140) & (norms < 1e140)):
+        return norms
+    largest = np.abs(matrix).max(axis=-2)
+    return largest * np.linalg.norm(matrix * inverse(largest)[..., None, :], axis=-2)
+
+
+def inverse(values: np.ndarray) -> np.ndarray:
+    """Give `1 / values`, and 0 where that would overflow."""
+    return np.divide(
+        1, values, out=np.zeros(np.shape(values)), where=np.abs(values) > 1e-300
+    )
+
+
+def from_jacobian(
+    jacobian: np.ndarray, residuals: np.ndarray, units: np.ndarray, eps: float
+) -> Quadratic:
+    """Give the model of Gauss and Newton. An entry whose unit is 0 does not move."""
+    left, singular, right = np.linalg.svd(
+        jacobian * units[..., None, :], full_matrices=False
+    )
+    top = np.where(singular[..., :1] > 0, singular[..., :1], 1.0)
+    least = 4 * eps * np.sqrt(jacobian.shape[-1]) * top
+    slopes = np.where(
+        singular > least, singular * (residuals[..., None, :] @ left)[..., 0, :], 0
+    )
+    directions = units[..., None] * np.swapaxes(right, -1, -2)
+    return Quadratic(directions, singular**2, slopes, least**2, eps**1.4 * top**2)
+
+
+def from_hessian(
+    basis: np.ndarray, hessian: np.ndarray, gradient: np.ndarray, eps: float
+) -> Quadratic:
+    """Give Newton's model, from the `hessian` within the columns of `basis`."""
+    curvatures, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    directions = basis @ vectors
+    slopes = gradient @ directions
+    top = np.abs(curvatures).max(initial=0) or np.abs(slopes).max(initial=0) or 1.0
+    return Quadratic(directions, curvatures, slopes, 4 * eps * top, np.sqrt(eps) * top)
+
+
+def balancing_units(hessian: np.ndarray, fallback: np.ndarray) -> np.ndarray:
+    """Give the units in which each row of `hessian` has its largest entry near 1."""
+    sizes = np.abs(hessian)
+    units = np.where(np.diag(sizes) > 1e-300, inverse(np.sqrt(np.diag(sizes))), fallback)
+    for _ in range(8):
+        rows = (sizes * units).max(axis=1) * units
+        if np.all(rows < 2):
+            break
+        units = units / np.sqrt(np.where(rows > 0, rows, 1))
+    return units
+
+
+def krylov(
+    product: Linear, starts: list[np.ndarray], size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give an orthonormal basis that `product` spans from `starts`, and its matrix there.
+
+    Three quarters of the basis grow from the first start.
+    """
+    basis, matrix = np.zeros((size, starts[0].size)), np.zeros((size, size))
+    count = 0
+    for vector, end in zip(starts, (size * 3 // 4, size), strict=True):
+        while count < end:
+            length = np.linalg.norm(vector)
+            for _ in range(2):
+                vector = vector - (basis[:count] @ vector) @ basis[:count]
+            if not np.linalg.norm(vector) > 1e-10 * length:
+                break
+            basis[count] = vector / np.linalg.norm(vector)
+            vector = np.nan_to_num(product(basis[count]), posinf=0, neginf=0)
+            count += 1
+            matrix[:count, count - 1] = matrix[count - 1, :count] = basis[:count] @ vector
+    return basis[:count].T, matrix[:count, :count]

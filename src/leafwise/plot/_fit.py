@@ -1,0 +1,148 @@
+"""Draw a one-dimensional `curve_fit`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from leafwise._core import flatten, is_array, steps_of
+
+_CURVE_POINTS = 400
+_MANY_POINTS = 300
+
+
+class _Series(NamedTuple):
+    label: str
+    x: np.ndarray
+    y: np.ndarray
+    sigma: np.ndarray | None
+    predicted: np.ndarray
+    grid: np.ndarray
+    curve: np.ndarray
+    band: np.ndarray
+
+
+def draw_fit(result: Any) -> Figure:
+    """Draw the data with the curve and its band, and the residuals below."""
+    all_series = _series(result)
+    figure = Figure(figsize=(6.4, 4.6), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    is_weighted = all(series.sigma is not None for series in all_series)
+    handles: list[Any] = []
+    labels = []
+    for number, series in enumerate(all_series):
+        color = f"C{number}"
+        ink = "0.25" if len(all_series) == 1 else color
+        points = _points(top, series.x, series.y, series.sigma, ink)
+        [line] = top.plot(series.grid, series.curve, color=color, zorder=3)
+        low, high = series.curve - series.band, series.curve + series.band
+        band = top.fill_between(series.grid, low, high, color=color, alpha=0.3, linewidth=0)
+        misfit = (series.y - series.predicted) / (series.sigma if is_weighted else 1)
+        _points(bottom, series.x, misfit, None, ink)
+        handles += [points, (band, line)] if len(all_series) == 1 else [(band, line)]
+        labels += (
+            ["data", "fit, ± 1 standard error"] if len(all_series) == 1 else [series.label]
+        )
+    for text in top.legend(handles, labels, frameon=False).get_texts():
+        text.set_parse_math(False)  # The labels are the user's keys.
+    bottom.axhline(0, color="C0" if len(all_series) == 1 else "0.5", linewidth=1)
+    top.set_ylabel("y")
+    bottom.set(xlabel="x", ylabel="residual / sigma" if is_weighted else "residual")
+    outcome = "" if result.success else "NOT converged: "
+    top.set_title(
+        f"{outcome}χ² = {result.chi2:.4g} for {result.dof} degrees of freedom",
+        fontsize="medium",
+    )
+    return figure
+
+
+def _points(axes: Axes, x: np.ndarray, y: np.ndarray, sigma: Any, color: str) -> Any:
+    size = 3 if x.size < _MANY_POINTS else 1.5
+    return axes.errorbar(
+        x, y, sigma, fmt="o", markersize=size, elinewidth=0.7, color=color, zorder=2
+    )
+
+
+def _series(result: Any) -> list[_Series]:
+    curve = (
+        getattr(vars(result).get("_live"), "curve", None)
+        if isinstance(result, dict) and hasattr(result, "params")
+        else None
+    )
+    if curve is None:
+        raise TypeError(
+            "plot.fit draws a result of curve_fit that still holds its model and data. One "
+            "from another function, or from a pickle, does not: call curve_fit again."
+        )
+    if np.ndim(result.success):
+        raise ValueError(
+            "plot.fit draws one fit. Fit the lane that you want without in_axes=."
+        )
+    data, (xs, form) = curve.data, flatten(curve.x)
+    axes = {n: np.asarray(x) for n, x in enumerate(xs) if is_array(x) and x.ndim}
+    paths = [steps_of(path) for path in form.paths()]
+    chosen = [_axis_of(data, index, axes, paths) for index in range(len(data.values))]
+
+    def evaluated(new: dict[int, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+        x = form.unflatten(new.get(n, leaf) for n, leaf in enumerate(xs))
+        trees = result.propagate(lambda params, x: curve.predict(params, x), x)
+        return list(zip(*map(jax.tree.leaves, trees), strict=True))
+
+    at_data = evaluated({})
+    grids = {n: np.linspace(axes[n].min(), axes[n].max(), _CURVE_POINTS) for n in chosen}
+    try:
+        on_grid = evaluated(grids) if len(axes) == len(grids) else []
+    except (
+        TypeError,
+        ValueError,
+        IndexError,
+    ):  # The model works only at the data's points.
+        on_grid = []
+    series = []
+    for index, n in enumerate(chosen):
+        x, valid, sigma = axes[n], data.valid[index], data.sigmas[index]
+        predicted, error = (np.broadcast_to(each, x.shape) for each in at_data[index])
+        order = np.flatnonzero(valid)[np.argsort(x[valid])]
+        line: tuple[Any, ...] = x[order], predicted[order], error[order]
+        if (
+            on_grid
+            and x.size < _CURVE_POINTS
+            and _is_same_curve(line, grids[n], on_grid[index][0])
+        ):
+            line = (
+                grids[n],
+                *(np.broadcast_to(each, _CURVE_POINTS) for each in on_grid[index]),
+            )
+        sigma = None if sigma is None else np.broadcast_to(sigma, x.shape)[valid]
+        y = data.values[index][valid]
+        series.append(
+            _Series(data.name(index), x[valid], y, sigma, predicted[valid], *line)
+        )
+    return series
+
+
+def _is_same_curve(line: Any, grid: np.ndarray, fine: np.ndarray) -> bool:
+    """Tell whether the model takes each point by itself, as a convolution does not."""
+    if np.shape(fine) not in {(), grid.shape}:
+        return False
+    between = np.interp(line[0], grid, np.broadcast_to(fine, grid.shape))
+    return bool(
+        np.abs(between - line[1]).max()
+        <= 0.02 * np.ptp(line[1]) + 1e-6 * np.abs(line[1]).max()
+    )
+
+
+def _axis_of(data: Any, index: int, axes: dict[int, np.ndarray], paths: list[Any]) -> int:
+    """Find the leaf of `x` against which a leaf of `y` is drawn."""
+    y, own = data.values[index], steps_of(data.template.form.paths()[index])
+    fitting = [n for n, x in axes.items() if x.shape == y.shape]
+    fitting = [n for n in fitting if own and paths[n][: len(own)] == own] or fitting
+    if y.ndim != 1 or y.dtype.kind == "c" or len(fitting) != 1:
+        raise ValueError(
+            f"plot.fit draws real vectors against one vector of x. {data.name(index)} has the "
+            f"shape {y.shape} and the dtype {y.dtype}, and {len(fitting)} arrays of x have that "
+            "shape. To draw it yourself, take the curve and its band from fit.propagate."
+        )
+    return fitting[0]

@@ -1,0 +1,195 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import leafwise as lw
+from leafwise.optimize import _batch, curve_fit, least_squares
+
+RNG = np.random.default_rng(3)
+X = np.linspace(-4, 4, 40)
+
+
+@lw.frozen
+class Peak:
+    height: float = lw.array(bounds=(0, None))
+    center: float
+    width: float = lw.array(bounds=(0, 1.1))
+    level: float = lw.array(default=0.25, trainable=False)
+    unit: str = lw.static(default="nm")
+
+    def __call__(self, x):
+        return (
+            self.height * jnp.exp(-0.5 * ((x - self.center) / self.width) ** 2) + self.level
+        )
+
+
+START = Peak(1.0, 0.0, 0.7)
+CENTERS, WIDTHS = RNG.uniform(-1, 1, (12, 1)), RNG.uniform(0.6, 1.4, (12, 1))
+Y = (
+    2 * np.exp(-0.5 * ((X - CENTERS) / WIDTHS) ** 2)
+    + 0.25
+    + 0.05 * RNG.normal(size=(12, 40))
+)
+SIGMA = RNG.uniform(0.04, 0.06, Y.shape)
+OVER_Y = (None, None, 0)
+
+
+def assert_as_single_fits(fits, single, lanes=range(12)):
+    for lane in lanes:
+        alone = single(lane)
+        assert fits.success[lane] == alone.success
+        for key in ("x", "cov", "corr", "chi2", "dof", "cost", "fun", "jac", "active_mask"):
+            size = np.abs(alone[key]).max()
+            np.testing.assert_allclose(
+                fits[key][lane], alone[key], 0, 2e-5 * size, err_msg=key
+            )
+        for key in ("params", "stderr"):
+            assert lw.tree.equal(
+                jax.tree.map(np.float32, lw.tree.take(fits[key], lane)),
+                jax.tree.map(np.float32, alone[key]),
+                rtol=1e-4,
+            )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"loss": "soft_l1", "f_scale": 0.5}, {"absolute_sigma": True}]
+)
+def test_each_lane_is_the_single_fit_and_honours_bounds(options, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(_batch, "fit_squares")  # None of these lanes needs SciPy.
+        fits = curve_fit(Peak.__call__, START, X, Y, SIGMA, in_axes=OVER_Y, **options)
+    assert fits.success.all()
+    assert np.sum(fits.x[:, 2] == 1.1) >= 3
+    assert_as_single_fits(
+        fits, lambda n: curve_fit(Peak.__call__, START, X, Y[n], SIGMA[n], **options)
+    )
+    assert {
+        len(fits[key])
+        for key in fits.keys() - {"params", "stderr", "names", "bounds", "fixed"}
+    } == {12}
+
+
+@pytest.mark.parametrize(
+    ("sigma", "own"),
+    [
+        (0.05, lambda n: 0.05),
+        (SIGMA[0], lambda n: SIGMA[0]),
+        (SIGMA[:, 0], lambda n: SIGMA[n, 0]),
+        (np.diag(SIGMA[0] ** 2), lambda n: SIGMA[0]),
+        (SIGMA[:, :, None] ** 2 * np.eye(40), lambda n: SIGMA[n]),
+    ],
+)
+def test_sigma_goes_with_y(sigma, own):
+    fits = curve_fit(Peak.__call__, START, X, Y, sigma, in_axes=OVER_Y, absolute_sigma=True)
+    single = lambda n: curve_fit(Peak.__call__, START, X, Y[n], own(n), absolute_sigma=True)  # noqa: E731
+    assert_as_single_fits(fits, single, [0, 11])
+
+
+def test_other_axes_mapped_x_and_points_that_differ_by_lane():
+    x, y = X + CENTERS / 10, Y.copy()
+    x[3, 5] = y[4, :3] = np.nan
+    options = {"nan_policy": "omit"}
+    fits = curve_fit(Peak.__call__, START, x, y.T, SIGMA.T, in_axes=(None, 0, 1), **options)
+    assert fits.dof[2:5].tolist() == [37, 36, 34]
+    assert_as_single_fits(
+        fits,
+        lambda n: curve_fit(Peak.__call__, START, x[n], y[n], SIGMA[n], **options),
+        [2, 3, 4],
+    )
+
+
+def test_many_starts_and_held_values_by_lane():
+    starts = Peak(1.0, np.array([-0.5, 0.5, 60.0]), 0.7, np.array([0.2, 0.3, 0.25]))
+    axes = ({"center": 0, "level": 0}, None, None)
+    fits = curve_fit(Peak.__call__, starts, X, Y[0], in_axes=axes)
+    assert fits.success.tolist()[:2] == [True, True]
+    assert_as_single_fits(
+        fits,
+        lambda n: curve_fit(
+            Peak.__call__, Peak(1.0, starts.center[n], 0.7, starts.level[n]), X, Y[0]
+        ),
+        [0, 1],
+    )
+    assert not fits.success[2]
+    assert "flat" in fits.message[2]
+
+
+def test_one_bad_lane_spoils_no_other():
+    y, starts = (
+        Y.copy(),
+        Peak(np.ones(12), np.zeros(12), np.full(12, 0.7), np.full(12, 0.25)),
+    )
+    y[1, 4], y[2], starts.width[3] = np.nan, 0.25, 5
+    fits = curve_fit(Peak.__call__, starts, X, y, in_axes=(0, None, 0))
+    assert np.flatnonzero(~fits.success).tolist() == [1, 3]
+    assert "y has NaN at [4]" in fits.message[1]
+    assert ".width starts at 5, outside" in fits.message[3]
+    assert np.isnan(fits.x[[1, 3]]).all()
+    assert fits.x[2, 0] == pytest.approx(0, abs=1e-7)
+    assert_as_single_fits(
+        fits, lambda n: curve_fit(Peak.__call__, START, X, Y[n]), [0, 4, 11]
+    )
+    assert "10 of 12 fits converged" in fits.summary()
+    assert "success" in repr(pickle.loads(pickle.dumps(fits)))
+
+
+def test_a_bootstrap_with_aux_ties_and_several_chunks(capsys, monkeypatch):
+    monkeypatch.setattr(_batch, "_MAX_STORED_JACOBIANS", 0)
+    picks = RNG.integers(0, 40, (300, 40))
+
+    def residuals(p, x, y, pick):
+        return (p["a"] * x + p["b"] - y)[pick], {"sum": p["a"] + p["b"], "note": "text"}
+
+    start, options = (
+        {"a": 1.0, "b": 0.0},
+        {"has_aux": True, "tie": lambda p: {**p, "b": 2 * p["a"]}},
+    )
+    fits = least_squares(
+        residuals,
+        start,
+        (X, Y[0], picks),
+        in_axes=(None, None, None, 0),
+        progress=True,
+        **options,
+    )
+    slopes = ((X + 2) * Y[0])[picks].sum(1) / ((X + 2) ** 2)[picks].sum(1)
+    np.testing.assert_allclose(fits.x[:, 0], slopes)
+    np.testing.assert_allclose(fits.aux["sum"], 3 * slopes, rtol=1e-6)
+    np.testing.assert_allclose(fits.jac[..., 0], (X + 2)[picks])
+    np.testing.assert_allclose(fits.stderr["b"], 2 * fits.stderr["a"])
+    value, error = fits.propagate(lambda p, k: k * p["b"], 3.0)
+    np.testing.assert_allclose(
+        [value, error], [6 * slopes, 6 * fits.stderr["a"]], rtol=1e-6
+    )
+    assert fits.aux["note"] == "text"
+    assert "300/300" in capsys.readouterr().err
+
+
+def test_single_precision_and_a_function_without_forward_mode():
+    square = jax.custom_vjp(jnp.square)
+    square.defvjp(lambda x: (x * x, x), lambda x, g: (2 * x * g,))
+    y = np.array([[4.0, 4.2], [9.0, 9.2]])
+    fits = least_squares(
+        lambda p, y: square(p) - y, jnp.float32(1), (y,), in_axes=(None, 0)
+    )
+    assert fits.success.all()
+    np.testing.assert_allclose(fits.params, np.sqrt([4.1, 9.1]), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((X, Y), {"in_axes": (None, 0)}, "three entries"),
+        ((X, Y), {"in_axes": 0}, r"params\.height along axis 0"),
+        ((X, Y), {"in_axes": (None, 0, 0)}, r"x has 40, and y\S* has 12"),
+        ((X, Y[0]), {"in_axes": (None, None, None)}, "maps no array"),
+        ((X, Y), {"in_axes": OVER_Y, "callback": print}, "no callback"),
+        ((X[:12], Y[:, :12], np.ones(12)), {"in_axes": OVER_Y}, "per fit or one per point"),
+    ],
+)
+def test_errors(arguments, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        curve_fit(Peak.__call__, START, *arguments, **options)

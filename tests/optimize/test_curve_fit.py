@@ -1,0 +1,192 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.linalg
+import scipy.optimize
+
+import leafwise as lw
+from leafwise.optimize import curve_fit, least_squares
+
+RNG = np.random.default_rng(0)
+T = np.linspace(0, 4, 30)
+SIGMA = 0.02 + 0.01 * T
+Y = 2.5 * np.exp(-1.3 * T) + 0.5 + SIGMA * RNG.normal(size=T.size)
+COVARIANCE = scipy.linalg.toeplitz(0.6 ** np.arange(30)) * SIGMA * SIGMA[:, None]
+START = [1.0, 1.0, 0.0]
+TIGHT = {"ftol": 1e-14, "xtol": 1e-14}
+
+
+def decay(p, t):
+    return p[0] * jnp.exp(-p[1] * t) + p[2]
+
+
+def scipys(t, y, sigma=None, **options):
+    return scipy.optimize.curve_fit(
+        lambda t, a, r, c: a * np.exp(-r * t) + c, t, y, START, sigma, **options, **TIGHT
+    )
+
+
+def assert_as_scipy(fit, t, y, sigma=None, **options):
+    values, covariance = scipys(t, y, sigma, **options)
+    assert fit.success
+    np.testing.assert_allclose(fit.x, values, rtol=1e-6)
+    np.testing.assert_allclose(fit.cov, covariance, rtol=1e-4)
+    assert fit.dof == len(y) - 3
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.parametrize(
+    "sigma", [None, 0.03, SIGMA, COVARIANCE], ids=lambda s: str(np.shape(s))
+)
+def test_values_and_covariances_are_scipys(sigma, absolute):
+    fit = curve_fit(decay, START, T, Y, sigma, absolute_sigma=absolute)
+    assert_as_scipy(fit, T, Y, sigma, absolute_sigma=absolute)
+    misfit = fit.x[0] * np.exp(-fit.x[1] * T) + fit.x[2] - Y
+    matrix = (
+        sigma if np.ndim(sigma) == 2 else np.eye(30) * (1 if sigma is None else sigma**2)
+    )
+    assert fit.chi2 == pytest.approx(misfit @ np.linalg.solve(matrix, misfit))
+    errors = np.sqrt(np.diag(fit.cov))
+    np.testing.assert_allclose(fit.corr, fit.cov / errors / errors[:, None])
+
+
+def test_least_squares_takes_absolute_sigma():
+    fit = least_squares(lambda p: (decay(p, T) - Y) / SIGMA, START, absolute_sigma=True)
+    assert_as_scipy(fit, T, Y, SIGMA, absolute_sigma=True)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        np.ndarray.tolist,
+        lambda a: tuple(a.tolist()),
+        list,
+        lambda a: pd.Series(a, 30 - np.arange(30)),
+        lambda a: pd.Series(a, dtype="Float64"),
+        np.ma.masked_invalid,
+    ],
+)
+def test_containers_of_data(kind):
+    assert_as_scipy(curve_fit(decay, START, kind(T), kind(Y), kind(SIGMA)), T, Y, SIGMA)
+
+
+def test_a_data_frame_as_x_and_as_y():
+    frame = pd.DataFrame({"t": T, "label": "a"})
+    fit = curve_fit(lambda p, x: {"y": decay(p, x.t)}, START, frame, pd.DataFrame({"y": Y}))
+    assert_as_scipy(fit, T, Y)
+
+
+BAD = np.isin(np.arange(30), [0, 7, 8])
+
+
+@pytest.mark.parametrize(
+    ("t", "y", "sigma", "policy"),
+    [
+        (T, np.ma.array(np.where(BAD, 1e9, Y), mask=BAD), SIGMA, "raise"),
+        (T, np.ma.masked_invalid(np.where(BAD, np.nan, Y)), SIGMA, "raise"),
+        (np.ma.array(T + 99 * BAD, mask=BAD), Y, SIGMA, "raise"),
+        (T, Y, np.ma.array(SIGMA * ~BAD, mask=BAD), "raise"),
+        (T, Y + BAD, np.where(BAD, np.inf, SIGMA), "raise"),
+        (T, np.where(BAD, np.nan, Y), SIGMA, "omit"),
+        (np.where(BAD, np.nan, T), Y, SIGMA, "omit"),
+        (T, Y, np.where(BAD, np.nan, SIGMA), "omit"),
+        (T, pd.Series(Y, dtype="Float64").mask(BAD), SIGMA, "omit"),
+        (T, [None if bad else y for y, bad in zip(Y, BAD, strict=True)], SIGMA, "omit"),
+    ],
+)
+def test_points_that_do_not_count(t, y, sigma, policy):
+    fit = curve_fit(decay, START, t, y, sigma, nan_policy=policy)
+    assert_as_scipy(fit, T[~BAD], Y[~BAD], SIGMA[~BAD])
+
+
+def test_a_masked_point_leaves_the_covariance_matrix():
+    fit = curve_fit(decay, START, T, np.ma.array(Y, mask=BAD), COVARIANCE)
+    assert_as_scipy(fit, T[~BAD], Y[~BAD], COVARIANCE[np.ix_(~BAD, ~BAD)])
+
+
+def test_a_model_may_be_undefined_at_a_masked_point():
+    t = np.arange(6.0)
+    y = np.ma.array([0, 0.1, 1.4, 2.1, 2.9, 3.2], mask=t == 0)
+    fit = curve_fit(lambda a, t: a * jnp.log(t), 1.0, t, y)
+    logs = np.log(t[1:])
+    assert fit.x == pytest.approx(logs @ y[1:] / (logs @ logs))
+
+
+@pytest.mark.parametrize("sigma", ["tree", "vector", "matrix"])
+def test_several_data_sets(sigma):
+    x, y = {"late": T[12:], "early": T[:12]}, {"late": Y[12:], "early": Y[:12]}
+    given = {
+        "tree": {"late": SIGMA[12:], "early": SIGMA[:12]},
+        "vector": SIGMA,
+        "matrix": COVARIANCE,
+    }
+    fit = curve_fit(
+        lambda p, x: {k: decay(p, t) for k, t in x.items()}, START, x, y, given[sigma]
+    )
+    assert_as_scipy(fit, T, Y, COVARIANCE if sigma == "matrix" else SIGMA)
+
+
+def test_a_missing_x_of_one_data_set_spares_the_other():
+    x, y = [np.where(BAD, np.nan, T), T], [Y, Y]
+    fit = curve_fit(lambda p, x: [decay(p, t) for t in x], START, x, y, nan_policy="omit")
+    assert_as_scipy(fit, np.r_[T[~BAD], T], np.r_[Y[~BAD], Y])
+
+
+def test_an_image_a_constant_and_complex_data():
+    grid = np.meshgrid(T[:5], T[:4])
+    image = 2 * grid[0] - grid[1] + 0.01 * RNG.normal(size=(4, 5))
+    fit = curve_fit(lambda p, xy: p[0] * xy[0] + p[1] * xy[1], [1.0, 1.0], grid, image)
+    design = np.stack(grid, -1).reshape(-1, 2)
+    np.testing.assert_allclose(fit.x, np.linalg.lstsq(design, image.ravel())[0])
+    mean = curve_fit(lambda c, _: c, 0.0, None, Y)
+    assert (mean.x[0], mean.cov[0, 0]) == pytest.approx((Y.mean(), Y.var(ddof=1) / 30))
+    z = curve_fit(lambda c, _: c, 0j, None, Y + 1j * T)
+    assert (*z.x, z.dof) == pytest.approx((Y.mean(), T.mean(), 58))
+
+
+def test_options_a_jitted_model_and_aux():
+    model = jax.jit(lambda p, t: (decay(p, t), {"half": jnp.log(2) / p[1]}))
+    fit = curve_fit(model, START, T, Y, has_aux=True, bounds=[(0, 2), None, None])
+    assert fit.x[0] == 2
+    assert fit.aux["half"] == pytest.approx(np.log(2) / fit.x[1])
+    assert fit.aux["half"].dtype == np.float32
+
+
+def test_a_class_is_its_own_model():
+    @lw.frozen
+    class Decay:
+        a: float
+        r: float
+        c: float
+
+        def __call__(self, t):
+            return decay([self.a, self.r, self.c], t)
+
+    assert_as_scipy(curve_fit(Decay.__call__, Decay(*START), T, Y), T, Y)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((T, np.where(BAD, np.nan, Y)), {}, r'y has NaN at \[0\].*nan_policy="omit"'),
+        (({"t": np.where(T > 1, np.inf, T)}, Y), {}, r"x\['t'\] has an infinity at \[8\]"),
+        ((T, Y, SIGMA * ~BAD), {}, r"sigma is 0.0 at \[0\]"),
+        ((T, Y, np.where(BAD, np.nan, 1)), {}, "sigma is nan"),
+        ((T, Y, SIGMA[1:]), {}, r"sigma has the shape \(29,\)"),
+        ((T, Y, -COVARIANCE), {}, "positive definite"),
+        ((T, Y, {"a": 1}), {}, "one for each of its leaves"),
+        ((T, Y[:, None]), {}, r"y has the shape \(30, 1\), but the model returns \(30,\)"),
+        ((T, {"a": Y}), {}, r"returns one array, but y holds \['a'\]"),
+        ((T, Y, np.inf), {}, "No point is left"),
+        ((T, np.array(["a"] * 30)), {}, "not numbers"),
+        ((np.arange(30).astype("datetime64[s]"), Y), {}, "dates"),
+        ((T, Y), {"nan_policy": "skip"}, "nan_policy"),
+        ((T, Y), {"maxfev": 3}, "max_nfev"),
+        ((T, Y), {"loss": "hubert"}, "huber"),
+    ],
+)
+def test_errors(arguments, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        curve_fit(decay, START, *arguments, **options)
