@@ -1,7 +1,6 @@
 """Many independent least-squares fits: in compiled code first, and by SciPy where that fails."""
 
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from leafwise.optimize._errors._covariance import Dense, errors_of
 from leafwise.optimize._errors._profile import Profile, profile_of
 from leafwise.optimize._finish import assembled, check_rounding
 from leafwise.optimize._result import FitResult, Live
-from leafwise.optimize._solvers._marquardt import marquardt
+from leafwise.optimize._solvers._proposals import judged, loop_for
 from leafwise.optimize._solvers._solve import OVERRULED, loosest
 from leafwise.optimize._solvers._squares_solver import (
     Settings,
@@ -23,15 +22,11 @@ from leafwise.optimize._solvers._squares_solver import (
 )
 from leafwise.optimize._solvers._task import Task
 from leafwise.optimize._solvers._watch import Watch, progress_bar
-from leafwise.optimize._tracing._lanes import Lanes, in_chunks, one_lane, over_lanes
+from leafwise.optimize._tracing._lanes import Lanes, in_chunks, one_lane, over_lanes, pick
 from leafwise.optimize._tracing._objective import UNSUPPORTED
-from leafwise.optimize._verdict._quadratic import from_jacobian, inverse
-from leafwise.optimize._verdict._settled import MAX_TOLERANCE, is_plain, is_settled
-from leafwise.optimize._verdict._squares import Squares, point_of_squares
+from leafwise.optimize._verdict._squares import Squares
 
-_MAX_EVALUATIONS = 60
 _MAX_STORED_JACOBIANS = 1 << 23
-_CONVERGED = "Converged to the precision of the function."
 
 
 def fit_batch(
@@ -91,105 +86,43 @@ class _Batch:
 
     def run(self) -> Iterator[int]:
         """Fit the lanes, and yield how many more are done."""
-        passed = np.zeros(self._lanes.count, bool)
-        landscape = self._landscape
+        landscape, count = self._landscape, self._lanes.count
+        passed, ends = np.zeros(count, bool), self._starts.copy()
         if not (callable(landscape.robust.loss) or landscape.sparsity):
-            for lanes, arrays in self._proposals():
-                passed[lanes] = self._judge(
-                    lanes, *(np.asarray(each, float) for each in arrays)
+            for lanes, arrays in self._chunks():
+                proposal = judged(
+                    landscape, self._starts[lanes], arrays, loosest(self._settings.options)
                 )
+                self._store(lanes, *proposal[:4], proposal.fields())
+                passed[lanes] = proposal.passes & self._ties_hold(lanes, proposal.x)
+                ends[lanes] = proposal.x
                 yield int(passed[lanes].sum())
         for lane in np.flatnonzero(~passed).tolist():
-            self._fit_alone(lane)
+            self._fit_alone(lane, ends[lane] if self._settings.is_ordinary else None)
             yield 1
 
-    def _proposals(self) -> Iterator[Any]:
-        objective, landscape = self._task.objective, self._landscape
-        dtype, robust = objective.call.buffer.dtype, landscape.robust
-        budget = min(self._settings.options.get("max_nfev") or np.inf, _MAX_EVALUATIONS)
-        shared = [
-            np.asarray(each, dtype)
-            for each in (landscape.low, landscape.high, robust.scale, budget)
-        ]
-        for mode in objective.modes:
-            program = functools.partial(marquardt, mode, robust.loss)
-            chunks = in_chunks(
-                objective,
-                ("marquardt", mode, robust.loss),
-                program,
-                self._inputs,
-                self._starts,
-                *shared,
-            )
+    def _chunks(self) -> Iterator[Any]:
+        """Run the compiled loop, in the first mode that the function supports."""
+        objective, budget = self._task.objective, self._settings.options.get("max_nfev")
+        for self._mode in objective.modes:
+            loop, arguments = loop_for(self._landscape, self._mode, budget)
             try:
-                yield next(chunks)
-            except UNSUPPORTED:
-                continue
-            except jax.errors.JaxRuntimeError:  # A callback raised in some lane.
-                return
-            self._mode = mode
-            try:
-                yield from chunks
-            except (jax.errors.JaxRuntimeError, ValueError):
-                if not objective.survey.holds_objects:
-                    raise
+                yield from in_chunks(
+                    objective, loop, loop, self._inputs, self._starts, *arguments
+                )
+            except (*UNSUPPORTED, jax.errors.JaxRuntimeError):
+                # What is left, as after a callback that raised in some lane, goes to SciPy.
+                if not self._fields:
+                    continue
             return
 
-    def _judge(
-        self,
-        lanes: np.ndarray,
-        x: Any,
-        residuals: Any,
-        jacobian: Any,
-        unit: Any,
-        count: Any,
-    ) -> np.ndarray:
-        """Store a chunk, and tell which lanes pass the first test of the verdict."""
-        landscape, eps, starts = self._landscape, self._landscape.eps, self._starts[lanes]
-        bounds = landscape.low, landscape.high
-        # In single precision, a bound has been rounded.
-        for bound in bounds:
-            x = np.where(
-                x == bound.astype(self._task.objective.call.buffer.dtype), bound, x
-            )
-        valid = np.isfinite(
-            jacobian.sum(axis=(1, 2)) + residuals.sum(axis=1) + x.sum(axis=1)
-        )
-        valid &= np.all((landscape.low <= starts) & (starts <= landscape.high), axis=1)
-        if not valid.all():
-            x, residuals = (
-                np.where(valid[:, None], x, 0),
-                np.where(valid[:, None], residuals, 0),
-            )
-            jacobian = np.where(valid[:, None, None], jacobian, 0)
-        linearized = landscape.robust.linearized(residuals, jacobian)
-        point = point_of_squares(x, np.fmax(np.abs(x), unit), linearized, bounds, eps)
-        units = point.movable * inverse(np.sqrt(point.curvature))
-        model = from_jacobian(linearized[2], linearized[1], units, eps)
-        allowed = min(loosest(self._settings.options), MAX_TOLERANCE) * point.loss
-        passed = (
-            valid
-            & is_settled(point, model, eps, allowed)
-            & is_plain(point, model, starts, eps)
-        )
-        if self._task.ties:
-            inputs = {
-                n: jax.tree.map(lambda a: a[lanes], each)
-                for n, each in self._tie_inputs.items()
-            }
-            passed &= ~self._task.coordinates.outside(
-                over_lanes(self._task.ties, "value", inputs, x)[0]
-            ).any(axis=1)
-        counts = count.astype(int)
-        found = {
-            "success": True,
-            "status": 2,
-            "message": _CONVERGED,
-            "nfev": counts,
-            "njev": counts,
-        }
-        self._store(lanes, x, residuals, jacobian, point.scale, found)
-        return passed
+    def _ties_hold(self, lanes: np.ndarray, x: np.ndarray) -> Any:
+        if self._task.ties is None:
+            return True
+        with jax.enable_x64(self._task.objective.x64):
+            inputs = pick(self._tie_inputs, lanes)
+        values = over_lanes(self._task.ties, "value", inputs, x)[0]
+        return ~self._task.coordinates.outside(values).any(axis=1)
 
     def _lane(self, lane: int) -> tuple[Task, Squares]:
         task, landscape = copy.copy(self._task), self._landscape
@@ -204,7 +137,7 @@ class _Batch:
             landscape.sparsity,
         )
 
-    def _fit_alone(self, lane: int) -> None:
+    def _fit_alone(self, lane: int, other: np.ndarray | None) -> None:
         task, landscape = self._lane(lane)
         size, unknowns = task.objective.size, self._starts.shape[1]
         try:
@@ -223,7 +156,9 @@ class _Batch:
                 "njev": 0,
             }
         else:
-            whole, scale = fit_squares(task, landscape, start, self._settings, Watch())
+            whole, scale = fit_squares(
+                task, landscape, start, self._settings, Watch(), other
+            )
             x, jacobian = whole.x, landscape.jacobian(whole.x)
             residuals, jacobian = (
                 landscape.residuals(x),

@@ -79,9 +79,12 @@ def assembled(
         is_absolute=absolute,
     )
     result._attach(_spread=spread, _live=live)
-    if covariance and result.x.shape[-1] <= _MAX_EAGER:
-        for key in ("cov", "stderr", "corr"):
-            result[key]
+    if spread.covariance and result.x.shape[-1] <= _MAX_EAGER:
+        result.cov = spread.covariance.value.matrix()
+        result.stderr = space.error_tree(
+            np.sqrt(result.cov.diagonal(0, -2, -1)) if slopes is None else spread.errors()
+        )
+        result["corr"]
     return result
 
 

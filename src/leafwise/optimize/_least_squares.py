@@ -1,9 +1,11 @@
 """`scipy.optimize.least_squares` on a tree, with standard errors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.optimize import OptimizeResult
 
 from leafwise.optimize._batch import fit_batch
 from leafwise.optimize._coordinates._bounds import check_reading
@@ -13,6 +15,7 @@ from leafwise.optimize._errors._profile import profile_of
 from leafwise.optimize._finish import finished
 from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._result import FitResult
+from leafwise.optimize._solvers._proposals import first_try
 from leafwise.optimize._solvers._squares_solver import (
     Settings,
     fields_at,
@@ -23,8 +26,11 @@ from leafwise.optimize._solvers._watch import Watch, watching
 from leafwise.optimize._tracing._call import Arguments
 from leafwise.optimize._tracing._data import without_tables
 from leafwise.optimize._tracing._lanes import Lanes
+from leafwise.optimize._verdict._judge import Verdict
+from leafwise.optimize._verdict._squares import Squares
 
 
+@solver_modes()
 def least_squares(
     residuals: Callable[..., Any],
     params: Any,
@@ -93,7 +99,6 @@ def least_squares(
     )
 
 
-@solver_modes()
 def fit_residuals(
     residuals: Callable[..., Any],
     params: Any,
@@ -137,15 +142,23 @@ def fit_residuals(
     if lanes:
         return fit_batch(task, landscape, lanes, settings, points, progress)
 
-    def describe(x: np.ndarray) -> dict[str, Any]:
-        return {"fun": landscape.residuals(x).copy(), "cost": landscape.loss(x)}
-
-    watch = Watch(callback, task.tree, describe)
+    watch = Watch(callback, task.tree, functools.partial(_progress, landscape))
     with watching(task.objective, watch, "least_squares", progress):
         task.check_start(start, needs_slope=landscape.sparsity is None)
-        found, scale = fit_squares(task, landscape, start, settings, watch)
-    jacobian = landscape.jacobian(found.x)
-    found.update(fields_at(found.x, landscape.residuals(found.x), jacobian, landscape))
+        is_ordinary = settings.is_ordinary and callback is None and landscape.is_dense
+        proposal = first_try(landscape, start) if is_ordinary else None
+        if (
+            proposal
+            and proposal.passes
+            and not task.checked_ties(Verdict(proposal.x)).reason
+        ):
+            found, scale = OptimizeResult(proposal.fields(), x=proposal.x), proposal.scale
+            value, jacobian = proposal.residuals, proposal.jacobian
+        else:
+            other = proposal.x if proposal else None
+            found, scale = fit_squares(task, landscape, start, settings, watch, other)
+            jacobian, value = landscape.jacobian(found.x), landscape.residuals(found.x)
+    found.update(fields_at(found.x, value, jacobian, landscape))
     covariance, dof, variance = errors_of(
         found.jac, found.cost, points, landscape.eps, absolute_sigma
     )
@@ -156,6 +169,10 @@ def fit_residuals(
     return finished(
         found, task, start, landscape, lambda: covariance, profile, absolute=absolute_sigma
     )
+
+
+def _progress(landscape: Squares, x: np.ndarray) -> dict[str, Any]:
+    return {"fun": landscape.residuals(x).copy(), "cost": landscape.loss(x)}
 
 
 def _lanes(params: Any, args: tuple[Any, ...], in_axes: Any) -> Lanes:

@@ -1,5 +1,7 @@
 """Some leaves of a tree as one real vector, and the way back to the tree."""
 
+import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -9,7 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import Path, flatten, is_enum, walk
+from leafwise._core import flatten, is_enum, walk
+
+_SORTED = (dict, collections.defaultdict)
 
 
 class Template:
@@ -17,15 +21,22 @@ class Template:
 
     def __init__(self, tree: Any) -> None:
         self.leaves, self.form = flatten(tree, is_enum)
-        self._orders: dict[Path, list[Any]] = {}
-        if self.form.classes or _has_dict(self.form.treedef):
-            self._orders = {
-                visit.path: list(visit.value)
-                for visit in walk(tree)
-                if visit.parts
-                and isinstance(visit.value, dict)
-                and list(visit.value) != [getattr(p.key, "key", None) for p in visit.parts]
-            }
+        self._orders = [list(each) for each in self._dicts(tree)]
+        if all(map(_is_sorted, self._orders)):
+            self._orders = []
+
+    def _dicts(self, tree: Any) -> list[dict[Any, Any]]:
+        """List the dicts that JAX rebuilds with sorted keys."""
+        if self.form.classes:  # A class may show JAX something else in place of its dict.
+            return [v.value for v in walk(tree) if v.parts and type(v.value) in _SORTED]
+        nodes: list[Any] = []
+
+        def note(node: Any) -> bool:
+            nodes.append(node)
+            return False
+
+        jax.tree.leaves(tree, note)
+        return [node for node in nodes if type(node) in _SORTED]
 
     def tree(self, indices: Iterable[int], new: Iterable[Any]) -> Any:
         """Give the tree with `new` leaves at the positions `indices`."""
@@ -33,16 +44,19 @@ class Template:
         for index, leaf in zip(indices, new, strict=True):
             leaves[index] = leaf
         tree = self.form.unflatten(leaves)
-        # JAX sorts the keys. These dicts are new, so they can be put in order in place.
-        for visit in walk(tree) if self._orders else ():
-            for key in self._orders.get(visit.path, ()):
-                visit.value[key] = visit.value.pop(key)
+        # These dicts are new, so they can be put in order in place.
+        for keys, each in zip(
+            self._orders, self._dicts(tree) if self._orders else (), strict=False
+        ):
+            for key in keys if each.keys() == set(keys) else ():
+                each[key] = each.pop(key)
         return tree
 
 
-def _has_dict(treedef: Any) -> bool:
-    node = treedef.node_data()
-    return bool(node) and (node[0] is dict or any(map(_has_dict, treedef.children())))
+def _is_sorted(keys: list[Any]) -> bool:
+    with contextlib.suppress(TypeError):
+        return keys == sorted(keys)
+    return False
 
 
 class Embedding:

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._verdict._landscape import Landscape
-from leafwise.optimize._verdict._quadratic import column_norms, inverse
+from leafwise.optimize._verdict._quadratic import column_norms, decomposed, inverse
 from leafwise.optimize._verdict._sparse import damped_solver, unit_columns
 
 _BLOCK = 128
@@ -43,6 +43,10 @@ class Dense:
     def _parts(self, slopes: Any) -> tuple[np.ndarray, np.ndarray]:
         moves = self.directions if slopes is None else slopes @ self.directions
         known = np.isfinite(self.along)[..., None, :]
+        if known.all():
+            return moves * np.sqrt(self.along)[..., None, :], np.zeros(
+                moves.shape[:-1], bool
+            )
         shares = np.abs(moves) * inverse(np.abs(moves).max(axis=-1, initial=0))[..., None]
         loose = np.any(~known & (shares > np.sqrt(self.eps)), axis=-1)
         return moves * np.sqrt(np.where(known, self.along[..., None, :], 0)), loose
@@ -125,8 +129,7 @@ class Deferred:
     @functools.cached_property
     def value(self) -> Covariance:
         """The covariance."""
-        with solver_modes():
-            return self._compute()
+        return self._compute()
 
 
 def _from_jacobian(jacobian: np.ndarray, eps: float) -> Dense:
@@ -136,16 +139,18 @@ def _from_jacobian(jacobian: np.ndarray, eps: float) -> Dense:
     jacobian = jacobian if is_finite.all() else np.where(is_finite, jacobian, 0)
     # With unit columns, the rank does not depend on the units of the parameters.
     units = inverse(column_norms(jacobian))
-    scaled = jacobian * units[..., None, :]
-    reduced = np.linalg.qr(scaled, mode="r") if rows > columns else scaled
-    _, singular, right = np.linalg.svd(reduced)
-    along = np.full((*jacobian.shape[:-2], columns), np.inf)
+    if rows < columns:  # Rows of zeros bring out the directions that nothing determines.
+        jacobian = np.concatenate(
+            [jacobian, np.zeros((*jacobian.shape[:-2], columns - rows, columns))], axis=-2
+        )
+    singular, right, _ = decomposed(jacobian, units)
     known = singular > 4 * columns * eps * singular[..., :1]
-    along[..., : singular.shape[-1]] = np.where(known, inverse(singular) ** 2, np.inf)
+    along = np.where(known, inverse(singular) ** 2, np.inf)
     directions = np.where(units > 0, units, 1)[..., None] * np.swapaxes(right, -1, -2)
     return Dense(directions, along, eps)
 
 
+@solver_modes()
 def from_curvature(
     landscape: Landscape, x: np.ndarray, scale: np.ndarray, errordef: float
 ) -> Dense:

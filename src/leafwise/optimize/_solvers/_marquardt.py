@@ -1,94 +1,106 @@
-"""Levenberg and Marquardt's method with bounds, in compiled code, for one lane of a batch.
+"""Levenberg and Marquardt's method with bounds, as the first try at a single fit.
 
-Optimistix's has no bounds, and is three times slower here. The result is only a proposal:
-the verdict judges it as it does SciPy's.
+An iteration of SciPy's costs several times as much, and compiling the loop, as a batch does,
+would make a first fit four times as slow. The steps are those of `_lane_loop`.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from leafwise.optimize._tracing._derivatives import Arrays, Programs
 from leafwise.optimize._verdict._robust import Robust
+
+Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class _Local(NamedTuple):
-    x: jax.Array
-    cost: jax.Array
-    gradient: jax.Array
-    hessian: jax.Array
+    x: np.ndarray
+    residuals: np.ndarray
+    jacobian: np.ndarray
+    cost: float
+    gradient: np.ndarray
+    hessian: np.ndarray
 
 
 def marquardt(
-    mode: str,
-    loss: str,
-    programs: Programs,
-    start: jax.Array,
-    low: jax.Array,
-    high: jax.Array,
-    f_scale: jax.Array,
-    budget: jax.Array,
-) -> Arrays:
-    """Give the end point, its residuals and Jacobian, the start's units and the evaluations."""
-    eps, robust = jnp.finfo(start.dtype).eps, Robust(loss, f_scale)
+    evaluate: Evaluate,
+    robust: Robust,
+    start: np.ndarray,
+    bounds: tuple[np.ndarray, np.ndarray] | None,
+    eps: float,
+    budget: int,
+) -> tuple[Any, ...]:
+    """Give the end point, its residuals and Jacobian, the units and the evaluations."""
 
-    def local(x: jax.Array) -> _Local:
-        residuals, jacobian = (each.astype(x.dtype) for each in getattr(programs, mode)(x))
-        cost, pull, stiffness = robust.terms(residuals, jnp)
-        if loss != "linear":  # Far from the minimum, reweighting is the safer model.
-            slope = jnp.where(residuals == 0, 1, pull / residuals)
-            stiffness = jnp.maximum(stiffness, 0.1 * slope)
-        return _Local(x, cost, pull @ jacobian, (jacobian.T * stiffness) @ jacobian)
+    def local(x: np.ndarray) -> _Local:
+        residuals, jacobian = evaluate(x)
+        return _Local(x, residuals, jacobian, *robust.reweighted(residuals, jacobian, np))
 
-    def solved(
-        here: _Local, damping: jax.Array, fixed: jax.Array, moves: jax.Array
-    ) -> jax.Array:
-        diagonal = jnp.diag(here.hessian)
-        units = jnp.where(fixed | (diagonal == 0), 0, jax.lax.rsqrt(diagonal))
-        matrix = here.hessian * units * units[:, None] + jnp.diag(damping + (units == 0))
-        slope = (here.gradient + here.hessian @ moves) * units
-        return moves - units * jax.scipy.linalg.cho_solve(
-            (jnp.linalg.cholesky(matrix), True), slope
+    best, damping, count = local(start), 1e-3, 1
+    unit = np.abs(start)
+    if not unit.all():
+        natural = np.sqrt(2 * best.cost / best.hessian.diagonal())
+        unit = np.where(
+            unit > 0, unit, np.where(np.isfinite(natural) & (natural > 0), natural, 1)
         )
+    while count < budget and damping < 1e12:
+        x = _trial(best, damping, np.maximum(np.abs(best.x), unit), bounds)
+        step = x - best.x
+        promised = -float(step @ (best.gradient + 0.5 * (best.hessian @ step)))
+        noise = 8 * eps * best.cost
+        if not abs(promised) > noise or (
+            promised > 0.5 * best.cost and np.all(np.abs(step) <= eps * np.abs(x))
+        ):
+            break
+        new, count = local(x), count + 1
+        gain = best.cost - new.cost
+        # Below the rounding of the cost, only the model can tell that a step is good.
+        is_tiny = promised < 1e3 * noise and gain > -1e3 * noise
+        if (gain > 0 or is_tiny) and np.isfinite(new.hessian.trace()):
+            best = new
+        is_good = best is new and (gain > 0.25 * promised or is_tiny)
+        damping = max(damping / 10, 8 * eps) if is_good else max(damping * 10, 1e-3)
+        if is_tiny and np.all(np.abs(step) <= 1e-7 * np.abs(x)):
+            break
+    return *best[:3], unit, count
 
-    def advance(
-        state: tuple[_Local, jax.Array, jax.Array, jax.Array],
-    ) -> tuple[_Local, jax.Array, jax.Array, jax.Array]:
-        here, damping, count, _ = state
-        x, scale = here.x, jnp.maximum(jnp.abs(here.x), unit)
-        held = ((x <= low) & (here.gradient > 0)) | ((x >= high) & (here.gradient < 0))
-        step = solved(here, damping, held, jnp.zeros_like(x))
-        # A bound is neared in stages: on it, an amplitude of 0 would hide its whole peak.
-        gap = jnp.where(step < 0, low, high) - x
-        crosses = jnp.abs(step) > jnp.abs(gap)
-        moves = jnp.where(crosses, jnp.where(jnp.abs(gap) > 1e-3 * scale, 0.9, 2) * gap, 0)
-        step = solved(here, damping, held | crosses, jnp.clip(x + moves, low, high) - x)
-        step = jnp.where(crosses, moves, step)
-        step = step / jnp.maximum(1, jnp.sqrt(jnp.mean((step / scale) ** 2)))
-        there = local(jnp.clip(x + step, low, high))
-        step = there.x - x
-        promised = -step @ (here.gradient + 0.5 * here.hessian @ step)
-        is_done = (jnp.abs(promised) <= 8 * eps * here.cost) | jnp.all(
-            jnp.abs(step) <= eps * scale
-        )
-        is_better = (there.cost < here.cost + is_done * 8 * eps * here.cost) & jnp.isfinite(
-            there.hessian
-        ).all()
-        is_good = is_better & (here.cost - there.cost > 0.25 * promised)
-        here = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), there, here)
-        damping = jnp.where(
-            is_good, jnp.maximum(damping / 10, eps), jnp.maximum(damping * 10, 1e-3)
-        )
-        return here, damping, count + 1, is_done | (damping > 1e12) | (count + 1 >= budget)
 
-    first = local(start)
-    natural = jnp.sqrt(2 * first.cost / jnp.diag(first.hessian))
-    unit = jnp.where(
-        start != 0,
-        jnp.abs(start),
-        jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1),
-    )
-    state = first, jnp.asarray(1e-3, start.dtype), jnp.int32(1), ~jnp.isfinite(first.cost)
-    last, _, count, _ = jax.lax.while_loop(lambda state: ~state[3], advance, state)
-    return last.x, *getattr(programs, mode)(last.x), unit, count
+def _trial(
+    here: _Local,
+    damping: float,
+    scale: np.ndarray,
+    bounds: tuple[np.ndarray, np.ndarray] | None,
+) -> np.ndarray:
+    x, gradient, hessian = here.x, here.gradient, here.hessian
+    if bounds is None:
+        step = _damped_step(hessian, gradient, damping, False)
+    else:
+        low, high = bounds
+        held = np.where(gradient > 0, x <= low, x >= high)
+        step = _damped_step(hessian, gradient, damping, held)
+        gap = np.where(step < 0, low, high) - x
+        if (crosses := np.abs(step) > np.abs(gap)).any():
+            # A bound is neared in stages: on it, an amplitude of 0 would hide its whole peak.
+            moves = np.where(crosses, np.where(np.abs(gap) > 1e-3 * scale, 0.9, 2) * gap, 0)
+            slope = gradient + hessian @ (np.clip(x + moves, low, high) - x)
+            step = np.where(
+                crosses, moves, _damped_step(hessian, slope, damping, held | crosses)
+            )
+    # No step is longer than the entries are large.
+    relative = step / scale
+    x = x + step / max(1.0, (float(relative @ relative) / x.size) ** 0.5)
+    return x if bounds is None else np.minimum(np.maximum(x, low), high)
+
+
+def _damped_step(
+    hessian: np.ndarray, gradient: np.ndarray, damping: float, held: Any
+) -> np.ndarray:
+    diagonal = hessian.diagonal()
+    units = np.where(held | (diagonal == 0), 0, diagonal**-0.5)
+    matrix = hessian * units * units[:, None]
+    matrix.flat[:: units.size + 1] = 1 + damping
+    try:
+        return -units * np.linalg.solve(matrix, gradient * units)
+    except np.linalg.LinAlgError:
+        return np.full(units.size, np.nan)

@@ -10,6 +10,7 @@ from leafwise.optimize._solvers._watch import Watch
 from leafwise.optimize._verdict._judge import Judge, Verdict
 from leafwise.optimize._verdict._units import restart_units
 
+CONVERGED = "Converged to the precision of the function."
 OVERRULED = -1
 """The status of a fit that failed, although SciPy's last run reported success."""
 
@@ -56,17 +57,20 @@ def solve(
     budgets: Budgets,
     effort: Effort,
     as_given: bool = False,
+    begin: np.ndarray | None = None,
 ) -> tuple[OptimizeResult, Verdict]:
     """Give SciPy's last result with the total of its counters, and the verdict.
 
     With `as_given`, the first run is in the user's units, since options are.
     """
-    landscape, x = judge.landscape, judge.start
+    landscape, x = judge.landscape, judge.start if begin is None else begin
     used: dict[str, int] = {}
-    unit = None if as_given else judge.unit
+    unit = judge.unit if begin is None else restart_units(landscape, x, judge.unit)
     for number in range(effort.rounds):
         before = landscape.loss(x)
-        found = watch.run(solver, x, unit, budgets.left(used))
+        found = watch.run(
+            solver, x, None if as_given and not number else unit, budgets.left(used)
+        )
         for key in _COUNTERS:
             if found.get(key) is not None:
                 found[key] = used[key] = used.get(key, 0) + found[key]
@@ -154,9 +158,7 @@ def concluded(
     said, reason = " ".join(str(found.get("message", "nothing")).split()), verdict.reason
     if not reason:
         if not found.get("success") or "message" not in found:
-            found.update(
-                status=converged, message="Converged to the precision of the function."
-            )
+            found.update(status=converged, message=CONVERGED)
     else:
         if trouble:
             reason += (

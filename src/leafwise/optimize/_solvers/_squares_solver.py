@@ -1,6 +1,7 @@
 """One least-squares fit by SciPy, from its options to SciPy's fields in the user's units."""
 
 import dataclasses
+import functools
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -43,6 +44,16 @@ class Settings:
     method: str
     options: dict[str, Any]
     absolute_sigma: bool
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether nothing asks for SciPy's own steps."""
+        is_plain_loss = not callable(self.options.get("loss"))
+        return (
+            self.method == "trf"
+            and self.options.keys() <= {"loss", "f_scale"}
+            and is_plain_loss
+        )
 
     def check(self, space: Coordinates) -> None:
         """Refuse what SciPy would ignore, or refuse only later."""
@@ -88,14 +99,23 @@ class Settings:
 
 
 def fit_squares(
-    task: Task, landscape: Squares, start: np.ndarray, settings: Settings, watch: Watch
+    task: Task,
+    landscape: Squares,
+    start: np.ndarray,
+    settings: Settings,
+    watch: Watch,
+    other: np.ndarray | None = None,
 ) -> tuple[OptimizeResult, np.ndarray]:
-    """Give the result with its verdict, and the size of each entry."""
+    """Give the result with its verdict, and the size of each entry.
+
+    If the fit from `start` fails, it is tried from the `other` point too.
+    """
     options, unit = settings.options, start_units(landscape, start)
     if landscape.sparsity:
         landscape.sparsity.check(task.objective, start, unit)
     judge = Judge(landscape, start, unit, task.coordinates.first_name, loosest(options))
-    found, verdict = solve(
+    run = functools.partial(
+        solve,
         squares_solver(landscape, settings.method, options, watch),
         judge,
         watch,
@@ -103,6 +123,14 @@ def fit_squares(
         effort=Effort(),
         as_given=any(options.get(name) for name in _WITH_UNITS),
     )
+    found, verdict = run()
+    if (
+        verdict.reason
+        and other is not None
+        and landscape.loss(other) < landscape.loss(start)
+    ):
+        second = run(begin=other)
+        found, verdict = (found, verdict) if second[1].reason else second
     if (
         landscape.sparsity and not verdict.reason
     ):  # Zeros at the start may have hidden an entry.

@@ -21,6 +21,15 @@ UNSUPPORTED = (TypeError, ValueError, NotImplementedError)
 _CHEAP_JACOBIAN = 16
 
 
+def _placed(arrays: Any) -> Any:
+    """Move data to the device once, unless they are so few that each call does it quicker."""
+    leaves = jax.tree.leaves(arrays)
+    is_few = len(leaves) <= 6 and all(
+        type(x) is np.ndarray and x.size <= 2048 for x in leaves
+    )
+    return arrays if is_few and jax.default_backend() == "cpu" else jax.device_put(arrays)
+
+
 class Objective:
     """Evaluates a call and its derivatives.
 
@@ -33,7 +42,7 @@ class Objective:
 
     def __init__(self, call: Call) -> None:
         self.call, self.survey, self.x64 = call, call.trace.survey, x64_is_on()
-        self._data = jax.device_put((call.trace.constants, call.inputs))
+        self._data = _placed((call.trace.constants, call.inputs))
         floats = {*call.buffer.dtypes, *(dtype for _, _, dtype in call.outputs)}
         spacings = [jnp.finfo(d).eps for d in floats if jnp.issubdtype(d, jnp.inexact)]
         self.eps = max(self.survey.narrowest, *map(float, spacings))
@@ -54,7 +63,7 @@ class Objective:
         other.call = copy.copy(self.call)
         other.call.inputs, other._last = inputs, None
         with jax.enable_x64(self.x64):
-            other._data = self._data[0], jax.device_put(inputs)
+            other._data = self._data[0], _placed(inputs)
         return other
 
     def compile(self, kind: Hashable, program: Callable[..., Any], *arguments: Any) -> Any:
@@ -96,7 +105,7 @@ class Objective:
         return failures[0]
 
     def _numbers(self, modes: tuple[str, ...], *vectors: Any) -> list[np.ndarray]:
-        return [np.array(each, float) for each in self._run(modes, *vectors)]
+        return [np.asarray(each, float) for each in self._run(modes, *vectors)]
 
     def _evaluate(self, x: np.ndarray, derivative: bool) -> tuple[np.ndarray, Any]:
         where, last = x.tobytes(), self._last
@@ -128,6 +137,10 @@ class Objective:
         """Give the loss, or the residuals as one real vector. Don't change the result."""
         return self._evaluate(x, False)[0]
 
+    def both(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give the value and the exact derivative."""
+        return self._evaluate(x, True)
+
     def derivative(self, x: np.ndarray) -> np.ndarray:
         """Give the gradient or the Jacobian. Don't change the result."""
         if self.differences is None:
@@ -153,7 +166,7 @@ class Objective:
         `quick` leaves out reverse over reverse, which can take minutes to compile.
         """
         modes = "mixed_hessp", *(() if quick else ("reverse_hessp",)), "forward_hessp"
-        return self._numbers(modes, x, p, weights)[0]
+        return self._numbers(modes, x, p, weights)[0].copy()
 
     def hessian(
         self, x: np.ndarray, weights: Any = 1.0, *, quick: bool = False

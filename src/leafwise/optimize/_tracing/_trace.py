@@ -63,7 +63,7 @@ def _opened(
     function: Callable[..., Sequence[Any]], inputs: Sequence[Any]
 ) -> tuple[Any, list[Any], list[weakref.ref[Any]]]:
     # The lambda is new, so JAX has no trace of it to reuse.
-    closed = jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)
+    closed = jax.jit(lambda inputs: function(*inputs)).trace(list(inputs)).jaxpr
     jaxpr, new_var = closed.jaxpr, core.gensym()
     lifted: dict[Any, float] = {}
 

@@ -203,6 +203,8 @@ class Judge:
             return _step(better)
         if at_start and dead.all():
             return flat
+        if dead.any() and (far := np.abs(point.x) > 1e6 * self.unit).any():
+            return Verdict(point.x, _reasons.runaway(self._name(far), self._name(dead)))
         better, alive = flats.far_along(dead, self.start)
         if better:
             return _step(better)

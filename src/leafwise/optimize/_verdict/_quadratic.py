@@ -57,18 +57,45 @@ def inverse(values: np.ndarray) -> np.ndarray:
     )
 
 
+def decomposed(
+    jacobian: np.ndarray, units: np.ndarray, residuals: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Give the singular values and right vectors of `jacobian * units`, and their slopes."""
+    across = np.swapaxes(jacobian, -1, -2)
+    gram = across @ jacobian * units[..., None] * units[..., None, :]
+    # Squaring is many times quicker, and loses nothing if the columns are far from dependent.
+    if jacobian.shape[-2] >= jacobian.shape[-1] and np.isfinite(gram.sum()):
+        squares, vectors = (each[..., ::-1] for each in np.linalg.eigh(gram))
+        is_still = np.arange(units.shape[-1]) >= np.count_nonzero(
+            units, axis=-1, keepdims=True
+        )
+        if np.all(is_still | (squares > 1e-6 * squares[..., :1])):
+            right = np.swapaxes(vectors, -1, -2)
+            slopes = (
+                None
+                if residuals is None
+                else (right @ (across @ residuals[..., None] * units[..., None]))[..., 0]
+            )
+            return np.sqrt(np.where(is_still, 0, squares)), right, slopes
+    left, singular, right = np.linalg.svd(
+        jacobian * units[..., None, :], full_matrices=False
+    )
+    slopes = (
+        None
+        if residuals is None
+        else singular * (residuals[..., None, :] @ left)[..., 0, :]
+    )
+    return singular, right, slopes
+
+
 def from_jacobian(
     jacobian: np.ndarray, residuals: np.ndarray, units: np.ndarray, eps: float
 ) -> Quadratic:
     """Give the model of Gauss and Newton. An entry whose unit is 0 does not move."""
-    left, singular, right = np.linalg.svd(
-        jacobian * units[..., None, :], full_matrices=False
-    )
+    singular, right, slopes = decomposed(jacobian, units, residuals)
     top = np.where(singular[..., :1] > 0, singular[..., :1], 1.0)
     least = 4 * eps * np.sqrt(jacobian.shape[-1]) * top
-    slopes = np.where(
-        singular > least, singular * (residuals[..., None, :] @ left)[..., 0, :], 0
-    )
+    slopes = np.where(singular > least, slopes, 0)
     directions = units[..., None] * np.swapaxes(right, -1, -2)
     return Quadratic(directions, singular**2, slopes, least**2, eps**1.4 * top**2)
 

@@ -27,6 +27,14 @@ def unbounded(name: str) -> str:
     )
 
 
+def runaway(name: str, dead: str) -> str:
+    """For a fit that levels off far away, where the model has degenerated."""
+    return (
+        f"{name} has grown a millionfold, to where {dead} has no effect any more. Start "
+        "nearer, or bound the parameters."
+    )
+
+
 def no_slope(name: str) -> str:
     """For a derivative that is not finite."""
     return (

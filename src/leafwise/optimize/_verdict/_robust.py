@@ -54,6 +54,20 @@ class Robust(NamedTuple):
             slope + 2 * bend * z,
         )
 
+    def reweighted(self, residuals: Any, jacobian: Any, xp: Any) -> tuple[Any, Any, Any]:
+        """Give one fit's cost, gradient and a Hessian that is safe far from the minimum."""
+        if self.loss == "linear":
+            return (
+                0.5 * (residuals @ residuals),
+                residuals @ jacobian,
+                jacobian.T @ jacobian,
+            )
+        cost, pull, stiffness = self.terms(residuals, xp)
+        stiffness = xp.maximum(
+            stiffness, 0.1 * xp.where(residuals == 0, 1, pull / residuals)
+        )
+        return cost, pull @ jacobian, (jacobian.T * stiffness) @ jacobian
+
     def linearized(
         self, residuals: np.ndarray, jacobian: Any
     ) -> tuple[Any, np.ndarray, Any]:

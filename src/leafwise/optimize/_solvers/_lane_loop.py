@@ -1,0 +1,117 @@
+"""Levenberg and Marquardt's method with bounds, in compiled code, for one lane of a batch.
+
+Optimistix's has no bounds. The steps are those of `_marquardt`, without its branches.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from leafwise.optimize._tracing._derivatives import Arrays, Programs
+from leafwise.optimize._verdict._robust import Robust
+
+
+class _Local(NamedTuple):
+    x: jax.Array
+    residuals: jax.Array
+    jacobian: jax.Array
+    cost: jax.Array
+    gradient: jax.Array
+    hessian: jax.Array
+
+
+class _State(NamedTuple):
+    best: _Local
+    trial: jax.Array
+    unit: jax.Array
+    damping: jax.Array
+    evaluations: jax.Array
+    is_done: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class LaneLoop:
+    """The choices that shape the code: the mode of differentiation, the loss, and any bounds."""
+
+    mode: str
+    loss: str
+    is_bounded: bool
+
+    def __call__(
+        self, programs: Programs, start: jax.Array, bounds: jax.Array, limits: jax.Array
+    ) -> Arrays:
+        """Give the end point, its residuals and Jacobian, the units and the evaluations.
+
+        `limits` holds `f_scale` and the most evaluations.
+        """
+        eps = jnp.finfo(start.dtype).eps
+
+        def advance(state: _State) -> _State:
+            best, new = state.best, self._local(programs, state.trial, limits[0])
+            is_first, step = state.evaluations == 0, new.x - best.x
+            natural = jnp.sqrt(2 * new.cost / new.hessian.diagonal())
+            natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1)
+            unit = jnp.where(is_first & (start == 0), natural, state.unit)
+            promised = -step @ (best.gradient + 0.5 * best.hessian @ step)
+            gain, noise = best.cost - new.cost, 8 * eps * best.cost
+            is_last = (abs(promised) <= noise) | (abs(step) <= eps * abs(best.x)).all()
+            is_finite = jnp.isfinite(new.cost + new.hessian.sum())
+            is_better = is_finite & (gain > -64 * noise * is_last)
+            best = jax.tree.map(
+                lambda a, b: jnp.where(is_first | is_better, a, b), new, best
+            )
+            damping = jnp.where(
+                is_first | (is_better & (gain > 0.25 * promised)),
+                jnp.maximum(state.damping / 10, 8 * eps),
+                jnp.maximum(state.damping * 10, 1e-3),
+            )
+            is_done = jnp.where(is_first, ~is_finite, is_last | ~(damping < 1e12))
+            trial = self._trial(best, damping, jnp.maximum(abs(best.x), unit), bounds)
+            return _State(best, trial, unit, damping, state.evaluations + 1, is_done)
+
+        # The first evaluation is in the loop too, so that the function is compiled once.
+        shapes = jax.eval_shape(lambda: self._local(programs, start, limits[0]))
+        blank = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+        damping = jnp.asarray(1e-2, start.dtype)
+        first = _State(blank, start, abs(start), damping, jnp.int32(0), jnp.bool_(False))
+        last = jax.lax.while_loop(
+            lambda s: ~s.is_done & (s.evaluations < limits[1]), advance, first
+        )
+        return *last.best[:3], last.unit, last.evaluations
+
+    def _local(self, programs: Programs, x: jax.Array, f_scale: jax.Array) -> _Local:
+        residuals, jacobian = (
+            each.astype(x.dtype) for each in getattr(programs, self.mode)(x)
+        )
+        terms = Robust(self.loss, f_scale).reweighted(residuals, jacobian, jnp)
+        return _Local(x, residuals, jacobian, *terms)
+
+    def _trial(
+        self, here: _Local, damping: jax.Array, scale: jax.Array, bounds: jax.Array
+    ) -> jax.Array:
+        x, (low, high) = here.x, bounds
+        held = ((x <= low) & (here.gradient > 0)) | ((x >= high) & (here.gradient < 0))
+        step = _damped_step(here.hessian, here.gradient, damping, held)
+        if self.is_bounded:
+            gap = jnp.where(step < 0, low, high) - x
+            crosses = abs(step) > abs(gap)
+            # A bound is neared in stages: on it, an amplitude of 0 would hide its whole peak.
+            moves = jnp.where(crosses, jnp.where(abs(gap) > 1e-3 * scale, 0.9, 2) * gap, 0)
+            slope = here.gradient + here.hessian @ (jnp.clip(x + moves, low, high) - x)
+            others = _damped_step(here.hessian, slope, damping, held | crosses)
+            step = jnp.where(crosses, moves, others)
+        # No step is longer than the entries are large.
+        step = step / jnp.maximum(1, jnp.sqrt(jnp.mean((step / scale) ** 2)))
+        return jnp.clip(x + step, low, high)
+
+
+def _damped_step(
+    hessian: jax.Array, gradient: jax.Array, damping: jax.Array, held: jax.Array
+) -> jax.Array:
+    still = held | (hessian.diagonal() == 0)
+    units = jnp.where(still, 0, jax.lax.rsqrt(hessian.diagonal()))
+    matrix = hessian * units * units[:, None] + jnp.diag(damping + still)
+    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return -units * jax.scipy.linalg.cho_solve((factor, True), gradient * units)
