@@ -74,6 +74,49 @@ def test_a_condition_sees_the_real_value(condition, expected, make, jit):
     assert [i for i, d in enumerate(edited) if isinstance(d.w, str)] == expected
 
 
+@pytest.mark.parametrize(("condition", "expected"), CONDITIONS.values(), ids=CONDITIONS)
+def test_a_condition_sees_the_real_value_beside_a_field_taken_by_name(condition, expected):
+    model = S(layers(lambda: SHARED), "s")
+    edited = tree.update(model, lambda m: [d.w for d in m["x"] if condition(d)], "new")
+    assert [i for i, d in enumerate(edited.x) if isinstance(d.w, str)] == expected
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        (lambda m: m["x"][1]["b"], [".x[1].b"]),
+        (lambda m: m["x"][0], [".x[0].w"]),
+        (lambda m: m["x"][1:2], [".x[1].w", ".x[1].b"]),
+        (operator.itemgetter("x"), [".x[0].w", ".x[1].w", ".x[1].b", ".x[2].b"]),
+        (lambda m: [d["b"] for d in m.x if d["act"] is jnp.sin], [".x[2].b"]),
+        (lambda m: (d["b"] for d in m.x if d["name"] not in {"dense"}), []),
+        (lambda m: [d["b"] for d in m.x if d["b"] is not None], [".x[1].b", ".x[2].b"]),
+        (
+            lambda m: [*jax.tree.leaves(m.x[1]), m.x[2]["b"]],
+            [".x[1].w", ".x[1].b", ".x[2].b"],
+        ),
+        (lambda m: jax.tree.leaves(m, is_leaf=is_dense)[2]["b"], [".x[2].b"]),
+        (tree.find(Dense, lambda d: d["b"]), [".x[1].b", ".x[2].b"]),
+    ],
+)
+def test_a_field_may_be_taken_by_name(selector, expected):
+    assert selected(S(layers(lambda: SHARED), "s"), selector) == expected
+
+
+@pytest.mark.parametrize("on", [False, True])
+@pytest.mark.parametrize(
+    "selector",
+    [
+        lambda m: m.w if m.on else m.b,
+        lambda m: m["w"] if m["on"] else m["b"],
+        lambda m: m.w if m.act == P.B else m.b,
+    ],
+)
+def test_a_bool_or_an_enum_may_choose_a_single_part(selector, on):
+    layer = Dense(SHARED, SHARED, act=P(int(on)), on=on)
+    assert selected(layer, selector) == [".w" if on else ".b"]
+
+
 def test_leaves_with_is_leaf_as_equinox_users_write():
     def is_dropout(value):
         return isinstance(value, eqx.nn.Dropout)
@@ -103,7 +146,7 @@ def test_equal_objects_in_two_places_are_told_apart():
         (lambda m: SHARED, "no part of the tree"),
         (lambda m: m["w"].ndim, r"\['w'\] is a leaf"),
         (lambda m: m["config"].w, r"\['config'\] is a leaf"),
-        (lambda m: m["s"]["x"], r"no dict\. Write \.x"),
+        (lambda m: m["s"]["y"], "has no item 'y'"),
         (lambda m: m["list"].pop(), r"calls pop on the list at \['list'\]"),
         (lambda m: m["counts"]["new"], "has no item 'new'"),
     ],

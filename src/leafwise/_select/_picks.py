@@ -6,13 +6,15 @@ So it also runs on copies that hold twins there. Places are accepted if all the 
 A guess is a place, or a list of guesses.
 """
 
-from collections.abc import Callable, Container, Iterator, ValuesView
+import contextlib
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import jax
 
 from leafwise._core import is_node, path_text, steps_of
-from leafwise._select._places import Place, has_parts, search
+from leafwise._select._by_name import ByName
+from leafwise._select._places import Place, has_parts, is_listing, search
 from leafwise._select._recorder import (
     ChangeError,
     Notes,
@@ -42,14 +44,15 @@ def picked_places(root: Place, function: Function) -> tuple[list[Place], bool]:
     notes = Notes()
     guess, failure = _recorded(root, function, notes)
     try:
-        picks = _Picks(root, function, _listed(guess or []), notes.records)
+        picks = _real_picks(root, function, _listed(guess or []), notes.records)
     except Exception as error:
         if failure is not None and repr(failure.__cause__) == repr(error):
             raise failure from None  # The same mistake, with its path.
         raise
     if guess is None or not picks.confirm(guess, cheap_twin):
         if isinstance(failure, ValueUsedError) and not picks.are_listed():
-            raise failure
+            if not notes.used_switch:
+                raise failure
         try:
             guess = picks.locate()
         except _StrayError as stray:
@@ -60,6 +63,22 @@ def picked_places(root: Place, function: Function) -> tuple[list[Place], bool]:
                 "that it was given. Write it like `lambda m: (m.rate, m.layers[0])`."
             ) from None
     return _listed(guess), type(guess) is not Place
+
+
+def _real_picks(
+    root: Place, function: Function, guessed: list[Place], records: Container[type]
+) -> "_Picks":
+    """Run on the real tree. If that fails, the function may take fields by name."""
+    try:
+        return _Picks(root, function, guessed, records)
+    except Exception:
+        trial = ByName(function, root, records)
+        with contextlib.suppress(Exception):
+            trial(root.value)
+        if not trial.indexed:
+            raise
+    # `type` tells a proxy from its instance, so only the classes that need one get it.
+    return _Picks(root, ByName(function, root, records, trial.indexed), guessed, records)
 
 
 def _recorded(
@@ -180,13 +199,9 @@ def _may_wrap(given: Any, part: Any) -> bool:
     return list(map(id, ours)) == list(map(id, theirs))
 
 
-def _is_listing(value: Any) -> bool:
-    return issubclass(type(value), (list, tuple, Iterator, ValuesView))
-
-
 def _settled(result: Any, parts: Container[int]) -> Any:
     """Run the iterators in a result, but leave alone the tree's `parts`, given by `id`."""
-    if id(result) in parts or not _is_listing(result):
+    if id(result) in parts or not is_listing(result):
         return result
     return _Listing(_settled(item, parts) for item in result)
 
@@ -203,7 +218,7 @@ def _parsed(result: Any, place_of: Callable[[Any], Place | None]) -> Any:
     """Turn a result into a guess."""
     if (place := place_of(result)) is not None:
         return place
-    if not _is_listing(result):
+    if not is_listing(result):
         raise _StrayError(result)
     return [_parsed(item, place_of) for item in result]
 

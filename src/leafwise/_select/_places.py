@@ -1,7 +1,7 @@
 """The places of a tree that can be selected, the static ones too."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, ValuesView
 from typing import Any
 
 import jax.tree_util as jtu
@@ -61,6 +61,11 @@ def has_parts(value: Any) -> bool:
     if is_node(value):
         return not is_enum(value)
     return is_frozen(cls) and compared_fields(cls) is not None
+
+
+def is_listing(value: Any) -> bool:
+    """Tell whether a selector function may list several parts in `value`."""
+    return issubclass(type(value), (list, tuple, Iterator, ValuesView))
 
 
 def search(

@@ -4,6 +4,7 @@ The record is only a guess, which `_picks` checks. It also names the path of a m
 """
 
 import collections
+import enum
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ class Notes:
         """By `id`: what was read from a leaf, and the error for selecting that."""
         self.records: set[type] = set()
         """The classes that were entered although they are no pytrees."""
+        self.used_switch = False
+        """The run ended at the value of a bool, a `None` or an enum."""
 
 
 class Record:
@@ -81,6 +84,8 @@ class Record:
             found = value[index]
         except (LookupError, TypeError) as error:
             if isinstance(index, str) and index in self.parts:
+                if not isinstance(value, tuple):
+                    return self._enter(index)
                 raise LookupError(
                     f"The {self._where()} is no dict. Write .{index}."
                 ) from error
@@ -93,6 +98,16 @@ class Record:
             if steps in self.parts:
                 return self._enter(steps)
         return self._stray(found, LookupError, "item", index)
+
+    def value_used(self) -> ValueUsedError:
+        """Give the error that ends a run which needs this place's value."""
+        value = self.place.value
+        self._notes.used_switch = value is None or isinstance(value, (bool, enum.Enum))
+        return ValueUsedError(
+            f"The selector uses the value at {path_text(self.place.path)} to "
+            "give a single part. Test the value outside the selector, list the parts as "
+            "in `[layer.w for layer in m if ...]`, or use tree.find."
+        )
 
     def _enter(self, step: Hashable) -> "StandIn":
         if not is_node(self.place.value):
@@ -145,11 +160,7 @@ class StandIn:
         return len(record_of(self).place.value)
 
     def _use_value(self, *_: object) -> Any:
-        raise ValueUsedError(
-            f"The selector uses the value at {path_text(record_of(self).place.path)} to "
-            "give a single part. Test the value outside the selector, list the parts as "
-            "in `[layer.w for layer in m if ...]`, or use tree.find."
-        )
+        raise record_of(self).value_used()
 
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __call__ = _use_value
     __add__ = __sub__ = __mul__ = __truediv__ = __neg__ = __pow__ = _use_value
