@@ -58,5 +58,7 @@ def test_a_package_is_imported_through_what_it_exports():
 
 
 def test_the_version_is_the_projects():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert leafwise.__version__ == project["version"]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    source = ROOT / settings["tool"]["hatch"]["version"]["path"]
+    assert "version" in settings["project"]["dynamic"]
+    assert f'\n__version__ = "{leafwise.__version__}"\n' in source.read_text()
