@@ -5,6 +5,7 @@ import inspect
 import attrs
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -166,3 +167,34 @@ def test_any_static_value_is_a_default(value, frozen):
     assert repr(cls().s) == text
     assert jax.tree.structure(cls()) == treedef
     assert repr(treedef.unflatten([]).s) == text
+
+
+@lw.frozen
+class Holder:
+    x: object
+
+
+@lw.define(eq=False)
+class Handle:
+    x: object
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: Holder(np.zeros(1)), lambda part: part.x.fill(1)),
+        (lambda: (Holder(Holder([0.0])),), lambda part: part[0].x.x.insert(0, 1.0)),
+        (lambda: Handle(0.0), lambda part: setattr(part, "x", 1.0)),
+        (lambda: [Handle(0.0)], lambda part: setattr(part[0], "x", 1.0)),
+    ],
+)
+def test_a_pytree_default_is_not_shared_for_having_a_hash(make, change):
+    cls = lw.define(type("C", (), {"part": lw.field(default=make())}))
+    change(cls().part)
+    assert jax.tree.leaves(cls()) == [0]
+
+
+def test_a_static_default_that_compares_by_identity_is_shared():
+    handle = Handle([0.0])
+    cls = lw.define(type("C", (), {"s": lw.static(default=[handle])}))
+    assert cls().s[0] is handle

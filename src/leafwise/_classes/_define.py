@@ -233,7 +233,7 @@ def _settle(cls: type, declared: Any, pytree: PyTreeType) -> Any:
             freeze(default, where)
         if is_pytree or not is_static:
             default = unshared_default(
-                default, f"The default of {where}", mutable_too=is_pytree
+                default, f"The default of {where}", mutable_too=is_pytree, static=is_static
             )
     if metadata is declared.metadata and default is declared.default:
         return declared

@@ -13,7 +13,10 @@ import numpy as np
 
 from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_numeric, is_traced
 from leafwise._core._filters import is_data
+from leafwise._core._instances import attributes
+from leafwise._core._layout import FieldType, layout_of
 from leafwise._core._nodes import is_enum
+from leafwise._core._records import is_frozen
 from leafwise._core._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
 
 _unrounded: dict[int, np.ndarray] = {}
@@ -84,17 +87,17 @@ def array_default(default: Any, where: str) -> Any:
     return attrs.Factory(ArrayDefault(default, where))
 
 
-def unshared_default(default: Any, where: str, *, mutable_too: bool) -> Any:
+def unshared_default(default: Any, where: str, *, mutable_too: bool, static: bool) -> Any:
     """Turn a default into a factory if one instance could spoil it for the others.
 
     Donation deletes a JAX array, and a list, a NumPy array or any other unhashable
-    value can change in place.
+    value can change in place. So can a pytree that holds one, although it has a hash.
     """
-    if mutable_too and not is_immutable(default):
+    if mutable_too and not _is_shared(default, static):
         try:
-            return attrs.Factory(_Snapshot(default))
+            return attrs.Factory(_Snapshot(default, static))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            if not _holds_jax_array(default):
+            if not (is_immutable(default) or _holds_jax_array(default)):
                 raise TypeError(
                     f"{where} is mutable, and can't be copied for each instance: {error}. "
                     "Give the field a factory= instead."
@@ -111,10 +114,10 @@ class _Snapshot:
     The defaults of two instances would then differ, and `jit` would compile for each.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, static: bool) -> None:
         self._parts: list[tuple[Any, bool]] = []
         stream = io.BytesIO()
-        _Writer(stream, self._parts).dump(value)
+        _Writer(stream, self._parts, static).dump(value)
         self._pickle = stream.getvalue()
 
     def __call__(self) -> Any:
@@ -123,13 +126,15 @@ class _Snapshot:
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, parts: list[tuple[Any, bool]]) -> None:
+    def __init__(
+        self, stream: io.BytesIO, parts: list[tuple[Any, bool]], static: bool
+    ) -> None:
         super().__init__(stream, protocol=4)
-        self._parts = parts
+        self._parts, self._static = parts, static
 
     def persistent_id(self, obj: Any) -> int | None:
         # `pickle` takes a tuple apart itself, and needs real ones for its own calls.
-        if type(obj) in (tuple, str, bytes, int) or not is_immutable(obj):
+        if type(obj) in (tuple, str, bytes, int) or not _is_shared(obj, self._static):
             return None
         self._parts.append((obj, _holds_jax_array(obj)))
         return len(self._parts) - 1
@@ -143,7 +148,7 @@ class _Writer(pickle.Pickler):
 
 
 def _copied(value: Any) -> Any:
-    return _Snapshot(value)()
+    return _Snapshot(value, True)()
 
 
 class _Reader(pickle.Unpickler):
@@ -162,6 +167,22 @@ def is_immutable(value: Any) -> bool:
     except (TypeError, ValueError):
         return is_jax_array(value)
     return True
+
+
+def _is_shared(value: Any, static: bool) -> bool:
+    """Tell whether all instances may have `value` itself, in a `static` field or another."""
+    if not is_immutable(value):
+        return False
+    if type(value) is tuple:
+        return all(_is_shared(item, static) for item in value)
+    cls, layout = type(value), layout_of(type(value))
+    if layout is None or (static and cls.__eq__ is object.__eq__):
+        return True  # A copy would be another static value.
+    statics = layout.names(FieldType.META)
+    children = [part for name, part in attributes(value).items() if name not in statics]
+    if not is_frozen(cls):
+        return static or not children
+    return all(_is_shared(child, static) for child in children)
 
 
 def _holds_jax_array(value: Any) -> bool:
