@@ -1,3 +1,4 @@
+import argparse
 import collections
 import dataclasses
 import functools
@@ -86,6 +87,7 @@ def test_unlike_statics_compile_twice(first, second):
         lambda: functools.partial(jnp.sum, axis=(0, 1), dtype=jnp.float32),
         lambda: (functools.partial(map, functools.partial(np.add, 0.5)),),
         lambda: jax.tree_util.Partial(max, 1),
+        lambda: functools.partial(map, jax.nn.relu),
     ],
 )
 def test_equal_statics_compile_once(make):
@@ -101,6 +103,63 @@ def test_a_list_changed_in_place_gives_the_new_result():
     s.s.append(10)
     assert function(s) == 11
     assert function(S(None, [1])) == 1
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: object
+
+
+@attrs.define
+class Options:
+    scale: object
+
+
+each_record = pytest.mark.parametrize(
+    "record", [Settings, Options, types.SimpleNamespace, argparse.Namespace]
+)
+
+
+@each_record
+@pytest.mark.parametrize("jit", [jax.jit, lw.filter_jit])
+def test_a_mutable_record_changed_in_place_gives_the_new_result(record, jit):
+    function, traces = counted(lambda s: S(s.x * s.s.scale, s.s), jit)
+    x, settings = jnp.int8(100), record(scale=1)
+    for scale, expected in [(1, 100), (2, -56), (2.0, 200), (2.0, 200), (1, 100)]:
+        settings.scale = scale
+        result = function(S(x, settings))
+        assert result.x == expected
+        assert result.s is settings
+    assert len(traces) == 3
+    settings.scale = 5
+    assert function(S(x, record(scale=1))) == S(x, record(scale=1))
+
+
+@each_record
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: [1], lambda part: part.append(2)),
+        (lambda: {"a": ({1},)}, lambda part: part["a"][0].add(2)),
+        (lambda: np.zeros(2), lambda part: part.fill(1)),
+        (lambda: Settings(1), lambda part: setattr(part, "scale", jnp.ones(2))),
+        (lambda: collections.UserDict(a=0.0), lambda part: part.update(a=-0.0)),
+    ],
+)
+def test_a_change_deep_in_a_mutable_record_is_seen(record, make, change):
+    s = S(None, record(scale=make()))
+    before = jax.tree.structure(s)
+    assert jax.tree.structure(s) == before
+    change(s.s.scale)
+    assert jax.tree.structure(s) != before
+
+
+def test_a_mutable_record_may_hold_anything():
+    settings = Settings(None)
+    settings.scale = [settings, jnp.ones(2), np.ones(10**5), [0] * 10**4, float("nan")]
+    function, traces = counted(lambda s: s)
+    assert all(function(S(1.0, settings)).s is settings for _ in range(2))
+    assert len(traces) == 1
 
 
 def test_a_treedef_never_aliases_a_mutable_value():

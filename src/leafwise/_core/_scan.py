@@ -11,11 +11,13 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
 from leafwise._core._arrays import describe, is_jax_array
 from leafwise._core._nodes import MAX_DEPTH, endless, is_container, is_node, open_node
 from leafwise._core._records import check_ignored, compared_fields, field_names, is_frozen
+from leafwise._core._settings import settings_key
 from leafwise._core._subclasses import (
     SCALARS,
     builtin_base,
@@ -30,7 +32,10 @@ PLAIN = frozenset({str, int, types.NoneType, types.FunctionType, type})
 _DOUBLES = struct.Struct("dd")
 _BYTES_PER_PART = 64
 _CALL_PARTIAL = functools.partial.__call__
-_CONSTANTS = (type, types.ModuleType, enum.Enum, np.dtype, numbers.Number, pathlib.PurePath)
+_CONSTANTS = (
+    *(type, types.ModuleType, enum.Enum, np.dtype, numbers.Number, pathlib.PurePath),
+    *(jax.custom_jvp, jax.custom_vjp),  # Such as `jax.nn.relu`.
+)
 
 
 class StaticFieldError(TypeError):
@@ -256,7 +261,7 @@ class Scan:
                 search.key(child, depth + 1)
         elif cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__:  # type: ignore[comparison-overlap]
             return value
-        return cls, _Opaque(value)
+        return cls, settings_key(value, _Opaque), _Opaque(value)
 
     def _borrow(self, value: Any) -> None:
         self.opaque = True
