@@ -188,3 +188,18 @@ def test_a_structure_takes_flat_and_crosses_jit():
         assert hash(copier(structure)) == hash(structure)
         assert total(copier(structure), Problem(copier(structure))).tolist() == [[2], [2]]
     assert len(traces) == 1
+
+
+def test_the_methods_of_equal_structures_share_compiled_code():
+    traces = []
+
+    def apply(vector, unravel):
+        traces.append(None)
+        return unravel(flat=vector)
+
+    function = jax.jit(apply, static_argnums=1)
+    for held in (1, 1, 2):
+        vector, structure = jarp.ravel({"x": jnp.ones(2), "n": held})
+        assert function(vector, structure.unravel)["n"] == held
+    assert len(traces) == 2
+    assert pickle.loads(pickle.dumps(structure.unravel))(vector)["n"] == 2

@@ -1,7 +1,7 @@
 """Trees as vectors."""
 
 from leafwise._vectors._buffers import Buffer, concatenate
-from leafwise._vectors._method import BoundMethod
+from leafwise._vectors._method import BoundMethod, equal_by_owner
 from leafwise._vectors._pack import Packed, Packing, pack
 from leafwise._vectors._plan import Flattened, Plan, plan_for
 from leafwise._vectors._ravel import Structure, ravel
@@ -19,6 +19,7 @@ __all__ = [
     "Structure",
     "array_slot",
     "concatenate",
+    "equal_by_owner",
     "pack",
     "plan_for",
     "ravel",

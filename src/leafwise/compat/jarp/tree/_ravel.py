@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 import leafwise as lw
 from leafwise._core import flatten, is_array, is_enum
+from leafwise._vectors import equal_by_owner
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class Structure(Generic[T]):
 
     wrapped: lw.Structure[T]
 
+    @equal_by_owner
     def ravel(self, tree: Any) -> jax.Array:
         """Give the vector of a matching tree. A tree of bools gives a bool vector."""
         (leaves, form), shapes = flatten(tree, is_enum), self.wrapped.shapes
@@ -38,6 +40,7 @@ class Structure(Generic[T]):
                 leaves[n] = np.bool_(leaves[n])
         return self.wrapped.ravel(form.unflatten(leaves)).astype(bool)
 
+    @equal_by_owner
     def unravel(self, flat: Any, dtype: DTypeLike | None = None, *, like: Any = None) -> T:
         """Rebuild the tree from the vector `flat`."""
         return self.wrapped.unravel(flat, dtype, like=like)
