@@ -1,3 +1,4 @@
+import dataclasses
 import enum
 import inspect
 
@@ -226,3 +227,51 @@ def test_it_is_jax_lax_with_statics_beside(name, start, update, another, n, mode
         return treedef, [(jax.typeof(x), np.asarray(x).tolist()) for x in leaves]
 
     assert outcome(lax, ["text", len, {3}]) == outcome(jax.lax, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tag:
+    note: str = dataclasses.field(compare=False)
+
+
+def second(_, b):
+    return {"inner": b}
+
+
+def emit(carry, x):
+    return carry, {"inner": x}
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda a, b: lax.cond(False, second, second, a, b),
+        lambda a, b: lax.switch(0, [second], a, b),
+        lambda a, b: lax.scan(emit, a, b)[1],
+    ],
+)
+@pytest.mark.parametrize("hold", [lambda x, tag: [x, tag, P.A], S])
+def test_a_result_has_the_callers_own_static_and_not_an_equal_one(run, hold):
+    for note in ("first", "second"):
+        x = jnp.arange(2.0)
+        given = hold(x, Tag(note))
+        inner = run(hold(-x, Tag("other")), given)["inner"]
+        array, tag = (inner.x, inner.s) if hold is S else inner[:2]
+        assert (array.tolist(), tag.note) == ([0, 1], note)
+
+
+def test_branches_keep_their_own_arrays_beside_such_a_static():
+    x, y, tag = jnp.float32(1), jnp.float32(2), Tag("")
+    same, swapped = lambda x, y, t: (x, x, t), lambda x, y, t: (y, x, t)
+    assert lax.cond(False, same, swapped, x, y, tag) == (2, 1, tag)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_scan_goes_through_a_batch_with_shared_leaves(transform):
+    def step(total, row):
+        return total + row["dt"] * row["x"] * (row["p"] == P.B), None
+
+    run = transform(lambda batch: lax.scan(step, 0.0, batch)[0])
+    assert run({"x": jnp.arange(4.0), "dt": 0.5, "p": P.B}) == 3
+    with pytest.raises(ValueError, match=r"xs\['dt'\] is f32\[\], which has no axis"):
+        run({"x": jnp.arange(4.0), "dt": jnp.float32(0.5), "p": P.B})

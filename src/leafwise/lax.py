@@ -9,25 +9,32 @@ is refused or warned about, by its path.
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from leafwise._batch import Batch, with_axis
 from leafwise._compare import Comparison, listing
 from leafwise._core import CHILD, Filtered, flatten, is_array, is_numeric
-from leafwise._transforms import Watch, per_function
+from leafwise._transforms import OwnStatics, Watch, per_function
 
 __all__ = ["cond", "first_true_index", "fori_loop", "scan", "switch", "while_loop"]
 
 T = TypeVar("T")
 Y = TypeVar("Y")
+Outcome: TypeAlias = tuple[Filtered, OwnStatics]
 
 _ABSENT: Any = object()
 _TYPES = Comparison(leaves="types")
 _SIGNATURE = inspect.signature(lambda *arrays: None)
 _REPAIR = "Return the changed object from a branch or a loop's body, or change a copy."
+_GIVE_THE_AXIS = (
+    "\nA scalar can't get an axis inside a loop, so start it with its final shape. For a "
+    "batch from filter_vmap, make it an array in each row, as lw.array(default=0) and "
+    "jnp.asarray(0) do: Python numbers get no axis there."
+)
 
 
 def cond(
@@ -101,13 +108,14 @@ def scan(
 ) -> tuple[T, Y]:
     """Run `f(carry, x)` along the leading axis of `xs`; give the carry and stacked results.
 
-    Leaves of `xs` that are no arrays go to every step as they are.
+    Leaves of `xs` that are no arrays, and single enum members, go to every step.
     """
-    step, inputs = _adapted(f, _as_step), Filtered.of(*flatten(xs), is_array)
-    carry, ys = _loop(
+    step, inputs = _adapted(f, _as_step), _steps(xs, length)
+    carry, (ys, own) = _loop(
         lambda c: jax.lax.scan(step, c, inputs, length, reverse, unroll), init
     )
-    return carry, ys.tree()
+    pair = own.result_for(init, xs)
+    return carry, _with_statics_of(pair and pair[1], ys)
 
 
 def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
@@ -148,6 +156,16 @@ def _wrap(tree: Any) -> Filtered:
     return Filtered.of(*flatten(tree), _is_traced)
 
 
+def _steps(xs: Any, length: int | None) -> Filtered:
+    """Wrap the inputs of `scan`, with the scalars that a batch shares repeated per step."""
+    inputs = Filtered.of(*flatten(xs), is_array)
+    if all(leaf.ndim for leaf in inputs.dynamic):
+        return inputs
+    batch = Batch(xs, 0, "xs")
+    size = batch.size if length is None else length
+    return Filtered(inputs.aux, [with_axis(leaf, size, 0) for leaf in inputs.dynamic])
+
+
 def _with_plain_ints(tree: Any) -> Any:
     leaves, form = flatten(tree)
     return form.unflatten([int(x) if _is_named_int(x) else x for x in leaves])
@@ -183,8 +201,9 @@ def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
         def call(make_args: Callable[[], Any], kept: Collection[int] = ()) -> Any:
             watch = Watch(function, traced.__name__, lambda: (None, make_args(), None))
             result = watch.run(arrays)
-            watch.tell(watch.returned(result, *flatten(result)), _REPAIR, kept=kept)
-            return result
+            after = watch.returned(result, *flatten(result))
+            watch.tell(after, _REPAIR, kept=kept)
+            return result, OwnStatics(watch, result, after)
 
         return adapt(call, *arrays)
 
@@ -197,27 +216,29 @@ def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
 
 
 def _as_test(call: Callable[..., Any], carry: Filtered) -> Any:
-    return call(lambda: (carry.tree(),), kept=[0])
+    return call(lambda: (carry.tree(),), kept=[0])[0]
 
 
-def _as_branch(call: Callable[..., Any], operands: Filtered) -> Filtered:
-    return _wrap(call(operands.tree, kept=range(len(operands.tree()))))
+def _as_branch(call: Callable[..., Any], operands: Filtered) -> Outcome:
+    result, own = call(operands.tree, kept=range(len(operands.tree())))
+    return _wrap(result), own
 
 
-def _as_int_branch(call: Callable[..., Any], operands: Filtered) -> Filtered:
-    return _wrap(_with_plain_ints(_as_branch(call, operands).tree()))
+def _as_int_branch(call: Callable[..., Any], operands: Filtered) -> Outcome:
+    result, own = _as_branch(call, operands)
+    return _wrap(_with_plain_ints(result.tree())), own
 
 
 def _as_body(call: Callable[..., Any], *arguments: Any) -> Filtered:
     *index, carry = arguments
-    return _next_carry(carry, call(lambda: (*index, carry.tree())))
+    return _next_carry(carry, call(lambda: (*index, carry.tree()))[0])
 
 
 def _as_step(call: Callable[..., Any], carry: Filtered, x: Filtered) -> Any:
-    result = call(lambda: (carry.tree(), x.tree()))
+    result, own = call(lambda: (carry.tree(), x.tree()))
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError("The function of scan must return (carry, y). y may be None.")
-    return _next_carry(carry, result[0]), _wrap(result[1])
+    return _next_carry(carry, result[0]), (_wrap(result[1]), own)
 
 
 def _next_carry(carry: Filtered, result: Any) -> Filtered:
@@ -234,7 +255,12 @@ def _next_carry(carry: Filtered, result: Any) -> Filtered:
         heading = (
             "The carry must keep its structure, statics, shapes and dtypes (in != out):"
         )
-        raise TypeError(listing(heading, list(_TYPES.differences(carry.tree(), result))))
+        message = listing(heading, list(_TYPES.differences(carry.tree(), result)))
+        pairs = zip(carry.dynamic, wrapped.dynamic, strict=False)
+        grows = wrapped.aux == carry.aux and any(
+            jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs
+        )
+        raise TypeError(message + _GIVE_THE_AXIS * grows)
     return wrapped
 
 
@@ -244,16 +270,15 @@ def _can_follow(before: Any, after: Any) -> bool:
     return bool(old.shape == new.shape and (old.dtype == new.dtype or old.weak_type))
 
 
-def _with_statics_of(operands: tuple[Any, ...], result: Filtered) -> Any:
-    """Give a result like an operand that operand's statics, not an earlier call's equal ones."""
-    for operand in (*operands, operands):
-        if (aux := _wrap(operand).aux) == result.aux:
-            return Filtered(aux, result.dynamic).tree()
+def _with_statics_of(model: Any, result: Filtered) -> Any:
+    """Give `result` as a tree, with the statics of `model` if there is one."""
+    if model is not None and (aux := _wrap(model).aux) == result.aux:
+        return Filtered(aux, result.dynamic).tree()
     return result.tree()
 
 
 def _branch(
-    run: Callable[[list[Any], Filtered], Filtered],
+    run: Callable[[list[Any], Filtered], Outcome],
     branches: dict[str, Any],
     operands: Any,
     operand: Any,
@@ -266,12 +291,14 @@ def _branch(
     given = _wrap(operands)
     calls = [_adapted(branch, adapt) for branch in branches.values()]
     try:
-        return _with_statics_of(operands, run(calls, given))
+        result, own = run(calls, given)
     except TypeError as error:
         failure = error
+    else:
+        return _with_statics_of(own.result_for(*operands), result)
     # If a branch itself raised, it does so again here.
     results = {
-        name: jax.eval_shape(call, given).tree()
+        name: jax.eval_shape(call, given)[0].tree()
         for name, call in zip(branches, calls, strict=True)
     }
     if _has_named_ints(list(results.values())):

@@ -161,3 +161,8 @@ def test_promotion_keeps_integers_or_is_told(join, xp):
         jax.jit(lambda a, b: join(a, b))(xp.uint32(2**32 - 1), xp.int32(1))
     with jax.enable_x64(True):
         assert join(xp.uint32(2**32 - 1), xp.int32(1)).x.tolist() == [2**32 - 1, 1]
+
+
+def test_a_python_int_that_is_too_large_is_named():
+    with pytest.raises(ValueError, match=r"\['n'\] holds a Python int .* x64"):
+        tree.stack([{"n": 2**40}, {"n": 2**41}])

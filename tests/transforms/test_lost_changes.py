@@ -303,3 +303,32 @@ def test_a_static_that_is_returned_is_the_callers_own():
         for state, named in (identity(*given), looped, chosen):
             assert state.s[0].note == note
             assert named["plain"] is plain
+
+
+def test_a_counter_that_starts_as_a_default_of_a_plain_class_is_told():
+    class Tally:
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x
+
+    with pytest.warns(lw.LeafwiseWarning, match=r"changes self\.calls, which happens once"):
+        lw.filter_jit(Tally())(one())
+    with pytest.raises(TypeError, match=r"self\.calls, which can't be written back"):
+        lw.filter_jit(Tally(), mutate=True)(one())
+
+
+def test_a_successor_is_not_told_where_tracers_keep_no_record():
+    @lw.filter_jit
+    def step(counter):
+        counter.n += 1
+        return Counter(2 * counter.n)
+
+    with jax.disable_jit():
+        assert jax.vmap(step)(Counter(jnp.arange(2))).n.tolist() == [2, 4]
+
+
+def test_unravel_is_no_change():
+    vector, structure = lw.ravel(S(jnp.ones(2), "s"))
+    assert lw.filter_jit(structure.unravel)(2 * vector).x.tolist() == [2, 2]

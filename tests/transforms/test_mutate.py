@@ -313,3 +313,42 @@ def test_out_shardings_place_what_is_both_written_and_returned():
     b = Body(jnp.ones(2), jnp.ones(2))
     assert step(b).sharding == b.x.sharding == split
     assert (b.x.tolist(), b.v.tolist()) == ([2, 2], [3, 3])
+
+
+@pytest.mark.parametrize("kind", [dict, lambda x: collections.defaultdict(list, x)])
+def test_a_step_goes_through_a_dict_in_the_callers_order(kind):
+    def chain(state):
+        previous = 0
+        for each in state.x.values():
+            previous = each.x = 2 * previous + each.x
+        return list(state.x)
+
+    step = mutating(chain)
+    for names in ("zam", "amz", "zam", "mza"):
+        ours, plain = (
+            Body(kind({name: body(i + 1) for i, name in enumerate(names)}), None)
+            for _ in range(2)
+        )
+        assert step(ours) == chain(plain) == list(ours.x)
+        assert_equal(ours, plain)
+    with pytest.raises(TypeError, match="another order"):
+        step.lower(ours).compile()(Body(kind(dict(sorted(ours.x.items()))), None))
+
+
+@pytest.mark.parametrize("outer", [jax.vmap, jax.grad])
+def test_donation_inside_an_eager_transform_deletes_nothing(outer):
+    def move(each):
+        each.x += each.v
+
+    step = lw.filter_jit(move, mutate=True, donate_argnums=0)
+
+    def twice(each):
+        step(each)
+        step(each)
+        return (each.x * each.v).sum()
+
+    def plain(each):
+        return ((each.x + 2 * each.v) * each.v).sum()
+
+    start = Body(jnp.arange(2.0), jnp.ones(2))
+    assert_equal(outer(twice)(start), outer(plain)(start))

@@ -18,24 +18,31 @@ MAIN = """
     def slope(x):
         return x**2
 
+    @lw.filter_vmap(in_axes=1)
+    def columns(x):
+        return x.sum()
+
     class Plain:
         @lw.filter_jit
         def triple(self, x):
             return 3 * x
 
-    for function in (power, slope, Plain.triple):
+    for function in (power, slope, columns, Plain.triple):
         assert pickle.loads(pickle.dumps(function)) is function
     local = lw.filter_jit(lambda x: x + 1, inline=True)
     both = lw.filter_value_and_grad(lambda x: x**3)
-    functions = power, slope, Plain().triple, local, both
+    functions = power, slope, Plain().triple, local, both, columns
     pathlib.Path(sys.argv[1]).write_bytes(cloudpickle.dumps(functions))
 """
 
 WORKER = """
     import pathlib, pickle, sys
     import jax.numpy as jnp
+    import leafwise as lw
 
-    power, slope, triple, local, both = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+    stored = pathlib.Path(sys.argv[1]).read_bytes()
+    power, slope, triple, local, both, columns = pickle.loads(stored)
+    assert lw.filter_jit(columns)(jnp.ones((2, 3))).tolist() == [2, 2, 2]
     x = jnp.float32(2)
     print(slope(x), triple(x), local(x), both(x)[1], power(x, 3), x.is_deleted(), power)
 """

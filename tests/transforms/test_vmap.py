@@ -1,3 +1,4 @@
+import pickle
 import types
 
 import jax
@@ -8,7 +9,8 @@ import pytest
 import leafwise as lw
 from leafwise import tree
 from leafwise.testing import assert_equal
-from tests.support import A, Lazy, P, S
+from tests.released.test_pickled_names import private_modules
+from tests.support import COPIERS, A, Lazy, P, S
 
 KEYS = jax.random.split(jax.random.key(0), 3)
 
@@ -102,8 +104,8 @@ def test_written_anew_it_traces_once_for_each_choice_of_axes():
 @pytest.mark.parametrize(
     ("options", "given", "error", "message"),
     [
-        ({}, A(X, jnp.ones(3)), ValueError, r"args\[0\]\.x is f32\[2,3\] but .*\.s is"),
-        ({}, A(X, KEYS[0]), ValueError, r"args\[0\]\.s is key.*no axis 0"),
+        ({}, A(X, jnp.ones(3)), ValueError, r"a\.x is f32\[2,3\] but .*\.s is"),
+        ({}, A(X, KEYS[0]), ValueError, r"^a\.s is key.*no axis 0"),
         ({}, [1.0, 2.0], ValueError, "No argument holds an array"),
         ({"in_axes": (0, 0)}, X, ValueError, "2 entries, but the call has 1"),
         ({"in_axes": ({"x": 0},)}, A(X, X), ValueError, r"in_axes.*lacks \[0\]\.s"),
@@ -136,3 +138,67 @@ def test_a_change_that_is_not_returned_is_told():
 def test_a_tracer_in_a_plain_object_is_refused(transform):
     with pytest.raises(TypeError, match=r"result\.x.*no pytree"):
         transform(lw.filter_vmap(lambda x: types.SimpleNamespace(x=2 * x)))(X)
+
+
+def test_a_number_that_is_passed_through_stays_shared_in_a_loop():
+    step = lw.filter_vmap(lambda s: s | {"x": s["x"] + s["dt"]})
+    state = {"x": jnp.arange(3.0), "dt": 0.5, "on": True, "p": P(jnp.zeros(3, int))}
+    last = lw.lax.fori_loop(0, 2, lambda _, s: step(s), state)
+    assert last["x"].tolist() == step(step(state))["x"].tolist() == [1, 2, 3]
+    assert (np.shape(last["dt"]), np.shape(last["on"])) == ((), ())
+
+
+def test_a_counter_that_would_get_its_axis_in_a_loop_is_refused_with_a_repair_that_works():
+    def run(zero):
+        batch = lw.filter_vmap(lambda x: {"x": x, "n": zero})(jnp.arange(2))
+        step = lw.filter_vmap(lambda s: s | {"n": s["n"] + s["x"]})
+        return lw.lax.fori_loop(0, 3, lambda _, s: step(s), batch)["n"].tolist()
+
+    with pytest.raises(TypeError, match=r"(?s)\['n'\]: shape differs.*jnp.asarray\(0\)"):
+        run(0)
+    assert run(jnp.asarray(0)) == [0, 3]
+
+
+@lw.define
+class Gain:
+    w: object
+
+    def __call__(self, x):
+        TRACES.append(None)
+        return self.w * x
+
+    @lw.filter_vmap(in_axes=(None, 0))
+    def each(self, x):
+        return self.w * x
+
+    @lw.filter_jit
+    @lw.filter_vmap(in_axes=(None, 0))
+    def compiled(self, x):
+        return self.w * x
+
+
+TRACES = []
+
+
+@pytest.mark.parametrize("callable_of", [lambda m: m, lambda m: m.__call__])
+def test_a_mapped_model_compiles_once_and_is_never_stale(callable_of):
+    TRACES.clear()
+    model = Gain(jnp.float32(1))
+    kept = lw.filter_jit(lw.filter_vmap(callable_of(model)))
+    for w in (2, 3):
+        model.w = jnp.float32(w)
+        anew = lw.filter_jit(lw.filter_vmap(callable_of(model)))
+        assert kept(jnp.ones(2)).tolist() == anew(jnp.ones(2)).tolist() == [w, w]
+    assert len(TRACES) == 1
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_it_is_copied_and_pickled_with_its_options(copier):
+    model = Gain(jnp.float32(2))
+    for function in (model.each, model.compiled, lw.filter_vmap(model)):
+        assert_equal(copier(function)(X), 2 * X)
+    across = lw.filter_vmap(jnp.sum, in_axes=1)
+    for function in (across, lw.filter_jit(across)):
+        assert_equal(copier(function)(X), X.sum(0))
+    assert copier(Gain.each) is Gain.each
+    assert not private_modules(pickle.dumps((across, lw.filter_vmap(model))))

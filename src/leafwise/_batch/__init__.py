@@ -1,7 +1,7 @@
 """Trees along an axis."""
 
 from leafwise._batch._rows import put, take
-from leafwise._batch._rule import Batch
+from leafwise._batch._rule import Batch, with_axis
 from leafwise._batch._stack import concatenate, stack
 from leafwise._batch._unstack import unstack
 from leafwise._batch._where import pick, select, where
@@ -16,4 +16,5 @@ __all__ = [
     "take",
     "unstack",
     "where",
+    "with_axis",
 ]

@@ -104,6 +104,11 @@ def _name_failure(compute: Compute, given: Any, form: Form, index: int) -> None:
         compute([given])
     except _ERRORS as error:
         where = form.leaf_name(index)
+        if isinstance(error, OverflowError):
+            raise ValueError(
+                f"{where} holds a Python int that JAX's integers can't hold. Make it a "
+                "float, or turn on x64 mode."
+            ) from error
         if isinstance(error, ValueError) and type(error) is not ValueError:
             error.add_note(f"At {where}.")  # JAX's own, as for strict promotion.
             raise error from None

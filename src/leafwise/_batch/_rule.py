@@ -15,6 +15,7 @@ import jax.tree_util as jtu
 
 from leafwise._compare import same_static
 from leafwise._core import (
+    Path,
     check_narrowing,
     describe,
     dtype_name,
@@ -25,6 +26,7 @@ from leafwise._core import (
     is_enum,
     is_jax_array,
     is_shaped,
+    is_traced,
     steps_of,
     walk,
     warn,
@@ -34,18 +36,32 @@ from leafwise._core import (
 class Batch:
     """A flattened tree whose arrays were checked to agree along their batch axes."""
 
-    def __init__(self, tree: Any, axis: int | Sequence[int | None], name: str = "") -> None:
-        """Take one axis for all leaves, or one for each. `name` precedes paths in errors."""
+    def __init__(
+        self,
+        tree: Any,
+        axis: int | Sequence[int | None],
+        name: str = "",
+        spell: Callable[[Path], str] = jtu.keystr,
+    ) -> None:
+        """Take one axis for all leaves, or one for each. Errors say `name + spell(path)`."""
         self.leaves, self.form = flatten(tree)
         self._name = name
+        self._spell = spell
         self._tree = tree
         axes = [axis] * len(self.leaves) if isinstance(axis, int) else axis
         asked = {index: each for index, each in enumerate(axes) if each is not None}
         self.axes = {index: each for index, each in asked.items() if self._has_axis(index)}
         """The batch axis of each leaf that has one, by the leaf's position."""
         self._check_arrays()
-        for index in sorted(asked.keys() - self.axes.keys()):
+        self._shared = sorted(asked.keys() - self.axes.keys())
+        for index in self._shared:
             self._check_shared(index, asked[index])
+
+    @property
+    def traced_numbers(self) -> list[int]:
+        """The positions of the shared leaves that were Python numbers outside a trace."""
+        traced = (index for index in self._shared if is_traced(self.leaves[index]))
+        return [index for index in traced if self.enums[index] is None]
 
     @property
     def size(self) -> int:
@@ -69,7 +85,7 @@ class Batch:
 
     def leaf_name(self, index: int) -> str:
         """Spell one leaf's path for an error."""
-        return self._name + jtu.keystr(self.form.paths()[index]) or "the root"
+        return self._name + self._spell(self.form.paths()[index]) or "the root"
 
     def _has_axis(self, index: int) -> bool:
         leaf = self.leaves[index]

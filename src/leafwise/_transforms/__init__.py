@@ -5,8 +5,10 @@ from leafwise._transforms._jit import filter_jit
 from leafwise._transforms._per_function import per_function
 from leafwise._transforms._vmap import filter_vmap
 from leafwise._transforms._watch import Watch
+from leafwise._transforms._write_back import OwnStatics
 
 __all__ = [
+    "OwnStatics",
     "Watch",
     "filter_grad",
     "filter_jit",

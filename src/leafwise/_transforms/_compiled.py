@@ -28,6 +28,7 @@ from leafwise._core import (
 from leafwise._transforms._explain import Explainer
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
+from leafwise._transforms._order import Orders, has_order, reordered
 from leafwise._transforms._outcome import Build, opened, outcome_of
 from leafwise._transforms._per_function import per_function, remembered
 from leafwise._transforms._watch import Watch
@@ -112,18 +113,28 @@ class Variant:
     """A `jax.jit` function of a call's arrays, for one structure and one set of statics."""
 
     def __init__(
-        self, callee: _Callee, options: Options, form: Form, entries: tuple[Any, ...] | None
+        self,
+        callee: _Callee,
+        options: Options,
+        form: Form,
+        entries: tuple[Any, ...] | None,
+        orders: Orders = (),
+        spare: bool = False,
     ) -> None:
         entries = entries or (CHILD,) * form.treedef.num_leaves
         is_traced = [entry is CHILD for entry in entries]
-        gifts = itertools.compress(options.donated_leaves(form), is_traced)
+        gifts = () if spare else itertools.compress(options.donated_leaves(form), is_traced)
         self.donated = donated = tuple(index for index, gift in enumerate(gifts) if gift)
+        self.has_order = options.mutate and has_order(form.treedef)
+        self.orders = orders
         self._builds: list[Any] = []
         builds: list[Build] = self._builds
 
         def run(*arrays: Any) -> Any:
             placed = list(map(_on_device, arrays))
-            watch = callee.watch(lambda: form.unflatten(merge(entries, placed)))
+            watch = callee.watch(
+                lambda: reordered(form.unflatten(merge(entries, placed)), orders)
+            )
             result = watch.run(arrays)
             return outcome_of(watch, result, options, [placed[i] for i in donated], builds)
 
@@ -148,8 +159,11 @@ class Variant:
             opened(self.jitted.eval_shape(*arrays))[0].checked_slots(call)
 
 
-Variants: TypeAlias = Callable[[Form, tuple[Any, ...] | None], Variant]
-"""Gives the variant for a call's form and entries, which are `None` if all are arrays."""
+Variants: TypeAlias = Callable[..., Variant]
+"""Gives the variant for a call's form and entries, which are `None` if all are arrays.
+
+A step in place may add the order of its dicts' keys, and whether to spare donated arrays.
+"""
 
 
 def _on_device(array: Any) -> Any:

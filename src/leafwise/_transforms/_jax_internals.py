@@ -1,4 +1,7 @@
-"""The two questions about a tracer that JAX's public API does not answer."""
+"""The two questions about a tracer that JAX's public API does not answer.
+
+The answers serve only diagnostics. If JAX drops an attribute, they raise no false alarm.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,11 +22,14 @@ def ends_with_this_trace(value: Any) -> bool:
     if not is_traced(value) or is_eager():
         return False
     with jax.extend.core.take_current_trace() as current:
-        return value._trace is current or not value._trace.is_valid()
+        try:
+            return value._trace is current or not value._trace.is_valid()
+        except AttributeError:
+            return False
 
 
 def computed_from(results: Iterable[Any], sources: Iterable[Any]) -> bool:
-    """Tell whether one of `results` is one of `sources`, or a tracer made from one."""
+    """Tell whether one of `results` is one of `sources`, or may be made from one."""
     wanted, seen, pending = set(map(id, sources)), set(), list(results)
     while pending:
         value = pending.pop()
@@ -31,5 +37,8 @@ def computed_from(results: Iterable[Any], sources: Iterable[Any]) -> bool:
             return True
         if is_traced(value) and id(value) not in seen:
             seen.add(id(value))
-            pending += getattr(getattr(value, "parent", None), "in_tracers", ())
+            try:
+                pending += () if value.parent is None else value.parent.in_tracers
+            except AttributeError:  # Only the tracers of `jit` and loops keep a record.
+                return True
     return False

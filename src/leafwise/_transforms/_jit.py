@@ -20,6 +20,7 @@ from leafwise._core import (
     freeze,
     is_array,
     is_node,
+    is_traced,
     merge,
 )
 from leafwise._transforms._compiled import (
@@ -31,8 +32,10 @@ from leafwise._transforms._compiled import (
     variants_of,
 )
 from leafwise._transforms._options import Options, distinct
+from leafwise._transforms._order import key_orders
 from leafwise._transforms._outcome import finish
-from leafwise._transforms._pickling import couriers, is_importable, may_go_by_value
+from leafwise._transforms._transformed import Transformed, check_callable
+from leafwise._transforms._vmap import Mapped
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -107,15 +110,12 @@ def filter_jit(
     }
     if fun is None:
         return functools.partial(filter_jit, **given)
-    if not callable(fun):
-        raise TypeError(
-            f"filter_jit takes a callable, got {fun!r}. Give options by keyword."
-        )
+    check_callable("filter_jit", fun)
     kind, options = kind_of(fun), Options(fun, given)
     return Jitted((variants_of(fun, kind, options), kind, options), fun)
 
 
-class Jitted(Generic[P, R]):
+class Jitted(Transformed, Generic[P, R]):
     """What `filter_jit` gives. It is a pytree, with the wrapped callable as its child."""
 
     def __init__(
@@ -159,6 +159,13 @@ class Jitted(Generic[P, R]):
             if len(arrays) == len(leaves):
                 entries = None
         variant = self._variants(form, entries)
+        if self._options.mutate:
+            orders = key_orders(call) if variant.has_order else ()
+            # An eager `vmap` or `grad` would lose the arrays of its own caller, whose
+            # objects can't be given new ones.
+            spare = bool(variant.donated) and any(map(is_traced, arrays))
+            if orders or spare:
+                variant = self._variants(form, entries, orders, spare)
         if variant.donated:
             arrays = distinct(arrays, variant.donated)
             if self._options.mutate:
@@ -172,7 +179,8 @@ class Jitted(Generic[P, R]):
         self: "Jitted[Concatenate[Any, Q], R]", instance: Any, owner: type | None = None
     ) -> "Jitted[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or self._bound or type(self._fun) is not types.FunctionType:
+        binds = issubclass(type(self._fun), (types.FunctionType, Mapped))
+        if instance is None or self._bound or not binds:
             return self
         return Jitted(self._code, self._fun, (instance,))
 
@@ -181,28 +189,15 @@ class Jitted(Generic[P, R]):
         if name in ("__name__", "__qualname__", "__wrapped__") and vars(self).get("_bound"):
             method = types.MethodType(self._fun, self._bound[0])
             return method if name == "__wrapped__" else getattr(method, name)
-        if name in ("_pickled_object", "_pickled_state") and "_fun" in vars(self):
-            blank = functools.partial(filter_jit, len)
-            made = couriers(self, blank, (self._fun, self._options.given))
-            return vars(self).setdefault(name, made[name])
-        raise AttributeError(name)
+        return super().__getattr__(name)
+
+    def _recipe(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        return filter_jit, self._fun, self._options.given
 
     def __reduce__(self) -> Any:
         if self._bound:
             return getattr, (self._bound[0], self._fun.__name__)
-        if not is_importable(self, self._fun):
-            return functools.partial(filter_jit, **self._options.given), (self._fun,)
-        if may_go_by_value(self.__module__):
-            return self._pickled_object, (), self._pickled_state
-        return self.__qualname__
-
-    def __setstate__(self, state: Callable[[], tuple[Any, dict[str, Any]]]) -> None:
-        fun, given = state()
-        if fun is not self._fun:
-            vars(self).update(vars(filter_jit(fun, **given)))
-
-    def __repr__(self) -> str:
-        return f"filter_jit({getattr(self._fun, '__qualname__', None) or self._fun!r})"
+        return super().__reduce__()
 
 
 def _is_array_or_abstract(leaf: Any) -> bool:
@@ -232,6 +227,11 @@ class Lowered:
             ]
             heading = "Lower again: (args, kwargs) have other statics (lowered != given):"
             raise TypeError(listing(heading, diff(*trees)))
+        if variant.orders != self._variant.orders:
+            raise TypeError(
+                "Lower again: the dicts have their keys in another order (lowered != "
+                f"given): {self._variant.orders} != {variant.orders}"
+            )
         return finish(self._stage(*arrays), call)
 
     def __getattr__(self, name: str) -> Any:

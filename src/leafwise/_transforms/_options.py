@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 
-from leafwise._core import Form, TreeDef, flatten, freeze, is_jax_array, suggestion
+from leafwise._core import (
+    Form,
+    TreeDef,
+    flatten,
+    freeze,
+    is_jax_array,
+    suggestion,
+)
 
 Donated = tuple[frozenset[int], frozenset[str]]
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 
 from leafwise._core import StaticFieldError, Wrapper, freeze, thaw
+from leafwise._transforms._transformed import Transformed
 
 T = TypeVar("T")
 
@@ -52,16 +53,19 @@ def per_function(function: Any, variant: Hashable, make: Callable[[Any], T]) -> 
     `make` gets a weak stand-in, or its result would keep the function alive. Any other
     callable may have changed since it was last seen, so nothing is remembered for it.
     """
-    if not _is_function(function):
+    if not is_function(function):
         return make(function)
-    if type(function) is types.FunctionType and function in _recipes:
+    if (
+        issubclass(type(function), (types.FunctionType, Transformed))
+        and function in _recipes
+    ):
         transform, options = _recipes[function]
         try:
             settings = freeze(options)
         except StaticFieldError:
             return make(function)
         return per_function(
-            function.__wrapped__,  # type: ignore[attr-defined]
+            function.__wrapped__,
             (variant, transform, settings),
             lambda inner: make(transform(inner, **thaw(settings))),
         )
@@ -72,13 +76,13 @@ def per_function(function: Any, variant: Hashable, make: Callable[[Any], T]) -> 
     return remembered(function, variant, lambda: make(stand_in))
 
 
-def _is_function(value: Any) -> bool:
+def is_function(value: Any) -> bool:
     """Tell a function, also under a decorator such as `jax.jit`, from an object with state."""
     if issubclass(type(value), (types.FunctionType, type, jnp.ufunc)):
         return True
     if issubclass(type(value), (types.MethodType, Wrapper)):
         return False
     # Only an attribute of its own counts: a bound method passes on that of its function.
-    return "__wrapped__" in getattr(value, "__dict__", ()) and _is_function(
+    return "__wrapped__" in getattr(value, "__dict__", ()) and is_function(
         value.__wrapped__
     )

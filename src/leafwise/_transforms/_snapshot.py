@@ -61,7 +61,10 @@ class Change(NamedTuple):
         """Tell whether doing this again would change nothing, as with a lazy cache."""
         if self.key is None:
             return isinstance(self.new, (set, dict)) and set(self.old) < set(self.new)
-        return self.old is ABSENT or self.old is None
+        if self.old is ABSENT:  # `self.count += 1` may start from a default of the class.
+            default = getattr(type(self.spot.value), getattr(self.key, "name", ""), None)
+            return type(default) not in (int, float, complex)
+        return self.old is None
 
 
 class Snapshot:

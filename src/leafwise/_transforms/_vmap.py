@@ -1,13 +1,14 @@
 """`vmap` for functions whose arguments and results hold more than arrays."""
 
-import collections
 import functools
 import re
+import types
 from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._batch import Batch
@@ -16,17 +17,20 @@ from leafwise._core import (
     describe,
     flatten,
     flatten_with_paths,
+    freeze,
     is_array,
+    is_node,
     path_text,
     steps_of,
+    thaw,
     warn,
 )
 from leafwise._select import covering, prefix_places
-from leafwise._transforms._per_function import note_recipe
+from leafwise._transforms._compiled import Kind, kind_of
+from leafwise._transforms._per_function import is_function, note_recipe
 from leafwise._transforms._snapshot import Snapshot, equivalent
-from leafwise._transforms._watch import Watch
-
-_Call = collections.namedtuple("_Call", "args kwargs")
+from leafwise._transforms._transformed import Transformed, check_callable
+from leafwise._transforms._watch import Watch, parameter_names, spelled
 
 
 @overload
@@ -71,7 +75,8 @@ def filter_vmap(
     result, arrays and enums get the axis, and all other leaves come back as they are.
 
     Args:
-        fun: Any callable. Its own arrays, if it has any, are not mapped.
+        fun: Any callable. Its own arrays, if it has any, are not mapped. If it is a
+            pytree, such as a model, so is the result.
         in_axes: An int, `None` for no axis, or a tuple with one entry per positional
             argument. An entry may be a prefix tree of these, in which a dict may stand
             for a class. Keyword arguments are mapped over axis 0, as in `jax.vmap`.
@@ -87,37 +92,71 @@ def filter_vmap(
     }
     if fun is None:
         return functools.partial(filter_vmap, **options)
-    if not callable(fun):
-        raise TypeError(
-            f"filter_vmap takes a callable, got {fun!r}. Give options by keyword."
-        )
+    check_callable("filter_vmap", fun)
+    if is_node(fun) and kind_of(fun) is not Kind.CLOSED and not is_function(fun):
+        return MappedTree(fun, options)
+    return note_recipe(Mapped(fun, options), filter_vmap, **options)
 
-    @functools.wraps(fun, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+
+class Mapped(Transformed):
+    """What `filter_vmap` gives. In a class body it becomes a method, as a function does."""
+
+    def __init__(self, fun: Any, options: dict[str, Any]) -> None:
+        self._options = options
+        functools.update_wrapper(self, fun, updated=())
+
+    def _recipe(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        return filter_vmap, self.__wrapped__, self._options
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        note_recipe(self, filter_vmap, **self._options)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fun, in_axes = self.__wrapped__, self._options["in_axes"]
         if type(in_axes) in (tuple, list) and len(in_axes) != len(args):
             raise ValueError(
                 f"in_axes has {len(in_axes)} entries, but the call has {len(args)} "
                 "positional arguments. Give one entry for each."
             )
         axes = _leaf_axes(args, in_axes, "in_axes") + _leaf_axes(kwargs, 0, "in_axes")
-        batch = Batch(_Call(args, kwargs), axes)
-        if not batch.axes and axis_size is None:
+        batch = Batch(
+            (None, args, kwargs),
+            axes,
+            spell=lambda path: spelled(path, parameter_names(fun)),
+        )
+        if not batch.axes and self._options["axis_size"] is None:
             raise ValueError(
                 "No argument holds an array to map. A list is a tree, so make an array of "
                 "it, or a batch with tree.stack. Or else give axis_size=."
             )
-        return _map(fun, batch, out_axes, axis_name, axis_size)
-
-    return note_recipe(mapped, filter_vmap, **options)
+        return _map(fun, batch, self._options)
 
 
-def _map(fun: Any, batch: Batch, out_axes: Any, name: Any, size: int | None) -> Any:
+class MappedTree(Mapped):
+    """A mapped pytree. `filter_jit` traces its arrays, and reuses the code for others."""
+
+
+jtu.register_pytree_node(
+    MappedTree,
+    lambda mapped: ([mapped.__wrapped__], freeze(mapped._options)),
+    lambda options, children: MappedTree(children[0], thaw(options)),
+)
+
+
+def _map(fun: Any, batch: Batch, options: dict[str, Any]) -> Any:
+    out_axes, name, size = options["out_axes"], options["axis_name"], options["axis_size"]
     returned: list[Any] = []
+    # A Python number that is passed through stays shared, also if a loop has traced it.
+    numbers = {id(batch.leaves[index]) for index in batch.traced_numbers}
 
     def of_row(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         row = dict(enumerate(batch.leaves)) | dict(zip(batch.axes, arrays, strict=True))
         label = getattr(fun, "__name__", type(fun).__name__)
-        watch = Watch(fun, label, lambda: (None, *batch.form.unflatten(row.values())))
+        watch = Watch(fun, label, lambda: batch.form.unflatten(row.values()))
         result = fun(*watch.call[1], **watch.call[2])
         leaves, form = flatten(result)
         _tell_lost_changes(watch, watch.returned(result, leaves, form))
@@ -125,7 +164,9 @@ def _map(fun: Any, batch: Batch, out_axes: Any, name: Any, size: int | None) -> 
         stacked: dict[int, Any] = {}
         shared: dict[int, Any] = {}
         for index, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
-            if is_array(leaf):
+            if id(leaf) in numbers:
+                shared[index], axes[index] = leaf, None
+            elif is_array(leaf):
                 _check_result(leaf, axis, functools.partial(form.leaf_name, index))
                 (shared if axis is None else stacked)[index] = leaf
         returned.extend([[None if is_array(leaf) else leaf for leaf in leaves], form, axes])

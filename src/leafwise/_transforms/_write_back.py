@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax.tree_util as jtu
+
 from leafwise._core import (
     Key,
     compared_fields,
@@ -246,6 +248,32 @@ def _dict(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
 
 def _thawed(entry: Any, _: Any) -> Any:
     return thaw(entry)
+
+
+@jtu.register_static
+class OwnStatics:
+    """Goes with the result of a branch or a loop, and gives it the caller's own statics.
+
+    A cached trace has the statics of an earlier call, which are only equal to these.
+    """
+
+    def __init__(self, watch: Watch, result: Any, after: Snapshot) -> None:
+        self._script, self._count = None, 0
+        if returns_a_lookalike(watch.before, after):
+            scribe = Scribe(watch, (), in_place=False)
+            scribe.script.result = scribe.slot_of(result)
+            self._script, self._count = scribe.script, len(scribe.arrays)
+
+    def result_for(self, *args: Any) -> Any:
+        """Give the result for `args`, with zeros for arrays, or `None` if nothing differs."""
+        return self._script and self._script([0] * self._count, (None, args, None))
+
+    # JAX compares the structures of the branches' results, of which this is a part.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is OwnStatics
+
+    def __hash__(self) -> int:
+        return 0
 
 
 def returns_a_lookalike(before: Snapshot, after: Snapshot) -> bool:
