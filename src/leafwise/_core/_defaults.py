@@ -52,7 +52,8 @@ class ArrayDefault:
                     f"{self.where} holds an integer that {dtype_name(dtype)} can't hold. "
                     "Enable x64, make it a float, or declare the field with static()."
                 )
-        array = jnp.array(leaf, dtype=dtype)
+        with jax.transfer_guard_host_to_device("allow"):  # `array()` asks for this one.
+            array = jnp.array(leaf, dtype=dtype)
         if narrowed and dtype.kind in "fc" and not is_traced(array):
             wide.flags.writeable = False
             _unrounded[id(array)] = wide
