@@ -29,6 +29,7 @@ CORE_TESTS = [
     "tests/test_encoding.py",
     "tests/test_laws.py",
     "tests/test_lax.py",
+    "tests/test_modes.py",
     "tests/examples/test_fit.py",
 ]
 PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4"]

@@ -1,6 +1,5 @@
-"""`ravel` and `pack` under JAX's modes, and with statics that are equal."""
+"""`ravel` and `pack` with equal statics, several meshes and wide integers."""
 
-import contextlib
 import gc
 import inspect
 import pickle
@@ -13,8 +12,8 @@ import pytest
 from jax.sharding import AxisType
 
 import leafwise as lw
-from leafwise.testing import assert_equal, check_pytree
-from tests.support import COPIERS, A, P, S, counted, model
+from leafwise.testing import check_pytree
+from tests.support import COPIERS, A, S, counted, model
 
 
 def raveled(tree):
@@ -117,65 +116,6 @@ class TestMethods:
         assert [copier(method) for copier in COPIERS] == [method] * 3
         assert b"_vectors" not in pickle.dumps(jax.tree.structure(method))
         check_pytree(method)
-
-
-@contextlib.contextmanager
-def strict():
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        yield
-
-
-MODES = {
-    "disable_jit": jax.disable_jit,
-    "debug_nans": lambda: jax.debug_nans(True),
-    "transfer_guard": lambda: jax.transfer_guard("disallow"),
-    "checking_leaks": jax.checking_leaks,
-    "strict": strict,
-}
-
-
-def few():
-    return [jnp.ones(2), jnp.ones((), jnp.bfloat16), jnp.arange(2), jnp.array(True), 0.5]
-
-
-TREES = {
-    "few": lambda: [few(), P.B, jax.random.key(0), "text", np.ones(2, "f4")],
-    "none": lambda: ["text"],
-    "many": lambda: [jnp.full(2, 1.0 * n) for n in range(30)],
-    "varied": lambda: jax.device_put([np.ones(n, "f4") for n in range(30)]),
-    "committed": lambda: [
-        jax.device_put(leaf, jax.devices()[n % 2]) for n, leaf in enumerate(few())
-    ],
-}
-
-
-class TestModes:
-    @each_trip
-    @pytest.mark.parametrize("make", TREES.values(), ids=TREES)
-    @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-    def test_the_result_is_the_same(self, mode, make, trip):
-        original = make()
-        with mode():
-            result = trip(original)
-        assert_equal(result, original)
-        assert list(map(type, result)) == list(map(type, trip(original)))
-
-    @pytest.mark.parametrize("count", [2, 30])
-    @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-    def test_the_gradient_is_the_same(self, mode, count):
-        vector, structure = lw.ravel([jnp.ones(2)] * count)
-        pull = jax.jit(lambda x: jax.vjp(structure.unravel, x)[1](structure.unravel(x))[0])
-        with mode():
-            result = pull(vector)
-        assert_equal(result, vector)
-
-    @pytest.mark.parametrize("count", [1, 2, 30])
-    @pytest.mark.parametrize("varied", [False, True])
-    def test_a_nan_is_jaxs_own_error(self, count, varied):
-        vector, structure = lw.ravel([np.ones(1 + n * varied) for n in range(count)])
-        vector = vector * np.nan
-        with jax.debug_nans(True), pytest.raises(FloatingPointError):
-            structure.unravel(vector)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
