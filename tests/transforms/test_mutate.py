@@ -352,3 +352,10 @@ def test_donation_inside_an_eager_transform_deletes_nothing(outer):
 
     start = Body(jnp.arange(2.0), jnp.ones(2))
     assert_equal(outer(twice)(start), outer(plain)(start))
+
+
+def test_a_dict_with_statics_in_an_auto_field_keeps_its_order():
+    state = world()
+    state.extra = {"z": jnp.ones(1), "m": "text", "a": {"y": jnp.ones(1), "b": 2}}
+    names = mutating(lambda w: [*w.extra, *w.extra["a"]])(state)
+    assert "".join(names) == "zmayb"

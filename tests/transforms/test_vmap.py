@@ -202,3 +202,32 @@ def test_it_is_copied_and_pickled_with_its_options(copier):
         assert_equal(copier(function)(X), X.sum(0))
     assert copier(Gain.each) is Gain.each
     assert not private_modules(pickle.dumps((across, lw.filter_vmap(model))))
+
+
+def add_to_self(self, x):
+    self.x = self.x + x
+    return x
+
+
+def test_a_method_works_on_a_copy_of_its_model():
+    @lw.define
+    class Total:
+        x: object
+        add = add_to_self
+
+    total = Total(1.0)
+    with pytest.warns(lw.LeafwiseWarning, match=r"changes self\.x, but only on a copy"):
+        lw.filter_vmap(total.add)(X)
+    assert total.x == 1
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
+def test_a_plain_object_is_not_left_with_a_tracer(transform):
+    class Total:
+        add = add_to_self
+
+    total = Total()
+    total.x = 1.0
+    with pytest.raises(TypeError, match=r"at self\.x.*Total is no pytree"):
+        transform(lw.filter_vmap(total.add))(X)
+    assert total.x == 1

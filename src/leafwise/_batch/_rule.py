@@ -26,7 +26,6 @@ from leafwise._core import (
     is_enum,
     is_jax_array,
     is_shaped,
-    is_traced,
     steps_of,
     walk,
     warn,
@@ -58,10 +57,10 @@ class Batch:
             self._check_shared(index, asked[index])
 
     @property
-    def traced_numbers(self) -> list[int]:
-        """The positions of the shared leaves that were Python numbers outside a trace."""
-        traced = (index for index in self._shared if is_traced(self.leaves[index]))
-        return [index for index in traced if self.enums[index] is None]
+    def shared_numbers(self) -> list[Any]:
+        """The shared leaves that `jax.jit` or a loop has made of Python numbers."""
+        numbers = (index for index in self._shared if is_array(self.leaves[index]))
+        return [self.leaves[index] for index in numbers if self.enums[index] is None]
 
     @property
     def size(self) -> int:

@@ -28,7 +28,7 @@ from leafwise._core import (
 from leafwise._transforms._explain import Explainer
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
-from leafwise._transforms._order import Orders, has_order, reordered
+from leafwise._transforms._order import Orders, Route, reordered
 from leafwise._transforms._outcome import Build, opened, outcome_of
 from leafwise._transforms._per_function import per_function, remembered
 from leafwise._transforms._watch import Watch
@@ -57,6 +57,17 @@ def kind_of(fun: Any) -> Kind:
 def owner_of(fun: Any, kind: Kind) -> Any:
     """Give the part of `fun` that is passed with the arguments, or `None`."""
     return None if kind is Kind.CLOSED else fun.__self__ if kind is Kind.METHOD else fun
+
+
+def watch_on_copies(
+    function: Any, kind: Kind, name: str, make_call: Callable[[], Any]
+) -> Watch:
+    """Give a `Watch` that calls the copy of the owner, or `function` as its method."""
+    watch = Watch(function, name, make_call)
+    if kind is not Kind.CLOSED:
+        owner = watch.call[0]
+        watch.function = types.MethodType(function, owner) if kind is Kind.METHOD else owner
+    return watch
 
 
 def variants_of(fun: Any, kind: Kind, options: Options) -> "Variants":
@@ -99,11 +110,8 @@ class _Callee(NamedTuple):
 
     def watch(self, make_call: Callable[[], Any]) -> Watch:
         """Prepare a call of the user's function, on the arguments that `make_call` gives."""
-        watch = Watch(self.function, self.name, make_call)
+        watch = watch_on_copies(self.function, self.kind, self.name, make_call)
         owner = None if self.kind is Kind.CLOSED else watch.call[0]
-        if self.kind is not Kind.CLOSED:
-            is_method = self.kind is Kind.METHOD
-            watch.function = types.MethodType(self.function, owner) if is_method else owner
         if self.explainer:
             self.explainer.record(watch.function, owner, watch.call[1], watch.call[2] or {})
         return watch
@@ -125,16 +133,19 @@ class Variant:
         is_traced = [entry is CHILD for entry in entries]
         gifts = () if spare else itertools.compress(options.donated_leaves(form), is_traced)
         self.donated = donated = tuple(index for index, gift in enumerate(gifts) if gift)
-        self.has_order = options.mutate and has_order(form.treedef)
+        self.dicts: list[Route] | None = None
+        """Where the arguments of a step in place hold dicts. The first call finds out."""
         self.orders = orders
         self._builds: list[Any] = []
         builds: list[Build] = self._builds
 
         def run(*arrays: Any) -> Any:
             placed = list(map(_on_device, arrays))
-            watch = callee.watch(
-                lambda: reordered(form.unflatten(merge(entries, placed)), orders)
-            )
+
+            def make_copy() -> Any:
+                return form.unflatten(merge(entries, placed))
+
+            watch = callee.watch(lambda: reordered(make_copy, orders))
             result = watch.run(arrays)
             return outcome_of(watch, result, options, [placed[i] for i in donated], builds)
 

@@ -32,7 +32,7 @@ from leafwise._transforms._compiled import (
     variants_of,
 )
 from leafwise._transforms._options import Options, distinct
-from leafwise._transforms._order import key_orders
+from leafwise._transforms._order import key_orders, routes_to_dicts
 from leafwise._transforms._outcome import finish
 from leafwise._transforms._transformed import Transformed, check_callable
 from leafwise._transforms._vmap import Mapped
@@ -160,7 +160,9 @@ class Jitted(Transformed, Generic[P, R]):
                 entries = None
         variant = self._variants(form, entries)
         if self._options.mutate:
-            orders = key_orders(call) if variant.has_order else ()
+            if variant.dicts is None:
+                variant.dicts = routes_to_dicts(lambda: form.unflatten(leaves))
+            orders = key_orders(call, variant.dicts)
             # An eager `vmap` or `grad` would lose the arrays of its own caller, whose
             # objects can't be given new ones.
             spare = bool(variant.donated) and any(map(is_traced, arrays))

@@ -1,43 +1,47 @@
 """Keep the order of dicts for a step in place. JAX's copies have their keys sorted."""
 
 import collections
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import jax.tree_util as jtu
+from leafwise._core import step_of
+from leafwise._transforms._contents import reader
+from leafwise._transforms._snapshot import Snapshot
 
-from leafwise._core import TreeDef
-
+Route: TypeAlias = list[tuple[Callable[[Any, Any], Any], Any]]
 Orders: TypeAlias = tuple[tuple[Any, ...], ...]
 
-_SORTED = (dict, collections.defaultdict)
+
+def routes_to_dicts(make_copy: Callable[[], Any]) -> list[Route]:
+    """Find the dicts with several keys that a copy of a tree has of its own."""
+    return [
+        [(reader(key), step_of(key)) for key in spot.path]
+        for spot in Snapshot(make_copy(), make_copy()).spots
+        if type(spot.value) in (dict, collections.defaultdict)
+        and len(spot.value) > 1
+        and not spot.opaque
+    ]
 
 
-def has_order(treedef: TreeDef) -> bool:
-    """Tell whether a structure has a dict with several keys."""
-    children, node = treedef.children(), treedef.node_data()
-    return (len(children) > 1 and node[0] in _SORTED) or any(map(has_order, children))
+def key_orders(tree: Any, routes: list[Route]) -> Orders:
+    """Give the keys of each of these dicts, in the order that they have in `tree`."""
+    try:
+        return tuple([tuple(_follow(route, tree)) for route in routes])
+    except (AttributeError, LookupError, TypeError):
+        return ()  # Only the copy has that dict, which writing back will tell.
 
 
-def key_orders(tree: Any) -> Orders:
-    """Give the keys of each dict in `tree`, in their order."""
-    return tuple(map(tuple, _dicts(tree)))
+def reordered(make_copy: Callable[[], Any], orders: Orders) -> Any:
+    """Make a copy whose dicts have the `key_orders` of the original."""
+    copy = make_copy()
+    if orders:
+        for route, keys in zip(routes_to_dicts(make_copy), orders, strict=True):
+            each = _follow(route, copy)
+            each.update([(key, each.pop(key)) for key in keys if key in each])
+    return copy
 
 
-def reordered(tree: Any, orders: Orders) -> Any:
-    """Give the dicts of a fresh copy the `key_orders` of its original, in place."""
-    for each, keys in zip(_dicts(tree), orders, strict=False) if orders else ():
-        for key in keys if each.keys() == set(keys) else ():
-            each[key] = each.pop(key)
+def _follow(route: Route, tree: Any) -> Any:
+    for read, step in route:
+        tree = read(tree, step)
     return tree
-
-
-def _dicts(tree: Any) -> list[dict[Any, Any]]:
-    found = []
-
-    def note(node: Any) -> bool:
-        if type(node) in _SORTED:
-            found.append(node)
-        return False
-
-    jtu.tree_flatten(tree, note)
-    return found

@@ -26,7 +26,7 @@ from leafwise._core import (
     warn,
 )
 from leafwise._select import covering, prefix_places
-from leafwise._transforms._compiled import Kind, kind_of
+from leafwise._transforms._compiled import Kind, kind_of, owner_of, watch_on_copies
 from leafwise._transforms._per_function import is_function, note_recipe
 from leafwise._transforms._snapshot import Snapshot, equivalent
 from leafwise._transforms._transformed import Transformed, check_callable
@@ -133,7 +133,7 @@ class Mapped(Transformed):
                 "No argument holds an array to map. A list is a tree, so make an array of "
                 "it, or a batch with tree.stack. Or else give axis_size=."
             )
-        return _map(fun, batch, self._options)
+        return _map(fun, type(self) is MappedTree, batch, self._options)
 
 
 class MappedTree(Mapped):
@@ -147,17 +147,26 @@ jtu.register_pytree_node(
 )
 
 
-def _map(fun: Any, batch: Batch, options: dict[str, Any]) -> Any:
+def _map(fun: Any, is_tree: bool, batch: Batch, options: dict[str, Any]) -> Any:
     out_axes, name, size = options["out_axes"], options["axis_name"], options["axis_size"]
+    kind = kind_of(fun) if is_tree else Kind.CLOSED
+    owner = owner_of(fun, kind)
     returned: list[Any] = []
     # A Python number that is passed through stays shared, also if a loop has traced it.
-    numbers = {id(batch.leaves[index]) for index in batch.traced_numbers}
+    numbers = set(map(id, batch.shared_numbers))
 
     def of_row(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         row = dict(enumerate(batch.leaves)) | dict(zip(batch.axes, arrays, strict=True))
         label = getattr(fun, "__name__", type(fun).__name__)
-        watch = Watch(fun, label, lambda: batch.form.unflatten(row.values()))
-        result = fun(*watch.call[1], **watch.call[2])
+
+        def make_call() -> Any:
+            own, form = flatten(owner)
+            return form.unflatten(own), *batch.form.unflatten(row.values())[1:]
+
+        function = fun.__func__ if kind is Kind.METHOD else fun
+        watch = watch_on_copies(function, kind, label, make_call)
+        result = watch.function(*watch.call[1], **watch.call[2])
+        watch.refuse_stored_tracers()
         leaves, form = flatten(result)
         _tell_lost_changes(watch, watch.returned(result, leaves, form))
         axes = _leaf_axes(result, out_axes, "out_axes")

@@ -30,6 +30,7 @@ from leafwise._core import (
 from leafwise._transforms._contents import ABSENT
 from leafwise._transforms._jax_internals import computed_from, ends_with_this_trace
 from leafwise._transforms._snapshot import Change, Snapshot, Spot, equivalent
+from leafwise._transforms._transformed import Transformed
 
 _MOST_PATHS = 5
 
@@ -100,7 +101,7 @@ class Watch:
             and (
                 not change.fills_a_blank()
                 or (blanks and not _looks_like_a_cache(change))
-                or any(_hidden_tracers(Snapshot(box := [change.new], box)))
+                or _holds_a_tracer(change)
             )
         ]
 
@@ -129,6 +130,16 @@ class Watch:
             self.before.restore_opaque()
             raise TypeError(f"{text} it would stay a tracer: {_why_opaque(after, spot)}")
         return after
+
+    def refuse_stored_tracers(self) -> None:
+        """Refuse a tracer that was left in one of the caller's own objects."""
+        for change in self.before.changes():
+            if change.spot.opaque and _holds_a_tracer(change):
+                self.before.restore_opaque()
+                raise TypeError(
+                    f"{self.name} stores a traced array at {self.spell(change.path)}, but "
+                    f"it would stay a tracer: {self.why_opaque(change)}"
+                )
 
     def tell(
         self, after: Snapshot, repair: str, *, kept: Collection[int] | None = None
@@ -188,6 +199,8 @@ class Watch:
 
 
 def _state_of(function: Any) -> Any:
+    if issubclass(type(function), Transformed) and not is_node(function):
+        return _state_of(function.__wrapped__)
     if type(function) is types.MethodType:
         return function.__self__
     if isinstance(function, functools.partial):
@@ -227,6 +240,10 @@ def _hidden_tracers(snapshot: Snapshot) -> Iterator[tuple[Spot, Path]]:
             if is_jax_array(value) or isinstance(type(value), enum.EnumType):
                 if any(map(ends_with_this_trace, flatten(value)[0])):
                     yield spot, (*spot.path, key)
+
+
+def _holds_a_tracer(change: Change) -> bool:
+    return any(_hidden_tracers(Snapshot(box := [change.new], box)))
 
 
 def _why_opaque(snapshot: Snapshot, spot: Spot) -> str:
