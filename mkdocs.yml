@@ -50,7 +50,8 @@ nav:
       - Batches: batches.md
       - Transforms and control flow: transforms.md
       - Flat vectors: ravel.md
-      - Fitting with SciPy: optimize.md
+      - Fitting data: optimize.md
+      - Solvers: solvers.md
       - Packed state: pack.md
       - Wrappers and the prelude: wrappers.md
       - Testing your classes: testing.md

@@ -256,3 +256,8 @@ CONSTRAINED = {
         high=(10000, 10000, 10000, 1000, 1000, 1000, 1000, 1000),
     ),
 }
+
+
+def distance(p, target):
+    """A loss that worker processes can import."""
+    return jnp.sum((p["x"] - target) ** 2)

@@ -1,3 +1,6 @@
+import multiprocessing
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +9,7 @@ import scipy.optimize
 
 import leafwise as lw
 from leafwise.optimize import Problem
+from tests.optimize.classics import distance
 
 
 @lw.frozen
@@ -72,3 +76,22 @@ def test_errors():
         Problem(lambda p: p, np.ones(2))
     with pytest.raises(ValueError, match="length 2"):
         Problem(wells, Point(jnp.zeros(2))).fun(np.zeros(3))
+
+
+def test_a_problem_pickles_for_worker_processes():
+    start = {"x": np.full(2, -1.0), "held": 7.0}
+    problem = Problem(
+        distance, start, (np.array([0.5, 2]),), bounds=(-3, 3), free=lambda p: p["x"]
+    )
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        found = scipy.optimize.differential_evolution(
+            problem.fun,
+            problem.bounds,
+            rng=0,
+            maxiter=3,
+            popsize=4,
+            workers=pool.map,
+            updating="deferred",
+        )
+    assert found.x == pytest.approx([0.5, 2], abs=1e-5)
+    assert pickle.loads(pickle.dumps(problem)).unravel(found.x)["held"] == 7

@@ -50,6 +50,7 @@ def draw_fit(result: Any) -> Figure:
     bottom.axhline(0, color="C0" if len(all_series) == 1 else "0.5", linewidth=1)
     top.set_ylabel("y")
     bottom.set(xlabel="x", ylabel="residual / sigma" if is_weighted else "residual")
+    figure.align_ylabels()
     outcome = "" if result.success else "NOT converged: "
     top.set_title(
         f"{outcome}χ² = {result.chi2:.4g} for {result.dof} degrees of freedom",

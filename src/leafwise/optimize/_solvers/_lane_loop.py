@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from leafwise.optimize._solvers._marquardt import MAX_STEP
 from leafwise.optimize._tracing._derivatives import Arrays, Programs
 from leafwise.optimize._verdict._robust import Robust
 
@@ -102,8 +103,7 @@ class LaneLoop:
             slope = here.gradient + here.hessian @ (jnp.clip(x + moves, low, high) - x)
             others = _damped_step(here.hessian, slope, damping, held | crosses)
             step = jnp.where(crosses, moves, others)
-        # No step is longer than the entries are large.
-        step = step / jnp.maximum(1, jnp.sqrt(jnp.mean((step / scale) ** 2)))
+        step = step / jnp.maximum(1, abs(step / scale).max() / MAX_STEP)
         return jnp.clip(x + step, low, high)
 
 

@@ -11,6 +11,9 @@ import numpy as np
 
 from leafwise.optimize._verdict._robust import Robust
 
+MAX_STEP = 0.7
+"""No entry moves by more than this share of its size. Longer steps leap to other minima."""
+
 Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
@@ -37,7 +40,7 @@ def marquardt(
         residuals, jacobian = evaluate(x)
         return _Local(x, residuals, jacobian, *robust.reweighted(residuals, jacobian, np))
 
-    best, damping, count = local(start), 1e-3, 1
+    best, damping, least, count = local(start), 1e-3, 8 * eps, 1
     unit = np.abs(start)
     if not unit.all():
         natural = np.sqrt(2 * best.cost / best.hessian.diagonal())
@@ -56,13 +59,20 @@ def marquardt(
         new, count = local(x), count + 1
         gain = best.cost - new.cost
         # Below the rounding of the cost, only the model can tell that a step is good.
-        is_tiny = promised < 1e3 * noise and gain > -1e3 * noise
+        rounding = (
+            1e3 * noise + eps * float(best.cost * (best.hessian.diagonal() @ x**2)) ** 0.5
+        )
+        is_tiny = promised < rounding and gain > -rounding
         if (gain > 0 or is_tiny) and np.isfinite(new.hessian.trace()):
             best = new
-        is_good = best is new and (gain > 0.25 * promised or is_tiny)
-        damping = max(damping / 10, 8 * eps) if is_good else max(damping * 10, 1e-3)
-        if is_tiny and np.all(np.abs(step) <= 1e-7 * np.abs(x)):
+        if is_tiny and damping == least and np.all(np.abs(step) <= 1e-7 * np.abs(x)):
             break
+        if best is new and is_tiny:
+            damping = least
+        elif best is new and gain > 0.25 * promised:
+            damping = max(damping / 10, least)
+        else:
+            damping = max(damping * 10, 1e-3)
     return *best[:3], unit, count
 
 
@@ -87,9 +97,7 @@ def _trial(
             step = np.where(
                 crosses, moves, _damped_step(hessian, slope, damping, held | crosses)
             )
-    # No step is longer than the entries are large.
-    relative = step / scale
-    x = x + step / max(1.0, (float(relative @ relative) / x.size) ** 0.5)
+    x = x + step / max(1.0, np.abs(step / scale).max() / MAX_STEP)
     return x if bounds is None else np.minimum(np.maximum(x, low), high)
 
 

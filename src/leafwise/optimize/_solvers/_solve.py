@@ -10,7 +10,7 @@ from leafwise.optimize._solvers._watch import Watch
 from leafwise.optimize._verdict._judge import Judge, Verdict
 from leafwise.optimize._verdict._units import restart_units
 
-CONVERGED = "Converged to the precision of the function."
+CONVERGED = "No step improves on this point."
 OVERRULED = -1
 """The status of a fit that failed, although SciPy's last run reported success."""
 
