@@ -132,3 +132,14 @@ def test_layers_differ_in_no_constant_offset():
     assert not [
         kernel for kernel in slicing if re.search(r" slice\(|s32.*constant", kernel)
     ]
+
+
+@pytest.mark.parametrize("leaves_per_layer", [5, 9, 13])
+def test_layers_are_joined_by_the_same_few_kernels(leaves_per_layer):
+    layer = [np.zeros(n + 1, "f4") for n in range(leaves_per_layer)]
+    leaves = [np.zeros(50, "f4"), *layer * 12]
+    vector, structure = lw.ravel(leaves)
+    for join in structure.ravel, jax.vjp(structure.unravel, vector)[1]:
+        text = jax.jit(join).lower(leaves).compile().as_text()
+        # The first group, those that repeat, any rest, and the join of the groups.
+        assert len(set(re.findall(r"(\S+) concatenate\(", text))) in (3, 4)

@@ -1,6 +1,7 @@
 """Trees as vectors."""
 
-from leafwise._vectors._buffers import Buffer, concatenate
+from leafwise._vectors._buffers import Buffer
+from leafwise._vectors._cuts import concatenate
 from leafwise._vectors._method import BoundMethod, equal_by_owner
 from leafwise._vectors._pack import Packed, Packing, pack
 from leafwise._vectors._plan import Flattened, Plan, plan_for

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._core import check_narrowing, is_jax_array, is_traced, replicated
-from leafwise._vectors._cuts import FEW_KERNELS, chunked, cut, join, slice_at
+from leafwise._vectors._cuts import FEW_KERNELS, chunked, concatenate, cut, slice_at
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._slots import Shape
 
@@ -197,21 +197,7 @@ def _split(buffer: Buffer, vector: jax.Array, start: Any = None) -> list[jax.Arr
     vector = replicated(vector)
     if start is not None:
         vector = slice_at(vector, start, buffer.size)
-    pieces = cut(vector, tuple(map(math.prod, buffer.shapes)))
-    return [
-        _cast(jax.lax.reshape(piece, vector.shape[:-1] + shape), dtype)
-        for piece, shape, dtype in zip(pieces, buffer.shapes, buffer.dtypes, strict=True)
-    ]
-
-
-def concatenate(arrays: Sequence[Any], dtype: Any) -> jax.Array:
-    """Join `arrays` into one vector of `dtype`, inside a trace."""
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-    parts = [
-        jax.lax.convert_element_type(replicated(array), dtype).reshape(-1)
-        for array in arrays
-    ]
-    return join(parts)
+    return list(map(_cast, cut(vector, buffer.shapes), buffer.dtypes))
 
 
 def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
