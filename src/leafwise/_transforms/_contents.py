@@ -131,7 +131,8 @@ def writer(key: Key, value: Any) -> Callable[[Any, Any, Any], None]:
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
     # Converters and validators have run on the copy, and must not run twice.
-    object.__setattr__(holder, name, value)
+    is_proxy = issubclass(type(holder), wrapt.ObjectProxy)
+    (setattr if is_proxy else object.__setattr__)(holder, name, value)
     forget_role(holder, name)
 
 
