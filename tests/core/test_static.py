@@ -154,6 +154,16 @@ def test_a_change_deep_in_a_mutable_record_is_seen(record, make, change):
     assert jax.tree.structure(s) != before
 
 
+@pytest.mark.parametrize("hold", [S, lambda x, settings: [x, P.A, settings]])
+def test_a_structure_follows_a_mutable_record(hold):
+    settings = Settings(1)
+    structure = lw.ravel(hold(1.0, settings))[1]
+    settings.scale = 2
+    assert structure.ravel(hold(3.0, settings)).tolist() == [3]
+    with pytest.raises(ValueError, match="raveled"):
+        structure.ravel(hold(3.0, Settings(3)))
+
+
 def test_a_mutable_record_may_hold_anything():
     settings = Settings(None)
     settings.scale = [settings, jnp.ones(2), np.ones(10**5), [0] * 10**4, float("nan")]

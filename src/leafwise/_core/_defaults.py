@@ -177,7 +177,7 @@ def _is_shared(value: Any, static: bool) -> bool:
     if type(value) is tuple:
         return all(_is_shared(item, static) for item in value)
     cls, layout = type(value), layout_of(type(value))
-    if layout is None or (static and cls.__eq__ is object.__eq__):
+    if layout is None or (static and cls.__eq__ is object.__eq__):  # type: ignore[comparison-overlap]
         return True  # A copy would be another static value.
     statics = layout.names(FieldType.META)
     children = [part for name, part in attributes(value).items() if name not in statics]

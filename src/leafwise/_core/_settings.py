@@ -28,7 +28,7 @@ _DOUBLE = struct.Struct("d")
 def settings_key(value: Any, opaque: Callable[[Any], Hashable]) -> tuple[Hashable, ...]:
     """List the keys of the outermost parts of `value`. `opaque` gives one for any object."""
     pending = list(_parts_of(value, _MAX_PARTS) or ())
-    keys: list[Hashable] = []
+    keys: list[Any] = []
     for part in pending:  # It grows on the way.
         cls = type(part)
         if cls in _EXACT:

@@ -20,6 +20,7 @@ from leafwise._core import (
     TreeDef,
     describe,
     flatten,
+    freeze,
     is_array,
     is_enum,
     is_inexact,
@@ -239,7 +240,9 @@ class Structure(Generic[T]):
         if given.form != plan.form:
             heading = "The tree does not match the one that was raveled (raveled != given):"
             own = plan.tree([np.zeros(()) for _ in plan.free], self._held)
-            raise ValueError(mismatch(heading, own, tree))
+            # A static dataclass that both trees share may have been changed in place.
+            if given.form != Flattened.of(own).form:
+                raise ValueError(mismatch(heading, own, tree))
         if given.slots == plan.layout.slots and given.statics == plan.statics:
             return given
         for index, ours in enumerate(plan.layout.slots):
@@ -251,7 +254,9 @@ class Structure(Generic[T]):
                 fits, expected = ours == theirs, f"a {ours.cls.__name__}"
             else:
                 entry = plan.statics[index]
-                fits = not statics or (theirs is None and entry == given.statics[index])
+                fits = not statics or (
+                    theirs is None and given.statics[index] in (entry, freeze(thaw(entry)))
+                )
                 expected = "" if fits else brief(thaw(entry))
             if not fits:
                 raise ValueError(
