@@ -625,6 +625,18 @@ def test_annotations_may_name_what_is_not_defined(decorate):
     check_pytree(Leaf(next=Node()))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are lazy from 3.14.")
+@pytest.mark.parametrize(
+    "option", [{"donate_argnames": "x"}, {"explain": True}, {"mutate": True}]
+)
+def test_a_signature_may_name_what_is_not_defined(option):
+    def add(step: Missing, x: Missing):  # noqa: F821
+        return x + step
+
+    for function in (functools.partial(add, 1), lw.partial(add, 1)):
+        assert lw.filter_jit(function, **option)(jnp.ones(())) == 2
+
+
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="copy.replace is new in 3.13.")
 class TestCopyReplace:
     def test_pinned_roles_stay(self):

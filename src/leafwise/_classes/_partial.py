@@ -1,7 +1,6 @@
 """Partial application whose bound arrays stay visible to JAX."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +17,7 @@ from leafwise._core import (
     from_child,
     open_node,
     role_of,
+    signature_of,
     thaw,
     to_child,
 )
@@ -64,7 +64,7 @@ class Partial(Wrapper, Generic[T_co]):
         # Not a property, which `inspect.signature(Partial)` would trip over.
         if name == "__signature__":
             try:
-                return inspect.signature(
+                return signature_of(
                     functools.partial(self.func, *self.args, **self.keywords)
                 )
             except ValueError as error:

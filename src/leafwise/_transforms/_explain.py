@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 
 from leafwise._compare import Comparison, Difference, listing, same_static
-from leafwise._core import flatten, flatten_with_paths, is_array
+from leafwise._core import flatten, flatten_with_paths, is_array, signature_of
 from leafwise._text import brief
 
 _logger = logging.getLogger("leafwise")
@@ -38,7 +37,8 @@ class Explainer:
             heading = f"{self._name} is traced again (earlier != now):"
             if not nearest:
                 heading += (
-                    " the arguments match, so a sharding or JAX's configuration changed."
+                    " the arguments match, so a sharding or JAX's configuration changed, "
+                    "or a static object was changed in place."
                 )
             _logger.warning("%s", listing(heading, nearest))
         self._traces.append(trace)
@@ -67,7 +67,7 @@ def _abstract(leaf: Any) -> Any:
 
 def _by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
     try:
-        return inspect.signature(function).bind(*args, **kwargs).arguments
+        return signature_of(function).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):
         return {"args": args, "kwargs": kwargs}
 

@@ -1,7 +1,6 @@
 """The options of `filter_jit`, and how those for whole arguments reach each array."""
 
 import collections
-import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from leafwise._core import (
     flatten,
     freeze,
     is_jax_array,
+    signature_of,
     suggestion,
 )
 
@@ -129,7 +129,7 @@ def _donated_arguments(fun: Any, argnums: Any, argnames: Any) -> Donated | None:
     names = {argnames} if isinstance(argnames, str) else set(argnames or ())
     if not (positions or names):
         return None
-    parameters = inspect.signature(fun).parameters.values()
+    parameters = signature_of(fun).parameters.values()
     kinds = {parameter.kind.name for parameter in parameters}
     ordered = [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")]
     for position in positions:

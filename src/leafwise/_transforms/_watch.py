@@ -5,7 +5,6 @@ All of this runs while tracing, so a call of compiled code pays nothing for it.
 
 import enum
 import functools
-import inspect
 import re
 import types
 import weakref
@@ -24,6 +23,7 @@ from leafwise._core import (
     is_node,
     is_numeric,
     is_traced,
+    signature_of,
     steps_of,
     warn,
 )
@@ -211,7 +211,7 @@ def _state_of(function: Any) -> Any:
 def parameter_names(function: Any) -> list[str]:
     """List the positional parameters of `function`. The last may be `*args`."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except (TypeError, ValueError):
         return ["*args"]
     return [
