@@ -275,3 +275,18 @@ def test_scan_goes_through_a_batch_with_shared_leaves(transform):
     assert run({"x": jnp.arange(4.0), "dt": 0.5, "p": P.B}) == 3
     with pytest.raises(ValueError, match=r"xs\['dt'\] is f32\[\], which has no axis"):
         run({"x": jnp.arange(4.0), "dt": jnp.float32(0.5), "p": P.B})
+
+
+def test_a_class_that_checks_its_arrays_is_rebuilt_with_real_ones():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Checked:
+        x: jax.Array
+        tag: Tag = dataclasses.field(metadata={"static": True})
+
+        def __post_init__(self):
+            assert self.x.ndim == 1
+
+    for note in ("first", "second"):
+        given = Checked(jnp.ones(2), Tag(note))
+        assert lax.cond(True, second, second, 0, given)["inner"].tag.note == note

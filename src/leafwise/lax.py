@@ -114,7 +114,7 @@ def scan(
     carry, (ys, own) = _loop(
         lambda c: jax.lax.scan(step, c, inputs, length, reverse, unroll), init
     )
-    pair = own.result_for(init, xs)
+    pair = own.model((carry, ys.tree()), init, xs)
     return carry, _with_statics_of(pair and pair[1], ys)
 
 
@@ -295,7 +295,7 @@ def _branch(
     except TypeError as error:
         failure = error
     else:
-        return _with_statics_of(own.result_for(*operands), result)
+        return _with_statics_of(own.model(result.tree(), *operands), result)
     # If a branch itself raised, it does so again here.
     results = {
         name: jax.eval_shape(call, given)[0].tree()

@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from leafwise._core import (
     declared_fields,
     flatten,
     freeze,
+    is_array,
     is_container,
     is_enum,
     is_frozen,
@@ -258,15 +260,20 @@ class OwnStatics:
     """
 
     def __init__(self, watch: Watch, result: Any, after: Snapshot) -> None:
-        self._script, self._count = None, 0
+        self._script: Script | None = None
         if returns_a_lookalike(watch.before, after):
-            scribe = Scribe(watch, (), in_place=False)
+            leaves = flatten(result)[0]
+            self._is_array = list(map(is_array, leaves))
+            scribe = Scribe(watch, filter(is_array, leaves), in_place=False)
             scribe.script.result = scribe.slot_of(result)
-            self._script, self._count = scribe.script, len(scribe.arrays)
+            self._script = scribe.script
 
-    def result_for(self, *args: Any) -> Any:
-        """Give the result for `args`, with zeros for arrays, or `None` if nothing differs."""
-        return self._script and self._script([0] * self._count, (None, args, None))
+    def model(self, result: Any, *args: Any) -> Any:
+        """Give a tree like `result` with the statics of `args`, or `None` if it has none."""
+        if self._script is None:
+            return None
+        arrays = itertools.compress(flatten(result)[0], self._is_array)
+        return self._script(list(arrays), (None, args, None))
 
     # JAX compares the structures of the branches' results, of which this is a part.
     def __eq__(self, other: object) -> bool:
