@@ -94,7 +94,8 @@ def default_tolerances(name: Any, eps: float, size: int) -> dict[str, float]:
         "powell": {"xtol": xtol, "ftol": eps},
         "cobyla": {"tol": 1e-6},
         "cobyqa": {},
-        "l-bfgs-b": {"gtol": gtol, "ftol": eps**2},
+        # In single precision, a long tail of steps gains only a few spacings each.
+        "l-bfgs-b": {"gtol": gtol, "ftol": 4 * eps if eps > 1e-10 else eps**2},
         "slsqp": {"ftol": eps**0.8},
         "newton-cg": {"xtol": xtol},
         # Its subproblem solver breaks down on smaller gradients.

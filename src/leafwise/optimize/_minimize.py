@@ -199,7 +199,7 @@ def _solver(
         is_linear = len(landscape.objectives) == 1
         with _quiet():
             found = scipy.optimize.minimize(
-                scaled.fun,
+                scaled.fun_and_jac if needs.derivatives else scaled.fun,
                 x / scaled.unit,
                 method=name,
                 bounds=scaled.bounds(keep_feasible),
@@ -215,7 +215,7 @@ def _solver(
                     **own,
                     **left,
                 },
-                **{key: getattr(scaled, key) for key in needs.derivatives},
+                **{key: key == "jac" or getattr(scaled, key) for key in needs.derivatives},
             )
         return scaled.unscaled(found)
 

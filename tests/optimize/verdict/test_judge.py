@@ -424,3 +424,36 @@ def test_a_large_problem_with_leaves_of_unlike_units():
     fit = minimize(loss, [np.ones(300), np.zeros(300)])
     assert fit.success
     np.testing.assert_allclose(fit.x, np.r_[target, 1e14 * target], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "start", "options", "expected"),
+    [
+        (lambda x: 8 * abs(x[0] ** 2 - x[1]) + (1 - x[0]) ** 2, [-1.2, 1], {}, [1, 1]),
+        (lambda x: abs(1e19 * x - np.arange(3)).sum(), [1], {}, [1e-19]),
+        (lambda x: x[0] * x[1], [0, 0], {"bounds": (0, 1)}, [0, 0]),
+        (lambda x: -x[0] * x[1], [0, 0], {"bounds": (0, 1)}, [1, 1]),
+        (
+            sum,
+            [0, 0],
+            {"constraints": {"type": "eq", "fun": lambda x: x @ x - 2}},
+            [-1, -1],
+        ),
+        (
+            lambda x: jnp.sum((x - np.array([2, 0.3, 1.5])) ** 2),
+            [0.1, 0.1, 0.1],
+            {"constraints": {"type": "ineq", "fun": lambda x: 1 - abs(x).sum()}},
+            [0.75, 0, 0.25],
+        ),
+    ],
+)
+def test_kinks_and_corners(loss, start, options, expected):
+    fit = minimize(loss, np.array(start, float), **options)
+    assert fit.success
+    np.testing.assert_allclose(fit.x, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_a_wrong_derivative_is_no_success():
+    fit = minimize(lambda x: (x - 3) ** 2 + jax.lax.stop_gradient(5 * x), 0.0)
+    assert not fit.success
+    assert "wrong derivative" in fit.message

@@ -43,6 +43,7 @@ class Scaled:
                 np.nan_to_num(landscape.gradient(start), posinf=0, neginf=0) * unit
             ).max()
             self.size = max(slope, landscape.eps * abs(first)) or 1.0
+        self._slope_factors = self.unit / self.size
         self._rows = [self._row_sizes(rule) for rule in self._rules]
         self._wall = first / self.size + 10 * (1 + (not self._is_scaled) * abs(first))
 
@@ -62,22 +63,24 @@ class Scaled:
 
     def fun(self, z: np.ndarray) -> float:
         """Give the loss."""
-        value = self._landscape.loss(self.to_user(z)) / self.size
-        if value < np.inf:
-            # A constrained fit may have to climb, and the wall must stay above it.
-            self._wall = (
-                max(self._wall, min(value + 10, 1e6)) if self._rules else self._wall
-            )
-            return min(value, 1e100)
-        return self._wall
+        return self._walled(self._landscape.loss(self.to_user(z)))
 
-    def jac(self, z: np.ndarray) -> np.ndarray:
-        """Give its gradient."""
-        x = self.to_user(z)
-        slope = self._landscape.gradient(x) * (self.unit / self.size)
-        if np.abs(slope).max() < 1e100 and self._landscape.loss(x) < np.inf:
-            return slope
-        return _finite(slope) * (self._landscape.loss(x) < np.inf)
+    def _walled(self, loss: float) -> float:
+        if not np.isfinite(value := loss / self.size):
+            return self._wall
+        if (
+            self._rules
+        ):  # A constrained fit may have to climb, and the wall must stay above it.
+            self._wall = max(self._wall, min(value + 10, 1e6))
+        return min(value, 1e100)
+
+    def fun_and_jac(self, z: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the loss and its gradient."""
+        loss, slope = self._objective.both(self.to_user(z))
+        slope = slope * self._slope_factors
+        if not (np.isfinite(loss) and slope @ slope < 1e200):
+            slope = _finite(slope) * np.isfinite(loss)
+        return self._walled(float(loss)), slope
 
     def hess(self, z: np.ndarray) -> np.ndarray:
         """Give its Hessian."""

@@ -101,6 +101,11 @@ def solve(
         ):
             break
         x, unit = verdict.x, restart_units(landscape, verdict.x, judge.unit)
+        if (
+            landscape.feasible(x, judge.scale(x)) is None
+        ):  # A constraint may have no slope here.
+            nudge = 0.1 * unit * np.random.default_rng(number).uniform(0.5, 1, x.size)
+            x = np.clip(x + nudge, landscape.low, landscape.high)
         if np.any(np.abs(x) > 1e60 * judge.unit):
             break
     return found, verdict

@@ -81,7 +81,7 @@ class Objective:
 
     def _run(self, modes: tuple[str, ...], *vectors: Any) -> Sequence[Any]:
         """Run the first of the `Programs` that the function supports."""
-        vectors = tuple([np.array(each, self.call.buffer.dtype) for each in vectors])
+        vectors = tuple([np.asarray(each, self.call.buffer.dtype) for each in vectors])
         key = modes, vectors[-1].shape
         if key not in self._programs:
             self._programs[key] = self._first_supported(modes, vectors)
@@ -108,7 +108,8 @@ class Objective:
         return [np.asarray(each, float) for each in self._run(modes, *vectors)]
 
     def _evaluate(self, x: np.ndarray, derivative: bool) -> tuple[np.ndarray, Any]:
-        where, last = x.tobytes(), self._last
+        x, last = x.astype(self.call.buffer.dtype), self._last
+        where = x.tobytes()
         if last is None or last[0] != where or (derivative and last[2] is None):
             known = self._programs.get((self.modes, x.shape))
             both = derivative or (self._is_cheap and callable(known))
@@ -138,14 +139,14 @@ class Objective:
         return self._evaluate(x, False)[0]
 
     def both(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give the value and the exact derivative."""
-        return self._evaluate(x, True)
+        """Give the value and the derivative."""
+        if self.differences is None:
+            return self._evaluate(x, True)
+        return self.value(x), self.along(x, np.eye(x.size))
 
     def derivative(self, x: np.ndarray) -> np.ndarray:
         """Give the gradient or the Jacobian. Don't change the result."""
-        if self.differences is None:
-            return self._evaluate(x, True)[1]
-        return self.along(x, np.eye(x.size))
+        return self.both(x)[1]
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Give the slope along each row of `directions`, on a last axis."""

@@ -116,7 +116,7 @@ class Judge:
     def _blocked(self, search: Search, model: Quadratic, best: Trial) -> Verdict:
         """Judge a point from which no step gains what the `model` promises."""
         point = search.point
-        if self._survey.kinked:
+        if any(each.survey.kinked for each in self.landscape.objectives):
             across = self._kinks.descend(search)
             if across is None:
                 return Verdict(best.x)
@@ -201,7 +201,8 @@ class Judge:
         better, dead = flats.along_entries(weak_entries(point, size))
         if better:
             return _step(better)
-        if at_start and dead.all():
+        bending = np.abs(point.hessian * point.scale * point.scale[:, None]).max()
+        if at_start and dead.all() and bending <= 1e4 * rounding:
             return flat
         if dead.any() and (far := np.abs(point.x) > 1e6 * self.unit).any():
             return Verdict(point.x, _reasons.runaway(self._name(far), self._name(dead)))
