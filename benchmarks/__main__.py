@@ -1,7 +1,6 @@
 """Run the benchmark. A whole run rewrites the figures in the docs."""
 
 import argparse
-import dataclasses
 import pathlib
 import sys
 import time
@@ -9,7 +8,7 @@ import time
 import jax
 
 from benchmarks import report
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, Case
 from benchmarks.libraries import jarp
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
@@ -26,26 +25,24 @@ def main() -> None:
     parser.add_argument("--list", action="store_true", help="name the rows, and run none")
     parser.add_argument("--smoke", action="store_true", help="try the rows at tiny sizes")
     options = parser.parse_args()
-    labels = {case: f"{case.table.value}: {case.name}" for case in CASES}
     texts = [text.lower() for text in options.only or [""]]
-    cases = [case for case in CASES if any(text in labels[case].lower() for text in texts)]
+    cases = [case for case in CASES if any(text in case.label.lower() for text in texts)]
     if not cases:
         parser.error("No row has such a name. --list shows them all.")
     if options.list:
-        print("\n".join(labels[case] for case in cases))
+        print("\n".join(case.label for case in cases))
         return
     if not jarp:
         print("liblaf-jarp needs Python 3.12, so its rows are left out.", file=sys.stderr)
 
     results: report.Results = {}
     failures, start = [], time.perf_counter()
-    for case in cases:
-        print(f"{time.perf_counter() - start:4.0f} s  {labels[case]}", file=sys.stderr)
-        sized = dataclasses.replace(case, size=case.smoke) if options.smoke else case
+    for case in map(Case.shrunk, cases) if options.smoke else cases:
+        print(f"{time.perf_counter() - start:4.0f} s  {case.label}", file=sys.stderr)
         try:
-            results[sized] = sized.measure()
+            results[case] = case.measure()
         except RuntimeError as error:
-            failures.append(f"{labels[case]} failed. {error}")
+            failures.append(f"{case.label} failed. {error}")
 
     text = report.markdown(results)
     print(text)

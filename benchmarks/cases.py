@@ -35,25 +35,34 @@ class Case:
     tolerance: float = 1e-3
     reference: str | None = None
     """A contender that only checks the answer, where a peer would take too long."""
-    warm: bool = True
+    rounds: int = 21
+    """The most rounds of warm calls."""
 
     @property
     def name(self) -> str:
         return self.title.format(size=f"{self.size:,}")
 
+    @property
+    def label(self) -> str:
+        return f"{self.table.value}: {self.name}"
+
+    def shrunk(self) -> "Case":
+        """Give the same job at its `smoke` size, with at most one round."""
+        return dataclasses.replace(self, size=self.smoke, rounds=min(self.rounds, 1))
+
     def measure(self) -> dict[str, harness.Sample]:
         """Time leafwise and the peers, and check that their answers agree."""
         names = [OURS, *(peer for peer in self.peers if peer != JARP or jarp)]
-        samples = self._measure(names, warm=self.warm)
-        references = self._measure([self.reference] if self.reference else [], warm=False)
+        samples = self._measure(names, self.rounds)
+        references = self._measure([self.reference] if self.reference else [], rounds=0)
         for name, sample in (samples | references).items():
             if name != OURS:
                 harness.check(samples[OURS], sample, name, self.tolerance)
         return samples
 
-    def _measure(self, names: list[str], *, warm: bool) -> dict[str, harness.Sample]:
+    def _measure(self, names: list[str], rounds: int) -> dict[str, harness.Sample]:
         setups = {name: partial(self.workload, name, self.size) for name in names}
-        return harness.measure(setups, warm=warm)
+        return harness.measure(setups, rounds)
 
 
 _RECIPES = {
@@ -61,7 +70,9 @@ _RECIPES = {
     "Adam step, whole state packed": (partial(steps.adam, recipe="whole"), TREE),
     "Adam step, parameters packed": (partial(steps.adam, recipe="parameters"), TREE),
 }
-_SCANNED = {"Adam step, layers stacked": (partial(steps.adam, recipe=SCAN), TREE)}
+_SCANNED = {
+    "Adam step, layers stacked and scanned": (partial(steps.adam, recipe=SCAN), TREE)
+}
 _RESIDUAL = "residual network"
 _CLASSES = (JARP, "register_dataclass", "Equinox")
 _RAVELERS = ("ravel_pytree", JARP)
@@ -90,7 +101,7 @@ CASES = [
     Case(Table.JOBS, "{size} small fits", fits.many_fits, (SCIPY, LMFIT), 1000, 5),
     Case(
         Table.JOBS,
-        "`minimize` of a float32 network, 100,000 parameters",
+        "`minimize` of a float32 network, {size} units wide",
         fits.network_fit,
         (SCIPY,),
         300,
@@ -121,7 +132,7 @@ CASES = [
         100_000,
         120,
         reference=SAMPLE,
-        warm=False,
+        rounds=0,
     ),
     Case(
         Table.MEMORY,

@@ -75,7 +75,13 @@ def many_fits(contender: str, count: int, *, checked: int | None = None) -> Job:
             return np.array(fit(spectra, in_axes=(None, None, 0)))
         return np.moveaxis([fit(y) for y in spectra], 0, -1)
 
-    return Job(run, lambda result: list(result[..., :checked]))
+    def answer(result: np.ndarray) -> list[np.ndarray]:
+        values, errors = result[..., :checked]
+        width = list(_START).index("width")
+        values[width] = abs(values[width])  # Either sign gives the same peak.
+        return [values, errors]
+
+    return Job(run, answer)
 
 
 def global_fit(contender: str, sets: int) -> Job:

@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_ROUNDS = 21
-_FEWEST_ROUNDS = 3
 _ROUND_SECONDS = 0.02
 _ALL_ROUNDS_SECONDS = 4
 _STATUS = pathlib.Path("/proc/self/status")
+
+# Idle BLAS threads spin, and would take a core from XLA or from the next contender.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # Forking from a server spares each process the imports; the server starts no backend.
 _context = multiprocessing.get_context("forkserver")
@@ -89,8 +90,8 @@ def _serve(pipe: Any, setup: Setup) -> None:
         seconds = timer.timeit(calls)
 
 
-def measure(setups: dict[str, Setup], *, warm: bool) -> dict[str, Sample]:
-    """Time each first call alone. Then, if `warm`, let the contenders take turns."""
+def measure(setups: dict[str, Setup], rounds: int) -> dict[str, Sample]:
+    """Time each first call alone. Then let the contenders take up to `rounds` turns."""
     samples, pipes, processes = {}, {}, []
     try:
         for name, setup in setups.items():
@@ -100,12 +101,11 @@ def measure(setups: dict[str, Setup], *, warm: bool) -> dict[str, Sample]:
             theirs.close()
             samples[name] = pipes[name].recv()
         start = time.perf_counter()
-        for turn in range(_ROUNDS if warm else 0):
+        for turn in range(rounds):
             for name in list(pipes)[:: 1 if turn % 2 else -1]:
                 pipes[name].send(None)
                 samples[name].rounds.append(pipes[name].recv())
-            is_late = time.perf_counter() - start > _ALL_ROUNDS_SECONDS
-            if is_late and turn + 1 >= _FEWEST_ROUNDS:
+            if time.perf_counter() - start > _ALL_ROUNDS_SECONDS:
                 break
     except EOFError:
         raise RuntimeError(f"The process of {name} ended without a result.") from None

@@ -16,6 +16,21 @@ from benchmarks.libraries import OURS, jarp
 
 Results = dict[Case, dict[str, Sample]]
 
+_CAPTIONS = {
+    Table.JOBS: (
+        "Each cell gives the time of leafwise over that of the peer, and then both times. "
+        "Below 1, leafwise is faster. The first call includes compiling; a warm call is "
+        "any later one."
+    ),
+    Table.MEMORY: "The memory is the peak during the first call.",
+    Table.GROWTH: "How the cost grows with the depth of the residual network.",
+    Table.SMALL: "The residual network with only two layers. The cells are as for whole jobs.",
+    Table.CALLS: (
+        "Warm calls; below a ratio of 1, leafwise is faster. A round trip flattens a tree "
+        "and rebuilds it. Each object has 7 arrays and 3 strings."
+    ),
+}
+
 
 def _seconds(value: float | None) -> str:
     if value is None:
@@ -41,7 +56,8 @@ def environment() -> str:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
         f"{next(iter(models), platform.machine())}, {os.cpu_count()} cores, "
-        f"{platform.system()}, on {jax.devices()[0].device_kind}. "
+        f"{platform.system()}, with JAX on the {jax.default_backend().upper()} "
+        "and OpenBLAS on one thread. "
         f"Python {platform.python_version()}, {versions}."
     )
 
@@ -77,7 +93,7 @@ def _comparison(results: Results) -> str:
         first += f" ({_seconds(ours.first)} / {_seconds(theirs.first)})"
         warm += f" ({_seconds(ours.warm)} / {_seconds(theirs.warm)})"
         rows.append([case.name, peer, first, warm])
-    return _table(["job", "beside", "first call", "warm call"], rows)
+    return _table(["job", "peer", "first call", "warm call"], rows)
 
 
 def _warm_comparison(results: Results) -> str:
@@ -91,7 +107,7 @@ def _warm_comparison(results: Results) -> str:
         ]
         for case, peer, ours, theirs in _pairs(results)
     ]
-    return _table(["call", "beside", "ratio", OURS, "peer"], rows)
+    return _table(["call", "peer", "ratio", f"time of {OURS}", "time of the peer"], rows)
 
 
 def _memory(results: Results) -> str:
@@ -132,13 +148,12 @@ def _of(results: Results, table: Table) -> Results:
 
 def markdown(results: Results) -> str:
     writers = {Table.MEMORY: _memory, Table.GROWTH: _growth, Table.CALLS: _warm_comparison}
-    parts = [
-        environment(),
-        "A ratio is the time of leafwise over that of the peer: below 1, leafwise is faster.",
-    ]
+    parts = []
     for table in Table:
         if rows := _of(results, table):
-            parts += [f"**{table.value}**", writers.get(table, _comparison)(rows)]
+            write = writers.get(table, _comparison)
+            parts += [f"**{table.value}.** {_CAPTIONS[table]}", write(rows)]
+    parts.append(f"Measured on: {environment()}")
     return "\n\n".join(parts) + "\n"
 
 

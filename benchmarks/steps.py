@@ -15,7 +15,7 @@ from benchmarks.harness import Job
 from benchmarks.libraries import OURS, leafwise
 from benchmarks.models import NETWORKS
 
-TREE = "the tree"
+TREE = "the plain tree"
 SCAN = "scan"
 
 
