@@ -193,3 +193,10 @@ def test_single_precision_and_a_function_without_forward_mode():
 def test_errors(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         curve_fit(Peak.__call__, START, *arguments, **options)
+
+
+def test_a_lane_without_data_fails():
+    y = np.ma.array(Y[:3], mask=np.arange(120).reshape(3, 40) >= 80)
+    fits = curve_fit(Peak.__call__, START, X, y, in_axes=OVER_Y)
+    assert fits.success.tolist() == [True, True, False]
+    assert "No valid point" in fits.message[2]

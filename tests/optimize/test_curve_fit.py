@@ -7,7 +7,7 @@ import scipy.linalg
 import scipy.optimize
 
 import leafwise as lw
-from leafwise.optimize import curve_fit, least_squares
+from leafwise.optimize import curve_fit, least_squares, minimize
 
 RNG = np.random.default_rng(0)
 T = np.linspace(0, 4, 30)
@@ -190,3 +190,86 @@ def test_a_class_is_its_own_model():
 def test_errors(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         curve_fit(decay, START, *arguments, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.int32, np.int64])
+def test_integers_in_x_neither_wrap_nor_overflow(dtype):
+    x = np.linspace(0, min(np.iinfo(dtype).max, 8e6), 20).astype(dtype)
+    size = float(x[-1])
+
+    def model(p, x):
+        return p[0] * jnp.exp(-x / size) + p[1] * x**3 / size**3
+
+    y = 2 * np.exp(-1.0 * x / size) + 3 * (x / size) ** 3
+    fit = curve_fit(model, [1.0, 1.0], x, y)
+    assert fit.x == pytest.approx([2, 3])
+    np.testing.assert_allclose(fit.propagate(model, x)[0], y)
+    fits = curve_fit(model, [1.0, 1.0], np.array([x, x]), y, in_axes=(None, 0, None))
+    np.testing.assert_allclose(fits.x, [[2, 3]] * 2)
+
+
+def test_integers_in_x_may_be_indices():
+    x = {
+        "group": np.array([0, 1, 1, 0], np.uint8),
+        "t": np.array([1, 100, 200, 3], np.uint8),
+    }
+    fit = curve_fit(
+        lambda p, x: p[x["group"]] * x["t"] ** 2, np.ones(2), x, [2, 3e4, 12e4, 18]
+    )
+    assert fit.x == pytest.approx([2, 3])
+
+
+@pytest.mark.parametrize(
+    ("model", "truth"),
+    [
+        (lambda p, t, xp: p[0] * xp.exp(-((t / p[1]) ** p[2])), [2, 1.5, 0.6]),
+        (lambda p, t, xp: p[0] + xp.sqrt(p[1] * t), [1, 3]),
+        (lambda p, t, xp: p[0] / (1 + xp.exp((t**5 - 0.1) / p[1])), [2, 0.3]),
+    ],
+)
+def test_a_point_at_which_the_chain_rule_gives_nan(model, truth):
+    with np.errstate(over="ignore"):
+        y, start = model(truth, T, np) + 0.01 * np.sin(9 * T), 1.2 * np.array(truth)
+        values, covariance = scipy.optimize.curve_fit(
+            lambda t, *p: model(p, t, np), T, y, start, **TIGHT
+        )
+    fit = curve_fit(lambda p, t: model(p, t, jnp), start, T, y)
+    by_loss = minimize(lambda p: jnp.sum((model(p, T, jnp) - y) ** 2), start)
+    assert fit.success
+    assert by_loss.success
+    np.testing.assert_allclose([fit.x, by_loss.x], [values] * 2, rtol=1e-6)
+    np.testing.assert_allclose(fit.cov, covariance, rtol=1e-3)
+
+
+def test_a_refit_goes_on_in_double_precision():
+    t = 1.7e9 + 100 * T
+
+    def model(p, t):
+        return decay(p, (t - t[0]) / 100)
+
+    first = curve_fit(model, START, t, Y)
+    np.testing.assert_allclose(curve_fit(model, first.params, t, Y).x, first.x, rtol=1e-7)
+    held = curve_fit(model, first.params, t, Y, free=lambda p: p[0])
+    assert held.chi2 == pytest.approx(first.chi2, rel=1e-13)
+
+
+def test_cancellation_in_single_precision_is_told():
+    years = np.arange(2015.0, 2025)
+    y = 0.1 * (years - 2020) ** 2 + 0.05 * np.sin(years)
+    with pytest.warns(lw.LeafwiseWarning, match="x64=True"):
+        curve_fit(jnp.polyval, np.float32(np.polyfit(years, y, 2)), years, y)
+
+
+def test_one_sigma_for_each_data_set_and_an_unused_column_of_dates():
+    frame = pd.DataFrame({"t": T, "day": pd.date_range("2020-01-01", periods=30)})
+    fit = curve_fit(
+        lambda p, x: [decay(p, x.t)] * 2, START, frame, [Y, Y + 0.1], [0.1, 0.2]
+    )
+    assert_as_scipy(fit, np.r_[T, T], np.r_[Y, Y + 0.1], np.repeat([0.1, 0.2], 30))
+
+
+def test_slips_from_other_libraries():
+    with pytest.raises(TypeError, match=r"takes x, a, b.*model\(params, x\)"):
+        curve_fit(lambda x, a, b: a * x + b, [1.0, 1.0], T, Y)
+    with pytest.raises(ValueError, match="give a dict"):
+        curve_fit(decay, pd.Series(START), T, Y)

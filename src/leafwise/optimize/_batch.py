@@ -94,7 +94,11 @@ class _Batch:
                     landscape, self._starts[lanes], arrays, loosest(self._settings.options)
                 )
                 self._store(lanes, *proposal[:4], proposal.fields())
-                passed[lanes] = proposal.passes & self._ties_hold(lanes, proposal.x)
+                passed[lanes] = (
+                    proposal.passes
+                    & (self._points[lanes] > 0)
+                    & self._ties_hold(lanes, proposal.x)
+                )
                 ends[lanes] = proposal.x
                 yield int(passed[lanes].sum())
         for lane in np.flatnonzero(~passed).tolist():

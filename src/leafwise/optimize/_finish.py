@@ -38,6 +38,8 @@ def finished(
     if task.objective.call.has_aux:
         result.aux = task.aux(task.objective.aux(x))
     if not (result.success and task.widens):
+        if result.success and "cost" in found and "cov" in result:
+            _check_cancellation(result, landscape.eps)
         return result
     if "cov" not in result or not np.isfinite(errors := np.sqrt(np.diag(result.cov))).any():
         _check_rounded_loss(task, x, start, landscape)
@@ -63,7 +65,7 @@ def assembled(
     """Add the tree and the errors. `held` has the other leaves of a batch, with its axis."""
     space, result = task.coordinates, FitResult(found)
     result.update(
-        params=space.tree(values, held),
+        params=space.tree(values, held, is_double=task.widens),
         names=space.names,
         bounds=(space.low, space.high),
         fixed=space.fixed(held),
@@ -127,6 +129,20 @@ def _check_rounded_loss(
             if there - least > max(1e-4 * abs(first - least), 1e-3 * abs(least)):
                 at = np.argmax(shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
                 _warn_of_rounding(space.names[at], x[at], rounded[at], "")
+
+
+def _check_cancellation(result: FitResult, eps: float) -> None:
+    """Warn if single precision may hide both a better fit and the errors."""
+    if eps < 1e-10 or result.dof < 1 or np.isfinite(result.cov).all():
+        return
+    spread = np.linalg.norm(abs(result.jac) @ np.abs(result.x))
+    if 0 < np.sqrt(result.chi2) < 10 * eps * spread and np.all(
+        abs(result.jac).sum(axis=0) > 0
+    ):
+        warn(
+            "In single precision, this fit can't tell some parameters apart, and its residuals "
+            "are no larger than their rounding. Pass x64=True."
+        )
 
 
 def _warn_of_rounding(name: str, value: float, rounded: float, error: str) -> None:

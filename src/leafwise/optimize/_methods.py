@@ -110,7 +110,7 @@ def default_budget(name: Any, size: int) -> dict[str, int]:
     budgets = {
         "nelder-mead": {"maxiter": 2000 * size},
         "cobyla": {"maxiter": 2000 * size},
-        "slsqp": {"maxiter": 1000},
+        "slsqp": {"maxiter": min(100 + 20 * size, 1000)},
         "tnc": {"maxfun": 15000},
     }
     return {} if callable(name) else budgets.get(name, {})

@@ -7,6 +7,7 @@ import jax.scipy.stats
 import lmfit
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.stats
 
 import leafwise as lw
@@ -201,7 +202,7 @@ class TestInterval:
 
     def test_refusals(self, fit):
         held = curve_fit(decay, START, T, Y, free=lambda p: p["a"])
-        with pytest.raises(ValueError, match=r"\['c'\] was not fitted"):
+        with pytest.raises(ValueError, match=r"\['c'\] is not a free parameter"):
             held.interval(lambda p: p["c"])
         with pytest.raises(ValueError, match=r"0\.95"):
             fit.interval(True, 95)
@@ -267,3 +268,22 @@ def test_a_result_of_a_lambda_pickles_with_its_errors(tmp_path):
         pickle.loads(stored).interval(True)
     for other in (copy.copy(found), copy.deepcopy(found)):
         assert other.interval(lambda p: p["a"]) == found.interval(lambda p: p["a"])
+
+
+def test_a_profile_along_the_edge_of_a_likelihood():
+    z = scipy.stats.genextreme.rvs(0.35, 3, 1, 40, random_state=0)
+
+    def nll(p):
+        u = 1 + p[2] * (z - p[0]) / p[1]
+        return jnp.sum(jnp.log(p[1]) + (1 + 1 / p[2]) * jnp.log(u) + u ** (-1 / p[2]))
+
+    found = minimize(nll, [3.0, 1.0, -0.1], errordef=0.5)
+    for shape in found.interval(lambda p: p[2]):
+        least = scipy.optimize.minimize(
+            lambda q, shape=shape: min(
+                -scipy.stats.genextreme.logpdf(z, -shape, *q).sum(), 1e9
+            ),
+            [3, 1.6],
+            method="Nelder-Mead",
+        )
+        assert least.fun - found.fun == pytest.approx(0.5, rel=1e-3)

@@ -457,3 +457,17 @@ def test_a_wrong_derivative_is_no_success():
     fit = minimize(lambda x: (x - 3) ** 2 + jax.lax.stop_gradient(5 * x), 0.0)
     assert not fit.success
     assert "wrong derivative" in fit.message
+
+
+def test_saddles_of_the_third_order_are_left():
+    limit = {"type": "ineq", "fun": lambda x: 72 - x @ np.array([1, 2, 2])}
+    box = minimize(lambda x: -jnp.prod(x), np.zeros(3), bounds=(0, None), constraints=limit)
+    assert (box.success, box.x) == (True, pytest.approx([24, 12, 12]))
+    t = np.linspace(0, 3, 30)
+    wave = curve_fit(
+        lambda p, t: p[0] * jnp.sin(p[1] * t) ** 2 + p[2],
+        np.zeros(3),
+        t,
+        2 * np.sin(0.6 * t) ** 2,
+    )
+    assert np.abs(wave.x) == pytest.approx([2, 0.6, 0], abs=1e-6)

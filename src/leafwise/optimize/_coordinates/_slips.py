@@ -17,6 +17,7 @@ from leafwise._core import (
     warn,
 )
 from leafwise._select import settings_of
+from leafwise._text import brief
 from leafwise._vectors import Plan
 from leafwise.optimize._coordinates._embedding import Template
 
@@ -55,6 +56,10 @@ def _check_integers(
     )
     if not plan.buffer.size:
         other = "Check free=, trainable=False, tie=, and that the class is a pytree."
+        if template.form.treedef.num_nodes == 1 and template.leaves and not suspects:
+            other += (
+                f" params is {brief(template.leaves[0])}: give a dict, an array or a class."
+            )
         raise ValueError(
             "There is nothing to optimize: no float or complex leaf is free. "
             + (advice if suspects else other)

@@ -15,11 +15,11 @@ from leafwise._core import (
     is_numeric,
     path_text,
     steps_of,
-    unrounded,
 )
 from leafwise._select import free_steps
 from leafwise._vectors import Flattened, Plan, plan_for
 from leafwise.optimize._coordinates._bounds import bounds_of, start_within
+from leafwise.optimize._coordinates._doubles import fitted, in_double, remember
 from leafwise.optimize._coordinates._embedding import Embedding, Template
 from leafwise.optimize._coordinates._slips import check_parameters
 from leafwise.optimize._coordinates._ties import tied_leaves
@@ -56,12 +56,12 @@ class Coordinates:
         check_parameters(params, self.template, self.plan, selected)
         self.free = Embedding(leaves, self.plan.free)
         self.varying = Embedding(leaves, self._varying_plan.free) if tie else self.free
-        starts = [leaves[index] for index in self.free.indices]
+        starts = [fitted(leaves[index]) for index in self.free.indices]
         self.prefers_double = any(map(_is_double, starts)) if x64 is None else bool(x64)
         self.low, self.high = bounds_of(params, bounds, self.plan, self.free)
         self._given_bounds = params, bounds
         self.start = self.free.vector(
-            list(map(unrounded, starts)) if self.prefers_double else starts
+            list(map(in_double, starts)) if self.prefers_double else starts
         )
 
     def _plan_of(self, flattened: Flattened, indices: set[int]) -> Plan:
@@ -141,10 +141,19 @@ class Coordinates:
         arrays = zip(self.free.arrays(x), dtypes, strict=True)
         return self.free.vector([a.astype(dtype) for a, dtype in arrays], x.shape[:-1])
 
-    def tree(self, values: np.ndarray, others: dict[int, Any] | None = None) -> Any:
+    def tree(
+        self,
+        values: np.ndarray,
+        others: dict[int, Any] | None = None,
+        *,
+        is_double: bool = False,
+    ) -> Any:
         """Give the tree whose varying leaves hold `values`. The rest are the user's own."""
         others = others or {}
-        leaves = [*self._typed(values), *others.values()]
+        typed = self._typed(values)
+        if is_double and not self.x64:
+            remember(typed, self.varying.arrays(values))
+        leaves = [*typed, *others.values()]
         return self.template.tree((*self.varying.indices, *others), leaves)
 
     def error_tree(self, errors: np.ndarray) -> Any:

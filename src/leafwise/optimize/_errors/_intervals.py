@@ -81,12 +81,12 @@ def _leaves_below(path: Any, space: Coordinates) -> list[int]:
     ]
     if not any(index in space.free.spans and index not in space.tied for index in below):
         repair = (
-            "propagate gives its error"
+            "tie= changes it, and propagate gives its error"
             if set(below) & set(space.tied)
-            else "select one that was"
+            else "select a free one"
         )
         raise ValueError(
-            f"{path_text(path)} was not fitted, so it has no profile: {repair}."
+            f"{path_text(path)} is not a free parameter, so it has no profile: {repair}."
         )
     return below
 

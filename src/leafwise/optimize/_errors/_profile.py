@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
@@ -14,8 +15,30 @@ from leafwise.optimize._verdict._judge import Judge
 from leafwise.optimize._verdict._landscape import Landscape
 from leafwise.optimize._verdict._squares import Squares
 
-_MAX_POINTS = 60
+_MAX_POINTS = 120
 _PRECISION = 1e-5
+
+
+class _Station(NamedTuple):
+    """A point of a profile. Its distance grows about as the root of the loss's rise does."""
+
+    distance: float
+    sigmas: float
+    x: np.ndarray
+
+
+def _next_distance(
+    path: list[_Station], beyond: _Station | None, goal: float, count: int
+) -> float:
+    last = path[-1]
+    if beyond is None:
+        growth = (goal / last.sigmas) ** (1 + count) if last.sigmas else np.inf
+        # After a short step, as near the edge of the function, the next is not much longer.
+        return min(
+            last.distance * growth, last.distance + 4 * (last.distance - path[-2].distance)
+        )
+    share = 0.5 if count % 4 == 3 else (goal - last.sigmas) / (beyond.sigmas - last.sigmas)
+    return last.distance + share * (beyond.distance - last.distance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,77 +59,68 @@ class Profile:
 
     def end(self, entry: int, sign: int, level: float, error: float) -> tuple[float, str]:
         """Give one end of an entry's interval, and a remark if it is no ordinary one."""
+        if not np.isfinite(self.errordef):
+            return sign * np.inf, "was not found: no data are left over to tell the noise"
+        center, best = self.x[entry], self.landscape.loss(self.x)
+        if not self.errordef or not error:
+            return center, ""
         tail = (1 + level) / 2
-        sigmas = (
+        goal = (
             scipy.special.ndtri(tail)
             if self.dof is None
             else scipy.special.stdtrit(self.dof, tail)
         )
-        center, best = self.x[entry], self.landscape.loss(self.x)
-        if not np.isfinite(self.errordef):
-            return sign * np.inf, "was not found: no data are left over to tell the noise"
-        if not self.errordef or not error:
-            return center, ""
         bound = (self.landscape.high if sign > 0 else self.landscape.low)[entry]
-        room, is_known = abs(bound - center), np.isfinite(error)
-        # The profile is followed in sigmas, against which the distance is nearly straight.
-        inner, outer, x = (0.0, 0.0), None, self.x
-        distance = min(
-            sigmas * error if is_known else 0.1 * self.scale[entry],
-            10 * self.scale[entry] + 10 * error * is_known,
-            room,
+        room, size = (
+            abs(bound - center),
+            error if np.isfinite(error) else 0.1 * self.scale[entry],
         )
+        path, beyond, distance = [_Station(0.0, 0.0, self.x)], None, min(goal * size, room)
         for count in range(_MAX_POINTS):
-            loss, there = self._least(
-                x, entry, bound if distance == room else center + sign * distance
+            loss, x = self._least(
+                path, entry, bound if distance == room else center + sign * distance
             )
-            rise = (loss - best) / self.errordef
-            if rise < -1e-3 and best - loss > 1e3 * self.landscape.eps * abs(best):
+            if best - loss > max(
+                1e-3 * self.errordef, 1e3 * self.landscape.eps * abs(best)
+            ):
                 return np.nan, (
-                    f"is NaN, since there is a better minimum at {there[entry]:.6g}, where the "
+                    f"is NaN, since there is a better minimum at {x[entry]:.6g}, where the "
                     f"loss is {loss:.6g} for {best:.6g}. Fit again from there"
                 )
-            height = np.sqrt(max(rise, 0))
-            if abs(height - sigmas) <= _PRECISION * sigmas:
-                return center + sign * distance, ""
-            if height > sigmas:
-                outer = distance, height
+            here = _Station(distance, np.sqrt(max(loss - best, 0) / self.errordef), x)
+            if abs(here.sigmas - goal) <= _PRECISION * goal:
+                return x[entry], ""
+            if loss == np.inf:  # The other entries may keep up with a shorter step.
+                distance = path[-1].distance + (distance - path[-1].distance) / 4
+                if distance - path[-1].distance <= _PRECISION * max(distance, 1e-6 * size):
+                    return path[-1].x[
+                        entry
+                    ], "is where the function ends: the data would allow more"
+                continue
+            if here.sigmas > goal:
+                beyond = here
             elif distance == room:
                 return bound, "is its bound: the data would allow more"
             else:
-                inner, x = (distance, height), there
-            if outer is None:
-                growth = sigmas / height if height else np.inf
-                distance = min(
-                    distance * min(growth ** (1 + count), 8 if height > 0.5 else 4), room
-                )
-                if distance > 1e9 * (
-                    self.scale[entry] + error * is_known if is_known else self.scale[entry]
-                ):
-                    break
-            elif outer[0] - inner[0] <= _PRECISION * outer[0]:
-                if np.isfinite(outer[1]):
-                    return center + sign * distance, ""
-                return center + sign * inner[
-                    0
-                ], "is where the function or its fit ends, short of the level"
-            else:
-                share = (sigmas - inner[1]) / (outer[1] - inner[1])
-                share = 0.5 if not np.isfinite(outer[1]) or count % 4 == 3 else share
-                distance = inner[0] + share * (outer[0] - inner[0])
+                path.append(here)
+            if (
+                beyond
+                and beyond.distance - path[-1].distance <= _PRECISION * beyond.distance
+            ):
+                return x[entry], ""
+            distance = min(_next_distance(path, beyond, goal, count), room)
+            if distance > 1e9 * (self.scale[entry] + size):
+                break
         return sign * np.inf, "was not found: the loss does not rise that far"
 
     def _least(
-        self, near: np.ndarray, entry: int, value: float
+        self, path: list[_Station], entry: int, value: float
     ) -> tuple[float, np.ndarray]:
         """Give the least loss with `entry` at `value`, and where that is."""
-        landscape = self.landscape.holding(entry, value)
-        starts = [near]
-        if near[entry] != self.x[entry]:  # The other entries probably go on as they began.
-            starts.append(
-                self.x
-                + (near - self.x) * (value - self.x[entry]) / (near[entry] - self.x[entry])
-            )
+        landscape, last = self.landscape.holding(entry, value), path[-1].x
+        starts = [last]
+        if len(path) > 1 and (trend := last - path[-2].x)[entry]:
+            starts.append(last + trend * (value - last[entry]) / trend[entry])
         start = min(
             (np.clip(x, landscape.low, landscape.high) for x in starts), key=landscape.loss
         )

@@ -11,7 +11,7 @@ from leafwise._core import is_inexact, is_key, is_numeric
 from leafwise.optimize._coordinates._embedding import Embedding, Template
 from leafwise.optimize._errors._covariance import Deferred, Dense, Sparse
 from leafwise.optimize._modes import solver_modes, standard_promotion, unjitted
-from leafwise.optimize._tracing._call import Call, Subject
+from leafwise.optimize._tracing._call import Arguments, Call, Subject
 from leafwise.optimize._tracing._lanes import Lanes, over_lanes
 from leafwise.optimize._tracing._objective import UNSUPPORTED, Objective
 from leafwise.optimize._tracing._precision import trace_precisely
@@ -82,7 +82,7 @@ def propagated(
     results: list[tuple[Template, dict[int, Any]]] = []
     objectives: list[Objective] = []
 
-    def numbers(params: Any, function: Any, *args: Any) -> list[Any]:
+    def numbers(params: Any, function: Any, args: Any, *_: None) -> list[Any]:
         result = Template(function(params, *args))
         arrays = {
             index: jnp.asarray(leaf)
@@ -100,7 +100,11 @@ def propagated(
     def trace(widens: bool) -> list[Objective]:
         subject = Subject(template, embedding, None, widens)
         call = Call(
-            numbers, subject, (unjitted(function), *args), has_aux=False, scalar=False
+            numbers,
+            subject,
+            Arguments(unjitted(function), args),
+            has_aux=False,
+            scalar=False,
         )
         objectives[:] = [Objective(call)]
         return objectives

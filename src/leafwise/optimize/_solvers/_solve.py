@@ -65,6 +65,7 @@ def solve(
     """
     landscape, x = judge.landscape, judge.start if begin is None else begin
     used: dict[str, int] = {}
+    first = landscape.loss(x)
     unit = judge.unit if begin is None else restart_units(landscape, x, judge.unit)
     for number in range(effort.rounds):
         before = landscape.loss(x)
@@ -79,35 +80,26 @@ def solve(
         if watch.stopped or (spent and not found.get("success")):
             return found, Verdict(ended, _interrupted(budgets, spent, watch))
         verdict = _review(
-            judge,
-            _usable(judge, x, before, ended),
-            watch,
-            found,
-            effort.steps,
-            number + 1 == effort.rounds,
+            judge, _usable(judge, x, before, ended), watch, found, effort.steps
         )
         used["nit"] = found.get("nit") or 0
         if watch.stopped:
             return found, Verdict(verdict.x, _interrupted(budgets, [], watch))
-        is_stuck = (
-            number
-            and not verdict.is_step
-            and not landscape.loss(verdict.x) < before - 1e-6 * abs(before)
-        )
-        if (
-            not verdict.reason
-            or is_stuck
-            or any(n <= 0 for n in budgets.left(used).values())
-        ):
+        is_spent = any(left <= 0 for left in budgets.left(used).values())
+        after = landscape.loss(verdict.x)
+        size = min(abs(before), abs(first - before)) if number else 0.0
+        is_crawling = number and not after < before - 1e-3 * size
+        if not verdict.reason or is_spent or is_crawling or judge.is_lost(verdict.x).any():
             break
         x, unit = verdict.x, restart_units(landscape, verdict.x, judge.unit)
-        if (
-            landscape.feasible(x, judge.scale(x)) is None
-        ):  # A constraint may have no slope here.
+        if landscape.feasible(x, judge.scale(x)) is None:
+            if number > 1:
+                break
+            # A constraint may have no slope here, as that of a circle has none at its center.
             nudge = 0.1 * unit * np.random.default_rng(number).uniform(0.5, 1, x.size)
             x = np.clip(x + nudge, landscape.low, landscape.high)
-        if np.any(np.abs(x) > 1e60 * judge.unit):
-            break
+    if verdict.is_step and not (last := judge(verdict.x, is_last=True)).is_step:
+        verdict = last
     return found, verdict
 
 
@@ -135,10 +127,9 @@ def _review(
     watch: Watch,
     found: OptimizeResult,
     steps: int,
-    is_last: bool,
 ) -> Verdict:
-    for step in range(steps + 1):
-        verdict = judge(x, is_last=is_last and step == steps)
+    for _ in range(steps):
+        verdict = judge(x)
         if not verdict.is_step:
             break
         x = verdict.x

@@ -108,7 +108,7 @@ def fit_squares(
 ) -> tuple[OptimizeResult, np.ndarray]:
     """Give the result with its verdict, and the size of each entry.
 
-    If the fit from `start` fails, it is tried from the `other` point too.
+    If the fit from `start` fails, it is tried from the `other` point too, if that is lower.
     """
     options, unit = settings.options, start_units(landscape, start)
     if landscape.sparsity:
@@ -120,14 +120,14 @@ def fit_squares(
         judge,
         watch,
         budgets=Budgets.of(options, max_nfev="nfev"),
-        effort=Effort(),
+        effort=Effort(16, 8),
         as_given=any(options.get(name) for name in _WITH_UNITS),
     )
     found, verdict = run()
     if (
         verdict.reason
         and other is not None
-        and landscape.loss(other) < landscape.loss(start)
+        and landscape.loss(other) < 0.99 * landscape.loss(verdict.x)
     ):
         second = run(begin=other)
         found, verdict = (found, verdict) if second[1].reason else second
@@ -231,7 +231,7 @@ def _defaults(
         "xtol": 2 * _EPS,
         # Only lm scales the gradient. The others would stop at once on small residuals.
         "gtol": 2 * _EPS if method == "lm" else np.finfo(float).tiny,
-        "max_nfev": 200 * landscape.low.size,
+        "max_nfev": 50 * (landscape.low.size + 1),
     }
     if landscape.sparsity:
         # Rough steps bring the fit near, and the verdict's direct solutions finish it.

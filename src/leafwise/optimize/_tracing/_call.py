@@ -1,5 +1,6 @@
 """Trace one call of a user's function on the tree, in one precision."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,13 @@ from leafwise._text import brief
 from leafwise._vectors import Buffer, concatenate
 from leafwise.optimize._coordinates._embedding import Embedding, Template, paired
 from leafwise.optimize._modes import unjitted
-from leafwise.optimize._tracing._data import as_input, explained, has_tables, without_tables
+from leafwise.optimize._tracing._data import (
+    as_input,
+    explained,
+    has_tables,
+    without_small_integers,
+    without_tables,
+)
 from leafwise.optimize._tracing._derivatives import Pieces, Programs
 from leafwise.optimize._tracing._trace import Trace
 
@@ -38,12 +45,12 @@ class Subject:
 
 
 class Arguments(NamedTuple):
-    """The arguments of `curve_fit`'s residuals, which messages call by these names."""
+    """The arguments of `curve_fit`'s residuals. Messages use these names, and `x` is widened."""
 
     model: Any
     x: Any
-    y: Any
-    sigma: Any
+    y: Any = None
+    sigma: Any = None
 
 
 def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -73,6 +80,12 @@ class Call:
         self._labels = args._fields if isinstance(args, Arguments) else None
         self.scalar, self.has_aux, self.embedding = scalar, has_aux, subject.embedding
         args = tuple(args) if type(args) is tuple or self._labels else (args,)
+        for x in without_small_integers(args[1]) if self._labels else ():
+            with contextlib.suppress(
+                Exception
+            ):  # If integers are not the cause, it comes again.
+                self._trace(subject, (function, (args[0], x, *args[2:])))
+                return
         with explained():
             try:
                 self._trace(subject, (function, args))

@@ -14,10 +14,11 @@ from leafwise._core import (
     is_enum,
     is_inexact,
     is_traced,
-    unrounded,
     warn,
 )
+from leafwise.optimize._coordinates._doubles import in_double
 from leafwise.optimize._coordinates._embedding import Template
+from leafwise.optimize._modes import x64_is_on
 
 _MASKED = (
     "Use curve_fit, which leaves masked points out, or select the others yourself, as in "
@@ -40,7 +41,7 @@ def as_input(leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
     check_narrowing(leaf, name)
     dtype = leaf.dtype
     if widens and is_inexact(leaf):
-        leaf = unrounded(leaf)
+        leaf = in_double(leaf)
         dtype = np.dtype(complex if dtype.kind == "c" else float)
     if isinstance(leaf, jax.Array):
         return leaf if dtype == leaf.dtype else leaf.astype(dtype)
@@ -88,6 +89,25 @@ def without_tables(tree: Any) -> Any:
     return template.tree(tables, [converted(template.leaves[index]) for index in tables])
 
 
+def without_small_integers(tree: Any) -> Iterator[Any]:
+    """Yield `tree` with its integer arrays as floats, and then as wide integers, if it has any.
+
+    Powers of integers overflow, and unsigned ones wrap around. Indices can't be floats.
+    """
+    template, exact = Template(tree), 2 ** (53 if x64_is_on() else 24)
+    integers = {
+        index: np.asarray(leaf)
+        for index, leaf in enumerate(template.leaves)
+        if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+    }
+    if floats := {
+        n: a.astype(float) for n, a in integers.items() if np.all(abs(a * 1.0) <= exact)
+    }:
+        yield template.tree(floats, floats.values())
+    if wide := {n: a.astype(int) for n, a in integers.items() if a.dtype.itemsize < 8}:
+        yield template.tree(wide, wide.values())
+
+
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     """Add the cause and the repair to JAX's errors about NumPy, pandas and masks."""
@@ -128,7 +148,7 @@ def check_resolution(array: Any, name: Callable[[], str]) -> bool:
     warn(
         f"{name()} has values from {low:.10g} to {high:.10g}, and single precision keeps "
         f"only {kept.size} of {had} apart. Subtract an offset from it in NumPy first, or "
-        "pass it in `args` of a fit with x64=True."
+        "pass x64=True."
     )
     return True
 

@@ -10,6 +10,7 @@ import numpy as np
 from leafwise._core import flatten, is_array, is_enum, path_text, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._text import brief
+from leafwise.optimize._coordinates._doubles import fitted
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._tracing._data import as_input
 from leafwise.optimize._tracing._derivatives import Programs
@@ -78,7 +79,7 @@ class Lanes:
         for tree, axes, name in zip(trees, in_axes, names, strict=True):
             template = Template(tree)
             mapped = {
-                index: lanes_first(template.leaves[index], axis)
+                index: lanes_first(fitted(template.leaves[index]), axis)
                 for index, axis in axes_of(tree, axes, name).items()
             }
             for index, leaf in mapped.items():
@@ -112,10 +113,26 @@ class Lanes:
         sources = self.mapped[0], in_args
         with jax.enable_x64(objective.x64):
             return {
-                number: as_input(sources[which][index], widens, call.namer(number))
+                number: _like(
+                    call.inputs[number], sources[which][index], widens, call.namer(number)
+                )
                 for number, (which, index) in enumerate(call.places)
                 if index in sources[which]
             }
+
+
+def _like(first: Any, leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
+    """Give a mapped leaf the dtype in which its `first` lane was traced."""
+    if (
+        is_array(leaf)
+        and jnp.issubdtype(leaf.dtype, jnp.integer)
+        and first.dtype.kind == "f"
+    ):
+        return np.asarray(leaf, first.dtype)
+    leaf = as_input(leaf, widens, name)
+    return (
+        leaf.astype(first.dtype) if is_array(leaf) and leaf.dtype != first.dtype else leaf
+    )
 
 
 def pick(tree: Any, lanes: Any) -> Any:

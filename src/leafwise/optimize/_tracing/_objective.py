@@ -19,6 +19,7 @@ from leafwise.optimize._tracing._data import check_resolution, first_not_finite
 UNSUPPORTED = (TypeError, ValueError, NotImplementedError)
 # Up to this many columns, a Jacobian costs little more than the call that gives the value.
 _CHEAP_JACOBIAN = 16
+_MAX_MENDED = 200
 
 
 def _placed(arrays: Any) -> Any:
@@ -120,10 +121,38 @@ class Objective:
                     raise
                 value = np.full(() if self.call.scalar else self.size, np.nan)
                 rest = [np.full((*value.shape, x.size), np.nan)] * derivative
-            last = self._last = where, value, rest[0] if rest else None
+            slopes = rest[0] if rest else None
+            if (
+                slopes is not None
+                and not np.isfinite(slopes.sum())
+                and np.isfinite(value).all()
+            ):
+                slopes = self._mended(np.asarray(x, float), slopes)
+            last = self._last = where, value, slopes
             if self.watcher:
                 self.watcher(value)
         return last[1:]
+
+    def _mended(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Take central differences where the chain rule met 0 times infinity.
+
+        That happens at ordinary data points, such as `t = 0` in `(t / tau) ** 0.5`.
+        """
+        slopes, is_bad = slopes.copy(), ~np.isfinite(slopes)
+        columns = np.flatnonzero(np.atleast_2d(is_bad).any(axis=0))
+        for column in columns if columns.size <= _MAX_MENDED else ():
+            step = (
+                np.eye(1, x.size, column)[0]
+                * self.eps ** (1 / 3)
+                * (abs(x[column]) or 1e-3)
+            )
+            after, before = (
+                self._numbers(("value",), x + each)[0] for each in (step, -step)
+            )
+            estimate = (after - before) / (2 * step[column])
+            is_mended = is_bad[..., column] & np.isfinite(estimate)
+            slopes[..., column] = np.where(is_mended, estimate, slopes[..., column])
+        return slopes
 
     def _is_from_callback(self, error: Exception) -> bool:
         text = str(error)

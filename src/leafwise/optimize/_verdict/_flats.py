@@ -50,11 +50,29 @@ class Flats:
 
     def along_doubts(self, model: Quadratic) -> Trial | None:
         """Look for a lower point along the directions with the least curvature."""
-        for n in np.argsort(model.curvatures)[:_MAX_DIRECTIONS]:
-            if model.curvatures[n] <= model.doubt and model.directions[:, n].any():
-                best = lowest(self._probe(model.directions[:, n], model.curvatures[n]))
-                if self._is_lower(best):
-                    return best
+        point, landscape = self._point, self._search.landscape
+        order = np.argsort(model.curvatures)
+        doubts = [
+            n
+            for n in order
+            if model.curvatures[n] <= model.doubt and model.directions[:, n].any()
+        ]
+        probes = [
+            (model.directions[:, n], model.curvatures[n]) for n in doubts[:_MAX_DIRECTIONS]
+        ]
+        if (
+            len(doubts) > 1
+        ):  # A product such as `x * y * z` is flat along each of them alone.
+            directions = model.directions[:, doubts]
+            directions = directions / np.abs(directions / point.scale[:, None]).max(axis=0)
+            mixes = directions @ np.random.default_rng(0).standard_normal((len(doubts), 4))
+            inward = np.where(landscape.high - point.x < point.x - landscape.low, -1, 1)
+            probes += [
+                (mix, 0.0) for mix in (*mixes.T, inward * np.abs(directions).sum(axis=1))
+            ]
+        for direction, curvature in probes:
+            if self._is_lower(best := lowest(self._probe(direction, curvature))):
+                return best
         return None
 
     def along_entries(self, weak: np.ndarray) -> tuple[Trial | None, np.ndarray]:

@@ -71,6 +71,10 @@ class Judge:
         """Give the size of each entry, here or at the start."""
         return np.maximum(np.abs(x), self.unit)
 
+    def is_lost(self, x: np.ndarray) -> np.ndarray:
+        """Tell which entries have grown beyond any meaning."""
+        return np.abs(x) > 1e60 * self.unit
+
     def __call__(self, x: np.ndarray, *, is_last: bool = False) -> Verdict:
         """Judge `x`. If it `is_last`, a loss that falls only by trifles is at its minimum."""
         landscape = self.landscape
@@ -79,7 +83,7 @@ class Judge:
             x = feasible
         elif landscape.constraints:
             return Verdict(x, _reasons.infeasible(landscape.constraints.worst(x)))
-        if (far := np.abs(x) > 1e60 * self.unit).any():
+        if (far := self.is_lost(x)).any():
             return Verdict(x, _reasons.unbounded(self._name(far)))
         point = Search(landscape, landscape.point(x, self.scale(x))).snapped()
         if not np.isfinite(point.loss):

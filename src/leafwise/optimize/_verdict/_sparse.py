@@ -62,8 +62,8 @@ class Sparsity:
         if wrong.any():
             raise ValueError(
                 f"jac_sparsity lacks an entry in row {np.argmax(wrong)}: that residual depends "
-                "on a parameter that is not marked. The columns are in the order of "
-                "`Problem.names`, in which the keys of a dict are sorted."
+                "on a parameter that is not marked. Rows and columns are in the order of "
+                "`jax.tree.leaves`, which sorts the keys of a dict."
             )
 
 

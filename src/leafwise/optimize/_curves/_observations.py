@@ -116,8 +116,14 @@ def observed(y: Any, sigma: Any, axes: Any, omits: bool) -> Observations:
         data.values.append(np.where(mask, 0, value) if mask.any() else value)
         data.valid.append(~mask)
         data.sigmas.append(None)
+    if type(y) in (list, tuple) and type(sigma) in (list, tuple) and len(sigma) == len(y):
+        sigma = list(
+            map(as_arrays, sigma)
+        )  # One for each data set, also if they are numbers.
+    elif sigma is not None:
+        sigma = as_arrays(sigma)
     if sigma is not None:
-        for index, each in _per_leaf(as_arrays(sigma), data):
+        for index, each in _per_leaf(sigma, data):
             _add_sigma(data, index, each, mapped.get(index, 0), omits)
     return data
 

@@ -1,0 +1,1 @@
+"""From the model and the data of `curve_fit` to residuals."""

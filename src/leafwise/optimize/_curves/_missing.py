@@ -1,0 +1,99 @@
+"""Leave out the points whose `x` is missing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core import is_array, is_inexact
+from leafwise.optimize._coordinates._embedding import Template
+from leafwise.optimize._curves._misfit import Misfit
+from leafwise.optimize._curves._observations import (
+    Observations,
+    refuse_not_finite,
+)
+from leafwise.optimize._tracing._data import Columns, explained
+from leafwise.optimize._tracing._lanes import Lanes, axes_of
+
+
+def filled(x: Any, axes: Any, omits: bool) -> tuple[Any, list[Any]]:
+    """Give `x` with a valid value for each missing one, and two trees with other values there."""
+    template, mapped = Template(x), axes_of(x, axes, "x")
+    is_table = isinstance(x, Columns)  # The model may well ignore some columns.
+    versions: dict[int, list[np.ndarray]] = {}
+    for index, leaf in enumerate(template.leaves):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "mM" and not is_table:
+            raise TypeError(
+                f"x{jax.tree_util.keystr(template.form.paths()[index])} holds dates or durations. "
+                "Give it a unit, as in `(t - t[0]) / np.timedelta64(1, 's')`."
+            )
+        if not is_array(leaf) or not (np.ma.isMaskedArray(leaf) or is_inexact(leaf)):
+            continue
+        array, mask = np.asarray(np.ma.getdata(leaf)), np.ma.getmask(leaf)
+        if omits:
+            mask = mask | ~np.isfinite(array)
+        elif index not in mapped and not np.isfinite(array).all():
+            refuse_not_finite(
+                array, mask, "x" + jax.tree_util.keystr(template.form.paths()[index])
+            )
+        if np.ma.isMaskedArray(leaf) or np.any(mask):
+            known = array[~np.broadcast_to(mask, array.shape)]
+            fills = (known.min(), known.max()) if known.size else (0, 1)
+            other = np.nan if array.dtype.kind in "fc" else fills[0] + 1
+            versions[index] = [np.where(mask, fill, array) for fill in (*fills, other)]
+    if not versions:
+        return x, []
+    first, *others = (
+        template.tree(versions, [each[n] for each in versions.values()]) for n in range(3)
+    )
+    return first, others
+
+
+def omit_dependents(
+    data: Observations,
+    misfit: Misfit,
+    model: Any,
+    params: Any,
+    versions: list[Any],
+    axes: Any,
+    tie: Any,
+) -> None:
+    """Leave out the points whose prediction depends on what stands in for a missing `x`."""
+
+    def predict(params: Any, x: Any) -> list[Any]:
+        return misfit.like_y(misfit.predict(model, tie(params) if tie else params, x))
+
+    def predictions(x: Any) -> list[np.ndarray]:
+        if not axes_of(x, axes[1], "x"):
+            first = (
+                Lanes([params], axes[:1], ["params"]).first[0]
+                if axes_of(params, axes[0], "params")
+                else params
+            )
+            return list(map(np.asarray, predict(first, _on_device(x))))
+        lanes = Lanes([params, x], axes[:2], ["params", "x"])
+        templates = [Template(each) for each in (params, _on_device(lanes.first[1]))]
+
+        def lane(*mapped: dict[int, Any]) -> list[Any]:
+            return predict(
+                *(t.tree(m, m.values()) for t, m in zip(templates, mapped, strict=True))
+            )
+
+        return list(map(np.asarray, jax.vmap(lane)(*lanes.mapped)))
+
+    with explained():
+        for index, (first, second, third) in enumerate(
+            zip(*map(predictions, versions), strict=True)
+        ):
+            same = [
+                (first == other) | (np.isnan(first) & np.isnan(other))
+                for other in (second, third)
+            ]
+            data.valid[index] = data.valid[index] & same[0] & same[1]
+
+
+def _on_device(tree: Any) -> Any:
+    template = Template(tree)
+    arrays = [index for index, leaf in enumerate(template.leaves) if is_array(leaf)]
+    return template.tree(arrays, [jnp.asarray(template.leaves[index]) for index in arrays])
