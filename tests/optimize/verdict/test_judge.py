@@ -471,3 +471,7 @@ def test_saddles_of_the_third_order_are_left():
         2 * np.sin(0.6 * t) ** 2,
     )
     assert np.abs(wave.x) == pytest.approx([2, 0.6, 0], abs=1e-6)
+
+
+def test_merged_exponentials_with_opposite_amplitudes_are_separated():
+    assert sweeps.nist_outcome("minimize", sweeps.Case("Lanczos3", 0, False, False)) == "right"

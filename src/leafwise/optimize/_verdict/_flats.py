@@ -75,6 +75,21 @@ class Flats:
                 return best
         return None
 
+    def toward(self, start: np.ndarray, unit: np.ndarray, model: Quadratic) -> Trial | None:
+        """Slide along a level valley toward the start. It may end in a saddle there.
+
+        Two merged exponentials with huge, opposite amplitudes lie in such a valley.
+        """
+        least = max(1e3 * model.floor, model.curvatures.min(initial=model.doubt))
+        point, level = self._point, model.directions[:, model.curvatures <= least]
+        if not level.size:
+            return None
+        step = level @ np.linalg.lstsq(level / unit[:, None], (start - point.x) / unit)[0]
+        if np.abs(step / point.scale).max() < 0.5:
+            return None
+        trial = self._search.at(step)
+        return trial if trial.loss <= point.loss + 1e-3 * abs(point.loss) else None
+
     def along_entries(self, weak: np.ndarray) -> tuple[Trial | None, np.ndarray]:
         """Look for a lower point along each weak entry, and tell which have no effect here."""
         dead = np.zeros_like(weak)

@@ -65,7 +65,7 @@ class Judge:
         self._cold_start = np.nan * start if is_warm else start
         self._tolerance, self._eps = min(tolerance, MAX_TOLERANCE), landscape.eps
         self._first_loss, self._survey = landscape.loss(start), landscape.objective.survey
-        self._kinks, self._free_steps = Kinks(self._eps), 0
+        self._kinks, self._free_steps, self._has_slid = Kinks(self._eps), 0, is_warm
 
     def scale(self, x: np.ndarray) -> np.ndarray:
         """Give the size of each entry, here or at the start."""
@@ -201,6 +201,9 @@ class Judge:
             if better := flats.along_leaves():
                 return _step(better)
             return flat if is_level else None
+        if not self._has_slid and (level := flats.toward(self.start, self.unit, model)):
+            self._has_slid = True
+            return _step(level)
         size = np.maximum(abs(point.loss), self._progress(point))
         better, dead = flats.along_entries(weak_entries(point, size))
         if better:
