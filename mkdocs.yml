@@ -69,6 +69,7 @@ nav:
       - Optimistix: optimistix.md
   - Reference:
       - API: api.md
+      - Common mistakes: mistakes.md
       - Known limits: limits.md
       - Coming from other libraries: migrating.md
       - Performance: performance.md

@@ -7,7 +7,7 @@ import scipy.optimize
 from jax.typing import ArrayLike
 
 import leafwise as lw
-from leafwise.optimize import FitResult, least_squares
+from leafwise.optimize import FitResult, curve_fit
 
 
 @lw.frozen
@@ -42,7 +42,7 @@ def residuals(model: Spectrum, x: ArrayLike, y: ArrayLike) -> jax.Array:
 
 
 def fit_in_one_call(start: Spectrum, x: ArrayLike, y: ArrayLike) -> FitResult:
-    return least_squares(residuals, start, args=(x, y))
+    return curve_fit(Spectrum.__call__, start, x, y)
 
 
 def fit_through_ravel(start: Spectrum, x: ArrayLike, y: ArrayLike) -> Spectrum:
