@@ -32,7 +32,8 @@ def check_parameters(
         )
     if len(plan.free) < len(template.leaves) or not plan.buffer.size:
         _check_integers(template, plan, selected)
-    if len(plan.free) > 1 and template.form.treedef.num_nodes > len(template.leaves):
+    inner_nodes = template.form.treedef.num_nodes - len(template.leaves)
+    if len(plan.free) > 1 and (inner_nodes > 1 or template.form.classes):
         _check_nodes(params, plan, selected or frozenset())
 
 

@@ -37,8 +37,7 @@ class Misfit:
         result, aux = split_aux(model(params, x), self._has_aux)
         with standard_promotion():
             residuals = [
-                each - value
-                for each, value in zip(
+                _minus(each, value) for each, value in zip(
                     self.like_y(self._leaves(result)), jax.tree.leaves(y), strict=True
                 )
             ]
@@ -100,6 +99,12 @@ class Misfit:
             each if np.shape(each) == shape else jnp.broadcast_to(each, shape)
             for each, shape in pairs
         ]
+
+
+def _minus(prediction: Any, data: Any) -> Any:
+    # The operator takes several times as long to trace.
+    is_alike = getattr(prediction, "dtype", None) == data.dtype
+    return jax.lax.sub(prediction, data) if is_alike else prediction - data
 
 
 def _listed(paths: list[Any]) -> str:

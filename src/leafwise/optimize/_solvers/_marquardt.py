@@ -4,10 +4,12 @@ An iteration of SciPy's costs several times as much, and compiling the loop, as 
 would make a first fit four times as slow. The steps are those of `_lane_loop`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from leafwise.optimize._verdict._robust import Robust
 
@@ -52,21 +54,21 @@ def marquardt(
         step = x - best.x
         promised = -float(step @ (best.gradient + 0.5 * (best.hessian @ step)))
         noise = 8 * eps * best.cost
-        if not abs(promised) > noise or (
-            promised > 0.5 * best.cost and np.all(np.abs(step) <= eps * np.abs(x))
-        ):
+        if not abs(promised) > noise:
             break
+        # Below the rounding of the cost, only the model can tell that a step is good.
+        terms = float(best.hessian.diagonal() @ (x * x))
+        rounding = 1e3 * noise + eps * (best.cost * terms) ** 0.5
+        if promised < rounding or best.cost < eps * terms:
+            length = np.max(np.abs(step) / np.abs(x), initial=0, where=step != 0)
+            is_lost = promised < 4 * noise or (damping == least and promised < 1e-3 * best.cost)
+            if length <= eps or (length <= 1e-7 and is_lost):
+                break
         new, count = local(x), count + 1
         gain = best.cost - new.cost
-        # Below the rounding of the cost, only the model can tell that a step is good.
-        rounding = (
-            1e3 * noise + eps * float(best.cost * (best.hessian.diagonal() @ x**2)) ** 0.5
-        )
         is_tiny = promised < rounding and gain > -rounding
-        if (gain > 0 or is_tiny) and np.isfinite(new.hessian.trace()):
+        if (gain > 0 or is_tiny) and math.isfinite(new.hessian.trace()):
             best = new
-        if is_tiny and damping == least and np.all(np.abs(step) <= 1e-7 * np.abs(x)):
-            break
         if best is new and is_tiny:
             damping = least
         elif best is new and gain > 0.25 * promised:
@@ -84,7 +86,7 @@ def _trial(
 ) -> np.ndarray:
     x, gradient, hessian = here.x, here.gradient, here.hessian
     if bounds is None:
-        step = _damped_step(hessian, gradient, damping, False)
+        step = _damped_step(hessian, gradient, damping, None)
     else:
         low, high = bounds
         held = np.where(gradient > 0, x <= low, x >= high)
@@ -101,14 +103,11 @@ def _trial(
     return x if bounds is None else np.minimum(np.maximum(x, low), high)
 
 
-def _damped_step(
-    hessian: np.ndarray, gradient: np.ndarray, damping: float, held: Any
-) -> np.ndarray:
-    diagonal = hessian.diagonal()
-    units = np.where(held | (diagonal == 0), 0, diagonal**-0.5)
-    matrix = hessian * units * units[:, None]
-    matrix.flat[:: units.size + 1] = 1 + damping
-    try:
-        return -units * np.linalg.solve(matrix, gradient * units)
-    except np.linalg.LinAlgError:
-        return np.full(units.size, np.nan)
+def _damped_step(hessian: np.ndarray, gradient: np.ndarray, damping: float, held: Any) -> np.ndarray:
+    # Cholesky's method needs no scaling. An entry that is held or has no effect does not move.
+    matrix, diagonal = hessian.copy(), hessian.diagonal()
+    if held is not None:
+        matrix[held], matrix[:, held], gradient = 0, 0, np.where(held, 0, gradient)
+    matrix.flat[:: diagonal.size + 1] = diagonal * (1 + damping) + (diagonal == 0)
+    _, solution, failed = scipy.linalg.lapack.dposv(matrix, gradient)
+    return solution * (np.nan if failed else -1.0)
