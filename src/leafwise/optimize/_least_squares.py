@@ -142,22 +142,20 @@ def fit_residuals(
     if lanes:
         return fit_batch(task, landscape, lanes, settings, points, progress)
 
-    watch = Watch(callback, task.tree, functools.partial(_progress, landscape))
-    with watching(task.objective, watch, "least_squares", progress):
-        task.check_start(start, needs_slope=landscape.sparsity is None)
-        is_ordinary = settings.is_ordinary and callback is None and landscape.is_dense
-        proposal = first_try(landscape, start) if is_ordinary else None
-        if (
-            proposal
-            and proposal.passes
-            and not task.checked_ties(Verdict(proposal.x)).reason
-        ):
-            found, scale = OptimizeResult(proposal.fields(), x=proposal.x), proposal.scale
-            value, jacobian = proposal.residuals, proposal.jacobian
-        else:
+    is_unwatched = callback is None and not progress
+    proposal = (
+        first_try(landscape, start) if settings.is_ordinary and is_unwatched else None
+    )
+    if proposal and proposal.passes and not task.checked_ties(Verdict(proposal.x)).reason:
+        found, scale = OptimizeResult(proposal.fields(), x=proposal.x), proposal.scale
+        value, jacobian = proposal.residuals, proposal.jacobian
+    else:
+        watch = Watch(callback, task.tree, functools.partial(_progress, landscape))
+        with watching(task.objective, watch, "least_squares", progress):
+            task.check_start(start, needs_slope=landscape.sparsity is None)
             other = proposal.x if proposal else None
             found, scale = fit_squares(task, landscape, start, settings, watch, other)
-            jacobian, value = landscape.jacobian(found.x), landscape.residuals(found.x)
+        jacobian, value = landscape.jacobian(found.x), landscape.residuals(found.x)
     found.update(fields_at(found.x, value, jacobian, landscape))
     covariance, dof, variance = errors_of(
         found.jac, found.cost, points, landscape.eps, absolute_sigma

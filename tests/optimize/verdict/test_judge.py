@@ -474,4 +474,6 @@ def test_saddles_of_the_third_order_are_left():
 
 
 def test_merged_exponentials_with_opposite_amplitudes_are_separated():
-    assert sweeps.nist_outcome("minimize", sweeps.Case("Lanczos3", 0, False, False)) == "right"
+    assert (
+        sweeps.nist_outcome("minimize", sweeps.Case("Lanczos3", 0, False, False)) == "right"
+    )

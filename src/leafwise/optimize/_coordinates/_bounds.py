@@ -26,7 +26,9 @@ def bounds_of(
         if not {low.size, high.size} <= {1, size}:
             raise ValueError(f"Bounds must have {size} entries, one per parameter.")
         return low + np.zeros(size), high + np.zeros(size)
-    if bounds is None and not any(plan.settings[index].bounds for index in embedding.indices):
+    if bounds is None and not any(
+        plan.settings[index].bounds for index in embedding.indices
+    ):
         return np.full(size, -np.inf), np.full(size, np.inf)
     given: dict[Steps, Any] = {}
     try:

@@ -37,7 +37,8 @@ class Misfit:
         result, aux = split_aux(model(params, x), self._has_aux)
         with standard_promotion():
             residuals = [
-                _minus(each, value) for each, value in zip(
+                _minus(each, value)
+                for each, value in zip(
                     self.like_y(self._leaves(result)), jax.tree.leaves(y), strict=True
                 )
             ]

@@ -1,113 +1,129 @@
-"""Levenberg and Marquardt's method with bounds, as the first try at a single fit.
+"""Levenberg and Marquardt's method with bounds, in compiled code.
 
-An iteration of SciPy's costs several times as much, and compiling the loop, as a batch does,
-would make a first fit four times as slow. The steps are those of `_lane_loop`.
+It is the first try at an ordinary fit, and at each lane of a batch. A few iterations of SciPy's
+take as long as all the rest of a small fit, and Optimistix's method has no bounds.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
-import numpy as np
-import scipy.linalg
+import jax
+import jax.numpy as jnp
 
+from leafwise.optimize._tracing._derivatives import Arrays, Programs
 from leafwise.optimize._verdict._robust import Robust
 
-MAX_STEP = 0.7
-"""No entry moves by more than this share of its size. Longer steps leap to other minima."""
-
-Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+# No entry moves by more than this share of its size. Longer steps leap to other minima.
+_MAX_STEP = 0.7
 
 
 class _Local(NamedTuple):
-    x: np.ndarray
-    residuals: np.ndarray
-    jacobian: np.ndarray
-    cost: float
-    gradient: np.ndarray
-    hessian: np.ndarray
+    x: jax.Array
+    residuals: jax.Array
+    jacobian: jax.Array
+    cost: jax.Array
+    gradient: jax.Array
+    hessian: jax.Array
 
 
-def marquardt(
-    evaluate: Evaluate,
-    robust: Robust,
-    start: np.ndarray,
-    bounds: tuple[np.ndarray, np.ndarray] | None,
-    eps: float,
-    budget: int,
-) -> tuple[Any, ...]:
-    """Give the end point, its residuals and Jacobian, the units and the evaluations."""
-
-    def local(x: np.ndarray) -> _Local:
-        residuals, jacobian = evaluate(x)
-        return _Local(x, residuals, jacobian, *robust.reweighted(residuals, jacobian, np))
-
-    best, damping, least, count = local(start), 1e-3, 8 * eps, 1
-    unit = np.abs(start)
-    if not unit.all():
-        natural = np.sqrt(2 * best.cost / best.hessian.diagonal())
-        unit = np.where(
-            unit > 0, unit, np.where(np.isfinite(natural) & (natural > 0), natural, 1)
-        )
-    while count < budget and damping < 1e12:
-        x = _trial(best, damping, np.maximum(np.abs(best.x), unit), bounds)
-        step = x - best.x
-        promised = -float(step @ (best.gradient + 0.5 * (best.hessian @ step)))
-        noise = 8 * eps * best.cost
-        if not abs(promised) > noise:
-            break
-        # Below the rounding of the cost, only the model can tell that a step is good.
-        terms = float(best.hessian.diagonal() @ (x * x))
-        rounding = 1e3 * noise + eps * (best.cost * terms) ** 0.5
-        if promised < rounding or best.cost < eps * terms:
-            length = np.max(np.abs(step) / np.abs(x), initial=0, where=step != 0)
-            is_lost = promised < 4 * noise or (damping == least and promised < 1e-3 * best.cost)
-            if length <= eps or (length <= 1e-7 and is_lost):
-                break
-        new, count = local(x), count + 1
-        gain = best.cost - new.cost
-        is_tiny = promised < rounding and gain > -rounding
-        if (gain > 0 or is_tiny) and math.isfinite(new.hessian.trace()):
-            best = new
-        if best is new and is_tiny:
-            damping = least
-        elif best is new and gain > 0.25 * promised:
-            damping = max(damping / 10, least)
-        else:
-            damping = max(damping * 10, 1e-3)
-    return *best[:3], unit, count
+class _State(NamedTuple):
+    best: _Local
+    trial: jax.Array
+    unit: jax.Array
+    damping: jax.Array
+    evaluations: jax.Array
+    is_done: jax.Array
 
 
-def _trial(
-    here: _Local,
-    damping: float,
-    scale: np.ndarray,
-    bounds: tuple[np.ndarray, np.ndarray] | None,
-) -> np.ndarray:
-    x, gradient, hessian = here.x, here.gradient, here.hessian
-    if bounds is None:
-        step = _damped_step(hessian, gradient, damping, None)
-    else:
-        low, high = bounds
-        held = np.where(gradient > 0, x <= low, x >= high)
-        step = _damped_step(hessian, gradient, damping, held)
-        gap = np.where(step < 0, low, high) - x
-        if (crosses := np.abs(step) > np.abs(gap)).any():
-            # A bound is neared in stages: on it, an amplitude of 0 would hide its whole peak.
-            moves = np.where(crosses, np.where(np.abs(gap) > 1e-3 * scale, 0.9, 2) * gap, 0)
-            slope = gradient + hessian @ (np.clip(x + moves, low, high) - x)
-            step = np.where(
-                crosses, moves, _damped_step(hessian, slope, damping, held | crosses)
+@dataclasses.dataclass(frozen=True)
+class Marquardt:
+    """The choices that shape the code: the mode of differentiation, the loss, and any bounds."""
+
+    mode: str
+    loss: str
+    is_bounded: bool
+
+    def __call__(
+        self, programs: Programs, start: jax.Array, bounds: jax.Array, limits: jax.Array
+    ) -> Arrays:
+        """Give the end point, its residuals and Jacobian, the units and the evaluations.
+
+        `limits` holds `f_scale` and the most evaluations.
+        """
+        eps = jnp.finfo(start.dtype).eps
+
+        def advance(state: _State) -> _State:
+            best, new = state.best, self._local(programs, state.trial, limits[0])
+            is_first, step = state.evaluations == 0, new.x - best.x
+            natural = jnp.sqrt(2 * new.cost / new.hessian.diagonal())
+            natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1)
+            unit = jnp.where(is_first & (start == 0), natural, state.unit)
+            promised = -step @ (best.gradient + 0.5 * best.hessian @ step)
+            gain, noise = best.cost - new.cost, 8 * eps * best.cost
+            # Below the rounding of the cost, only the model can tell that a step is good.
+            terms = best.hessian.diagonal() @ best.x**2
+            rounding = noise * (1e3 if eps < 1e-10 else 4) + eps * jnp.sqrt(
+                best.cost * terms
             )
-    x = x + step / max(1.0, np.abs(step / scale).max() / MAX_STEP)
-    return x if bounds is None else np.minimum(np.maximum(x, low), high)
+            is_tiny = (abs(promised) <= rounding) & (gain >= -rounding)
+            reach = jnp.where(is_tiny & (state.damping <= 8 * eps), eps**0.45, eps)
+            is_last = (abs(promised) <= noise) | (abs(step) <= reach * abs(best.x)).all()
+            is_finite = jnp.isfinite(new.cost + new.hessian.sum())
+            is_better = is_finite & ((gain > 0) | is_tiny)
+            best = jax.tree.map(
+                lambda a, b: jnp.where(is_first | is_better, a, b), new, best
+            )
+            damping = jnp.where(
+                is_first | (is_better & (is_tiny | (gain > 0.25 * promised))),
+                jnp.maximum(
+                    state.damping / jnp.where(is_tiny & ~is_first, jnp.inf, 10), 8 * eps
+                ),
+                jnp.maximum(state.damping * 10, 1e-3),
+            )
+            is_done = jnp.where(is_first, ~is_finite, is_last | ~(damping < 1e12))
+            trial = self._trial(best, damping, jnp.maximum(abs(best.x), unit), bounds)
+            return _State(best, trial, unit, damping, state.evaluations + 1, is_done)
+
+        # The first evaluation is in the loop too, so that the function is compiled once.
+        shapes = jax.eval_shape(lambda: self._local(programs, start, limits[0]))
+        blank = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+        damping = jnp.asarray(1e-2, start.dtype)
+        first = _State(blank, start, abs(start), damping, jnp.int32(0), jnp.bool_(False))
+        last = jax.lax.while_loop(
+            lambda s: ~s.is_done & (s.evaluations < limits[1]), advance, first
+        )
+        return *last.best[:3], last.unit, last.evaluations
+
+    def _local(self, programs: Programs, x: jax.Array, f_scale: jax.Array) -> _Local:
+        residuals, jacobian = (
+            each.astype(x.dtype) for each in getattr(programs, self.mode)(x)
+        )
+        terms = Robust(self.loss, f_scale).reweighted(residuals, jacobian, jnp)
+        return _Local(x, residuals, jacobian, *terms)
+
+    def _trial(
+        self, here: _Local, damping: jax.Array, scale: jax.Array, bounds: jax.Array
+    ) -> jax.Array:
+        x, (low, high) = here.x, bounds
+        held = ((x <= low) & (here.gradient > 0)) | ((x >= high) & (here.gradient < 0))
+        step = _damped_step(here.hessian, here.gradient, damping, held)
+        if self.is_bounded:
+            gap = jnp.where(step < 0, low, high) - x
+            crosses = abs(step) > abs(gap)
+            # A bound is neared in stages: on it, an amplitude of 0 would hide its whole peak.
+            moves = jnp.where(crosses, jnp.where(abs(gap) > 1e-3 * scale, 0.9, 2) * gap, 0)
+            slope = here.gradient + here.hessian @ (jnp.clip(x + moves, low, high) - x)
+            others = _damped_step(here.hessian, slope, damping, held | crosses)
+            step = jnp.where(crosses, moves, others)
+        step = step / jnp.maximum(1, abs(step / scale).max() / _MAX_STEP)
+        return jnp.clip(x + step, low, high)
 
 
-def _damped_step(hessian: np.ndarray, gradient: np.ndarray, damping: float, held: Any) -> np.ndarray:
-    # Cholesky's method needs no scaling. An entry that is held or has no effect does not move.
-    matrix, diagonal = hessian.copy(), hessian.diagonal()
-    if held is not None:
-        matrix[held], matrix[:, held], gradient = 0, 0, np.where(held, 0, gradient)
-    matrix.flat[:: diagonal.size + 1] = diagonal * (1 + damping) + (diagonal == 0)
-    _, solution, failed = scipy.linalg.lapack.dposv(matrix, gradient)
-    return solution * (np.nan if failed else -1.0)
+def _damped_step(
+    hessian: jax.Array, gradient: jax.Array, damping: jax.Array, held: jax.Array
+) -> jax.Array:
+    still = held | (hessian.diagonal() == 0)
+    units = jnp.where(still, 0, jax.lax.rsqrt(hessian.diagonal()))
+    matrix = hessian * units * units[:, None] + jnp.diag(damping + still)
+    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return -units * jax.scipy.linalg.cho_solve((factor, True), gradient * units)

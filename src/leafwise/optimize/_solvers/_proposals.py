@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.optimize._solvers._lane_loop import LaneLoop
-from leafwise.optimize._solvers._marquardt import marquardt
+from leafwise.optimize._solvers._marquardt import Marquardt
 from leafwise.optimize._solvers._solve import CONVERGED
+from leafwise.optimize._tracing._objective import UNSUPPORTED
 from leafwise.optimize._verdict._quadratic import from_jacobian, inverse
 from leafwise.optimize._verdict._settled import MAX_TOLERANCE, is_plain, is_settled
 from leafwise.optimize._verdict._squares import Squares, point_of_squares
 
 _MAX_EVALUATIONS = 60
+# A fit with a larger Jacobian gains little from the loop, and could not be interrupted in it.
+_MAX_ENTRIES = 1 << 20
 
 
 class Proposal(NamedTuple):
@@ -39,11 +41,11 @@ class Proposal(NamedTuple):
 
 def loop_for(
     landscape: Squares, mode: str, budget: int | None
-) -> tuple[LaneLoop, list[Any]]:
+) -> tuple[Marquardt, list[Any]]:
     """Give the loop, and its last two arguments."""
     dtype, bounds = landscape.objective.call.buffer.dtype, [landscape.low, landscape.high]
     limits = [landscape.robust.scale, min(budget or np.inf, _MAX_EVALUATIONS)]
-    loop = LaneLoop(mode, landscape.robust.loss, bool(np.isfinite(bounds).any()))
+    loop = Marquardt(mode, landscape.robust.loss, bool(np.isfinite(bounds).any()))
     return loop, [np.array(bounds, dtype), np.array(limits, dtype)]
 
 
@@ -61,7 +63,7 @@ def judged(
     )
     valid &= np.all((landscape.low <= starts) & (starts <= landscape.high), axis=-1)
     if not valid.all():
-        x[~valid], residuals[~valid], jacobian[~valid] = 0, 0, 0
+        x[~valid], residuals[~valid], jacobian[~valid] = np.nan_to_num(starts[~valid]), 0, 0
     linearized = landscape.robust.linearized(residuals, jacobian)
     point = point_of_squares(x, np.fmax(np.abs(x), unit), linearized, bounds, eps)
     units = point.movable * inverse(np.sqrt(point.curvature))
@@ -73,16 +75,15 @@ def judged(
     return Proposal(x, residuals, jacobian, point.scale, np.array(arrays[4], int), passes)
 
 
-def first_try(landscape: Squares, start: np.ndarray) -> Proposal:
-    """Run the method on a single fit."""
-    bounds = landscape.low, landscape.high
-    within = bounds if np.isfinite(bounds).any() else None
-    arrays = marquardt(
-        landscape.objective.both,
-        landscape.robust,
-        start,
-        within,
-        landscape.eps,
-        _MAX_EVALUATIONS,
-    )
+def first_try(landscape: Squares, start: np.ndarray) -> Proposal | None:
+    """Run the loop on a single fit, if its function is small and plain enough."""
+    objective, survey = landscape.objective, landscape.objective.survey
+    is_small = landscape.is_dense and objective.size * start.size <= _MAX_ENTRIES
+    if not is_small or survey.hides_rules or survey.holds_objects or survey.loops:
+        return None
+    loop, arguments = loop_for(landscape, objective.modes[0], None)
+    try:
+        arrays = objective.run(loop, start.astype(objective.call.buffer.dtype), *arguments)
+    except UNSUPPORTED:
+        return None
     return judged(landscape, start, arrays, 0.0)

@@ -80,6 +80,15 @@ class Objective:
 
         return run
 
+    def run(self, program: Callable[..., Any], *arguments: Any) -> Sequence[Any]:
+        """Give `program(programs, *arguments)`. The program itself is its key in the cache."""
+
+        def whole(constants: Any, inputs: Any, *arguments: Any) -> Any:
+            return program(self.call.programs(constants, inputs), *arguments)
+
+        arguments = self._data[1], *arguments
+        return self.compile(program, whole, *arguments)(*arguments)
+
     def _run(self, modes: tuple[str, ...], *vectors: Any) -> Sequence[Any]:
         """Run the first of the `Programs` that the function supports."""
         vectors = tuple([np.asarray(each, self.call.buffer.dtype) for each in vectors])

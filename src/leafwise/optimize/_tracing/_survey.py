@@ -39,6 +39,7 @@ class Survey:
         narrowest: The spacing of the coarsest float that a varying value is rounded to.
         branches: Whether it can be constant on a whole region, as `maximum` is.
         kinked: Whether its slope can jump, as that of `abs` or of a norm does.
+        loops: Whether it has a loop, and so may run for long.
         wide_draws: Whether it draws 64-bit random numbers.
         conversions: Weak references to the NumPy constants that JAX may have narrowed.
     """
@@ -46,7 +47,7 @@ class Survey:
     def __init__(self, jaxpr: Any, varying: Sequence[bool], conversions: list[Any]) -> None:
         self.conversions = conversions
         self.hides_rules = self.holds_objects = False
-        self.branches = self.kinked = self.wide_draws = False
+        self.loops = self.branches = self.kinked = self.wide_draws = False
         self.narrowest = 0.0
         self.key = self._jaxpr(jaxpr, varying)
 
@@ -123,6 +124,7 @@ class Survey:
             )
         if not varies:
             return
+        self.loops |= name in ("while", "scan")
         self.hides_rules |= eqn.primitive not in _KNOWN
         is_branch = name in _BRANCHES or (
             name in _COMPARISONS
