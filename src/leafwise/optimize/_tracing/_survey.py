@@ -26,7 +26,16 @@ _BRANCHES = frozenset(
     "pure_callback io_callback".split()
 )
 _POWERS = frozenset({"sqrt", "cbrt", "pow", "svd", "eigh"})
-_PLAIN = (int, str, bool, type(None), np.dtype, enum.Enum, jax.sharding.Sharding)
+_PLAIN = (
+    int,
+    str,
+    bool,
+    type(None),
+    np.dtype,
+    enum.Enum,
+    jax.sharding.Sharding,
+    jax.sharding.Mesh,
+)
 
 
 class Survey:

@@ -1,0 +1,45 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from leafwise.optimize._tracing._trace import Trace
+
+
+def survey(function):
+    return Trace.of(lambda x: [function(x)], [np.ones(3, np.float32)], 1).survey
+
+
+def callback(x):
+    return jax.pure_callback(np.exp, x, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "flags"),
+    [
+        (lambda x: jnp.where(np.arange(3) > 0, x, 0), set()),
+        (lambda x: jnp.polyval(x, jnp.cumsum(x)), set()),
+        (jnp.linalg.norm, {"kinked"}),
+        (lambda x: jnp.where(x > 0, x, 0), {"kinked", "branches"}),
+        (jax.nn.relu, {"kinked", "branches", "hides_rules"}),
+        (callback, {"kinked", "branches", "hides_rules", "holds_objects"}),
+    ],
+)
+def test_what_a_trace_shows(function, flags):
+    found = survey(function)
+    names = "kinked", "branches", "hides_rules", "holds_objects"
+    assert {name for name in names if getattr(found, name)} == flags
+    assert found.key == survey(function).key
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda x: x**2, lambda x: x**3),
+        (lambda x: x[:2] - x[1:], lambda x: x[1:] - x[:2]),
+        (jax.jit(lambda x: x * 2.0), jax.jit(lambda x: x * 3.0)),
+        (jax.jit(lambda x: x - np.zeros((9, 3))), jax.jit(lambda x: x - np.ones((9, 3)))),
+    ],
+)
+def test_other_computations_have_other_keys(first, second):
+    assert survey(first).key != survey(second).key
