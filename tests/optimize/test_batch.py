@@ -7,6 +7,7 @@ import pytest
 
 import leafwise as lw
 from leafwise.optimize import _batch, curve_fit, least_squares
+from tests.support import P
 
 RNG = np.random.default_rng(3)
 X = np.linspace(-4, 4, 40)
@@ -200,3 +201,20 @@ def test_a_lane_without_data_fails():
     fits = curve_fit(Peak.__call__, START, X, y, in_axes=OVER_Y)
     assert fits.success.tolist() == [True, True, False]
     assert "No valid point" in fits.message[2]
+
+
+def test_held_leaves_of_every_kind_get_the_axis():
+    start = {
+        "a": 1.0,
+        "key": jax.random.key(0),
+        "phase": P.B,
+        "n": 3,
+        "count": jnp.int32(2),
+    }
+    fits = curve_fit(
+        lambda p, x: p["a"] * x, start, X, Y, in_axes=OVER_Y, free=lambda p: p["a"]
+    )
+    params, stderr = (lw.tree.take(tree, 5) for tree in (fits.params, fits.stderr))
+    assert params["a"] == pytest.approx(X @ Y[5] / (X @ X))
+    assert (params["phase"], params["n"], params["count"]) == (P.B, 3, 2)
+    assert (stderr["phase"], stderr["n"], stderr["count"]) == (P.B, 0, 0)

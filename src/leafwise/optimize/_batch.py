@@ -244,7 +244,7 @@ class _Batch:
             and (is_array(leaf) or is_inexact(leaf) or is_enum(leaf))
         }
         live = Live(
-            space, self._profile, None if self._keeps_jacobians else self._jacobians
+            space, self._profile, None if self._keeps_jacobians else self._jacobians, held
         )
         result = assembled(
             OptimizeResult(fields),

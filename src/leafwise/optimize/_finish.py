@@ -84,7 +84,8 @@ def assembled(
     if spread.covariance and result.x.shape[-1] <= _MAX_EAGER:
         result.cov = spread.covariance.value.matrix()
         result.stderr = space.error_tree(
-            np.sqrt(result.cov.diagonal(0, -2, -1)) if slopes is None else spread.errors()
+            np.sqrt(result.cov.diagonal(0, -2, -1)) if slopes is None else spread.errors(),
+            held,
         )
         result["corr"]
     return result

@@ -33,6 +33,7 @@ class Live:
     space: Coordinates
     profile: Callable[[tuple[int, ...]], Any]
     jacobians: Callable[[], np.ndarray] | None = None
+    held: dict[int, Any] = dataclasses.field(default_factory=dict)
     curve: Any = None
 
 
@@ -127,7 +128,7 @@ class FitResult(scipy.optimize.OptimizeResult):  # type: ignore[misc]
             value = spread.covariance.value.matrix()
         elif key == "stderr" and live and spread and spread.covariance:
             with solver_modes():
-                value = live.space.error_tree(spread.errors())
+                value = live.space.error_tree(spread.errors(), live.held)
         elif key == "jac" and live and live.jacobians:
             with solver_modes():
                 value = live.jacobians()

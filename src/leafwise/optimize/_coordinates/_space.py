@@ -156,7 +156,7 @@ class Coordinates:
         leaves = [*typed, *others.values()]
         return self.template.tree((*self.varying.indices, *others), leaves)
 
-    def error_tree(self, errors: np.ndarray) -> Any:
+    def error_tree(self, errors: np.ndarray, held: dict[int, Any]) -> Any:
         """Give the tree whose varying leaves hold `errors`, and whose other numbers are 0."""
         batch, leaves = errors.shape[:-1], self.template.leaves
         zeros = {
@@ -164,11 +164,11 @@ class Coordinates:
                 batch + np.shape(leaves[index]),
                 getattr(leaves[index], "dtype", type(leaves[index])),
             )
-            if batch or is_array(leaves[index])
+            if index in held or is_array(leaves[index])
             else type(leaves[index])()
             for index in self._fixed_indices()
         }
-        return self.tree(errors, zeros)
+        return self.tree(errors, held | zeros)
 
     def _typed(self, values: np.ndarray) -> Sequence[Any]:
         plan, batch = self._varying_plan, values.shape[:-1]
