@@ -65,7 +65,6 @@ def test_the_type_of_a_static_reaches_the_result():
         (P.A, P.B),
         (jnp.float32, np.dtype("float32")),
     ],
-    ids=repr,
 )
 def test_unlike_statics_compile_twice(first, second):
     function, traces = counted(lambda s: s)
