@@ -149,7 +149,7 @@ class Objective:
         """
         slopes, is_bad = slopes.copy(), ~np.isfinite(slopes)
         columns = np.flatnonzero(np.atleast_2d(is_bad).any(axis=0))
-        for column in columns if columns.size <= _MAX_MENDED else ():
+        for column in columns.tolist() if columns.size <= _MAX_MENDED else ():
             step = (
                 np.eye(1, x.size, column)[0]
                 * self.eps ** (1 / 3)

@@ -110,7 +110,7 @@ class Flats:
     ) -> tuple[Trial | None, np.ndarray]:
         """Look far along each dead entry, and tell which have an effect there."""
         x, alive = self._point.x, np.zeros_like(dead)
-        for entry in np.flatnonzero(dead):
+        for entry in np.flatnonzero(dead).tolist():
             axis, size = np.eye(1, x.size, entry)[0], x[entry] or self._point.scale[entry]
             values = [start[entry], *(size * factor for factor in _FACTORS)]
             trials = [self._search.at(axis * (value - x[entry])) for value in values]
