@@ -9,7 +9,7 @@ import jax
 
 from benchmarks import report
 from benchmarks.cases import CASES, Case
-from benchmarks.libraries import jarp
+from benchmarks.libraries import NNX, jarp, nnx
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
@@ -34,6 +34,9 @@ def main() -> None:
         return
     if not jarp:
         print("liblaf-jarp needs Python 3.12, so its rows are left out.", file=sys.stderr)
+    if not nnx:
+        print("Flax's NNX can't be imported, so its row is left out.", file=sys.stderr)
+        cases = [case for case in cases if NNX not in case.peers]
 
     results: report.Results = {}
     failures, start = [], time.perf_counter()
@@ -49,7 +52,7 @@ def main() -> None:
     if failures:
         sys.exit("\n".join(failures))
     if not (options.only or options.smoke):
-        # The docs hold one run with every peer, and one on the oldest Python.
+        # The docs hold one run on the newest JAX, and one on the oldest.
         (DOCS / "figures" / f"{'newest' if jarp else 'oldest'}.md").write_text(text)
         if jarp:
             report.plot(results).savefig(DOCS / "assets" / "benchmark.png", dpi=100)

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks import calls, fits, harness, steps
 from benchmarks.fits import LMFIT, SAMPLE, SCIPY
-from benchmarks.libraries import JARP, OURS, jarp
+from benchmarks.libraries import JARP, NNX, OURS, jarp
 from benchmarks.models import NETWORKS
 from benchmarks.steps import SCAN, TREE
 
@@ -120,7 +120,7 @@ CASES = [
         Table.JOBS,
         "a step in place over {size} objects",
         steps.step_in_place,
-        ("nnx.jit",),
+        (NNX,),
         10,
         2,
     ),

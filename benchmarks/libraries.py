@@ -17,10 +17,16 @@ if importlib.util.find_spec("liblaf"):
     with contextlib.suppress(AttributeError):
         jarp.tree.define  # noqa: B018
 
+# NNX uses private names of JAX, so it can't be imported with every new JAX.
+nnx: Any = None
+with contextlib.suppress(ImportError):
+    nnx = importlib.import_module("flax.nnx")
+
 import leafwise  # noqa: E402
 
 OURS = "leafwise"
 JARP = "liblaf.jarp"
+NNX = "nnx.jit"
 
 DATA = [f"d{n}" for n in range(7)]
 STATIC = [f"s{n}" for n in range(3)]

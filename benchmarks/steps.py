@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax.flatten_util import ravel_pytree
 
 from benchmarks.harness import Job
-from benchmarks.libraries import OURS, leafwise
+from benchmarks.libraries import OURS, leafwise, nnx
 from benchmarks.models import NETWORKS
 
 TREE = "the plain tree"

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import importlib
 import os
 import pathlib
 import pickle
@@ -10,6 +11,7 @@ import sys
 import textwrap
 
 import jax
+import pytest
 
 import leafwise as lw
 
@@ -84,6 +86,16 @@ def counted(function, jit=jax.jit):
         return function(*args, **kwargs)
 
     return jit(traced), traces
+
+
+def import_nnx():
+    """Give Flax's NNX. Skip only where it needs a private name that this JAX has dropped."""
+    try:
+        return importlib.import_module("flax.nnx")
+    except ImportError as error:
+        if not str(error.name).startswith("jax._src"):
+            raise
+        pytest.skip(f"NNX does not support JAX {jax.__version__}", allow_module_level=True)
 
 
 def run_python(code, *arguments, flags=(), env=None, timeout=300):

@@ -12,7 +12,7 @@ import textwrap
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, import_nnx
 
 _BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
 _OPTIONAL = ("torch", "transformers", "warp")
@@ -33,6 +33,8 @@ def skip_without_extras(code):
         used = re.search(rf"^\s*(import|from) .*\b{name}\b", code, re.M)
         if used and not importlib.util.find_spec(name):
             pytest.skip(f"{name} is not installed")
+    if "import nnx" in code:
+        import_nnx()
 
 
 def run(code, folder):

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import leafwise as lw
-from tests.support import run_python
+from tests.support import import_nnx, run_python
 
 
 class Plain:
@@ -27,13 +26,18 @@ class Plain:
         return eqx.is_array(leaf)
 
 
-class Aliased(nnx.Module):
-    def __init__(self, alias):
-        self.w = nnx.Param(jnp.float32(2))
-        self.f = alias(self.g)
+def aliased(alias):
+    nnx = import_nnx()
 
-    def g(self):
-        return self.w[...]
+    class Aliased(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.float32(2))
+            self.f = alias(self.g)
+
+        def g(self):
+            return self.w[...]
+
+    return Aliased()
 
 
 def as_function(method):
@@ -54,12 +58,13 @@ def tree_of_methods(wrap):
 
 
 def nnx_alias(wrap):
-    return bool(nnx.merge(*nnx.split(Aliased(wrap))).f() == 2)
+    nnx = import_nnx()
+    return bool(nnx.merge(*nnx.split(aliased(wrap))).f() == 2)
 
 
 def nnx_submodule_method(wrap):
-    module = Aliased(as_function)
-    module.part = Aliased(as_function)
+    module = aliased(as_function)
+    module.part = aliased(as_function)
     module.f = wrap(module.part.g)
     return bool(module.f() == 2)
 
@@ -70,14 +75,9 @@ def equinox_in_axes(wrap):
     )
 
 
-CHANGED = [
-    optax_mask,
-    equinox_filter_spec,
-    equinox_in_axes,
-    tree_of_methods,
-    nnx_alias,
-    nnx_submodule_method,
-]
+IN_NNX = [nnx_alias, nnx_submodule_method]
+ELSEWHERE = [optax_mask, equinox_filter_spec, equinox_in_axes, tree_of_methods]
+CHANGED = IN_NNX + ELSEWHERE
 
 
 @pytest.mark.parametrize("case", CHANGED)
@@ -86,13 +86,16 @@ def test_the_prelude_makes_these_uses_of_methods_raise(case):
         case(lambda method: method)
 
 
-def test_they_work_without_the_prelude():
-    code = """
+@pytest.mark.parametrize("cases", ["IN_NNX", "ELSEWHERE"])
+def test_they_work_without_the_prelude(cases):
+    if cases == "IN_NNX":
+        import_nnx()
+    code = f"""
         import jax
-        from tests.neighbours.test_prelude import CHANGED, Plain
+        from tests.neighbours.test_prelude import {cases}, Plain
 
         assert len(jax.tree.leaves(Plain().double)) == 1
-        print([case.__name__ for case in CHANGED if not case(lambda method: method)])
+        print([case.__name__ for case in {cases} if not case(lambda method: method)])
     """
     assert run_python(code, env={"LEAFWISE_PRELUDE": "0"}) == "[]\n"
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import leafwise as lw
 from leafwise import lax, tree
 from leafwise.testing import assert_equal
-from tests.support import Layer, P, S, counted
+from tests.support import Layer, P, S, counted, import_nnx
 
 mutating = lw.filter_jit(mutate=True)
 
@@ -288,7 +288,7 @@ def test_other_containers_and_classes():
 
 
 def test_a_flax_module():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
     ours, eager = (nnx.BatchNorm(2, rngs=nnx.Rngs(0)) for _ in range(2))
     x = jnp.arange(4.0).reshape(2, 2)
     assert_equal(mutating(lambda norm: norm(x))(ours), eager(x), rtol=1e-5)
