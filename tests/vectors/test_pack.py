@@ -78,3 +78,15 @@ def test_refusals():
         lw.pack({"n": np.array([2**40])})
     with pytest.raises(ValueError, match="axis of 2"):
         jax.tree.map(jnp.sum, lw.pack([1.0, 2.0])).unpack()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_gradient_of_integer_buffers_unpacks_to_zeros(transform):
+    state = {"w": jnp.arange(2.0), "count": jnp.arange(3), "done": jnp.array(True)}
+    gradient = jax.grad(lambda packed: jnp.sum(packed.unpack()["w"] ** 2), allow_int=True)
+    found = transform(lambda packed: gradient(packed).unpack())(lw.pack(state))
+    assert jax.tree.map(lambda leaf: leaf.tolist(), found) == {
+        "w": [0, 2],
+        "count": [0, 0, 0],
+        "done": False,
+    }

@@ -163,6 +163,8 @@ class Packed(Generic[T]):
                     f"The packed {name} buffer must end in an axis of {buffer.size}, but is "
                     f"{_text(vector)}. Unpack before you change the shapes of leaves."
                 )
+            if vector.dtype == jax.dtypes.float0:  # The gradient of integers.
+                vector = np.zeros(vector.shape, buffer.dtype)
             pieces = buffer.split(vector, functools.partial(packing.name, indices))
             for index, leaf in zip(indices, pieces, strict=True):
                 leaves[index] = leaf
