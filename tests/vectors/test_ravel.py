@@ -355,3 +355,10 @@ class TestChoosing:
     def test_a_static_field_can_not_be_free(self):
         with pytest.raises(ValueError, match=r"\.name is static"):
             lw.ravel(model(), free=lambda m: m.name)
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", "<f4"])
+def test_unravel_takes_a_vector_in_any_byte_order(dtype):
+    _, structure = lw.ravel({"count": jnp.arange(2), "w": jnp.zeros(1)})
+    found = structure.unravel(np.array([3, 4, 0.5], dtype))
+    assert (found["count"].tolist(), found["w"].tolist()) == ([3, 4], [0.5])

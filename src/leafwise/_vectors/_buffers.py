@@ -223,7 +223,7 @@ def _on_common_devices(arrays: Sequence[Any]) -> Sequence[Any]:
 
 def _private_copy(array: np.ndarray) -> np.ndarray:
     """Copy, since JAX may adopt the memory of a NumPy array and SciPy reuses its vectors."""
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
     if array.nbytes <= _HOST_BYTES:
         return np.array(array, dtype)
     # JAX copies once more unless the memory is aligned.
