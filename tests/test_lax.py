@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leafwise import lax, tree
+from leafwise import LeafwiseWarning, lax, tree
 from leafwise.testing import assert_equal
 from tests.foreign import each_library, network
 from tests.support import P, S
@@ -290,3 +290,35 @@ def test_a_class_that_checks_its_arrays_is_rebuilt_with_real_ones():
     for note in ("first", "second"):
         given = Checked(jnp.ones(2), Tag(note))
         assert lax.cond(True, second, second, 0, given)["inner"].tag.note == note
+
+
+def test_without_jit_a_numpy_carry_is_still_a_copy():
+    def bump(state):
+        state.x += 1
+        return state
+
+    start = S(np.zeros(1), "s")
+    with jax.disable_jit():
+        assert lax.fori_loop(0, 3, lambda _, s: bump(s), start).x == 3
+        assert lax.while_loop(lambda s: s.x[0] < 2, bump, start).x == 2
+        assert lax.cond(True, bump, bump, start).x == 1
+        assert lax.cond(True, *[lambda s: s.x.at[0].set(5)] * 2, start) == 5
+        _, rows = lax.scan(lambda s, _: (bump(s), s.x), start, length=3)
+    assert rows.tolist() == [[1], [2], [3]]
+    assert start.x == 0
+
+
+def test_integers_that_jax_wraps_around_are_told():
+    wide = {"time": np.array([2**40])}
+    for run in (
+        lambda: lax.scan(lambda c, _: (c, None), 0, wide),
+        lambda: lax.fori_loop(0, 1, lambda _, c: c, wide),
+        lambda: lax.cond(True, lambda: wide, lambda: wide),
+    ):
+        with pytest.warns(LeafwiseWarning, match=r"\['time'\] holds an integer"):
+            run()
+
+
+def test_a_scan_over_a_list_of_numbers_names_the_repair():
+    with pytest.raises(ValueError, match="make an array of it"):
+        lax.scan(lambda c, x: (c + x, None), 0.0, [1.0, 2.0])

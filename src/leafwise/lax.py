@@ -13,12 +13,21 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch import Batch, with_axis
 from leafwise._compare import Comparison, listing
-from leafwise._core import CHILD, Filtered, flatten, is_array, is_numeric
-from leafwise._transforms import OwnStatics, Watch, per_function
+from leafwise._core import (
+    CHILD,
+    Filtered,
+    Form,
+    flatten,
+    is_array,
+    is_numeric,
+    warn_of_wrapping,
+)
+from leafwise._transforms import OwnStatics, Watch, is_eager, per_function
 
 __all__ = ["cond", "first_true_index", "fori_loop", "scan", "switch", "while_loop"]
 
@@ -153,12 +162,26 @@ def _is_named_int(leaf: Any) -> bool:
 
 
 def _wrap(tree: Any) -> Filtered:
-    return Filtered.of(*flatten(tree), _is_traced)
+    return _filtered(*flatten(tree), _is_traced)
+
+
+def _filtered(leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]) -> Filtered:
+    warn_of_wrapping(leaves, lambda index: f"The array at {form.leaf_name(index)}")
+    if is_eager():  # JAX would pass NumPy arrays on, and `+=` would change the caller's.
+        leaves = [
+            jnp.array(x) if type(x) is np.ndarray and is_array(x) else x for x in leaves
+        ]
+    return Filtered.of(leaves, form, is_dynamic)
 
 
 def _steps(xs: Any, length: int | None) -> Filtered:
     """Wrap the inputs of `scan`, with the scalars that a batch shares repeated per step."""
-    inputs = Filtered.of(*flatten(xs), is_array)
+    inputs = _filtered(*flatten(xs), is_array)
+    if length is None and not inputs.dynamic:
+        raise ValueError(
+            "xs holds no array to scan over. A list is a tree, so make an array of it, or "
+            "a batch with tree.stack. Or else give length=."
+        )
     if all(leaf.ndim for leaf in inputs.dynamic):
         return inputs
     batch = Batch(xs, 0, "xs")
@@ -248,7 +271,7 @@ def _next_carry(carry: Filtered, result: Any) -> Filtered:
             int(leaf) if entry is CHILD and _is_named_int(leaf) else leaf
             for leaf, entry in zip(leaves, carry.aux[1], strict=True)
         ]
-    wrapped = Filtered.of(leaves, form, _is_traced)
+    wrapped = _filtered(leaves, form, _is_traced)
     if wrapped.aux != carry.aux or not all(
         map(_can_follow, carry.dynamic, wrapped.dynamic)
     ):

@@ -153,3 +153,55 @@ def test_a_dropped_function_frees_the_statics_that_it_took_and_gave(hold):
         lw.filter_jit(lambda held, x: (held, x))(hold(closure(data)), jnp.ones(()))
 
     assert survivors(use, 2) == 0
+
+
+@lw.define
+class Spring:
+    stiffness: object
+    power: int = lw.static(default=2)
+
+    def energy(self, x):
+        return self.stiffness[0] * x**self.power
+
+    __call__ = energy
+
+
+DERIVED = {
+    "filter_grad": lw.filter_grad,
+    "of a method": lambda spring: lw.filter_grad(spring.energy),
+    "of a jitted model": lambda spring: lw.filter_grad(lw.filter_jit(spring)),
+    "jax.grad": jax.grad,
+    "twice": lambda spring: lw.filter_grad(lw.filter_grad(spring)),
+    "mapped": lambda spring: lw.filter_vmap(lw.filter_grad(spring), None, axis_size=1),
+}
+
+
+@pytest.mark.parametrize("xp", [jnp, np])
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
+def test_a_function_derived_from_a_model_follows_its_changes(derive, xp):
+    spring, x = Spring(xp.ones(1)), jnp.float32(3)
+    eager = derive(spring)
+    jitted = lw.filter_jit(eager)
+    first = jitted(x)
+    spring.stiffness *= 2
+    assert jitted(x) == eager(x) == 2 * first
+    spring.power = 3
+    assert jitted(x) == lw.filter_jit(eager)(x) == eager(x) != 2 * first
+
+
+def test_an_unchanged_model_below_a_wrapper_is_constant_and_traced_once():
+    seen = []
+
+    class Recording(Spring):
+        def __call__(self, x):
+            seen.append(float(self.stiffness[0]))
+            return self.energy(x)
+
+    force = lw.filter_jit(lw.filter_grad(Recording(np.array([0.5]))))
+    assert [force(jnp.float32(x)) for x in (1, 2)] == [1, 2]
+    assert seen == [0.5]
+
+
+@pytest.mark.parametrize("derive", [lw.filter_grad, jax.grad])
+def test_a_model_below_a_wrapper_is_freed(derive):
+    assert survivors(lambda d: lw.filter_jit(derive(Model(d)))(jnp.float32(1)), 3) == 0

@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -97,3 +99,18 @@ def test_errors():
         lw.filter_grad(lambda x: 1.0 * x)(1)
     with pytest.raises(TypeError, match=r"\(value, aux\)"):
         lw.filter_grad(lambda x: x, has_aux=True)(1.0)
+
+
+def test_a_tracer_inside_a_plain_object_of_aux_is_told():
+    def with_metrics(x, scale):
+        return x**2, {"metrics": types.SimpleNamespace(twice=scale * x if scale else 0.0)}
+
+    gradient = lw.filter_grad(with_metrics, has_aux=True)
+    with pytest.warns(lw.LeafwiseWarning, match=r"aux\['metrics'\]\.twice.*no pytree"):
+        gradient(3.0, 2)
+    assert gradient(3.0, 0) == (6, {"metrics": types.SimpleNamespace(twice=0.0)})
+
+
+def test_an_option_in_the_place_of_the_function_is_refused():
+    with pytest.raises(TypeError, match="Give options by keyword"):
+        lw.filter_grad(True)

@@ -156,3 +156,24 @@ def test_explain_names_the_cause_of_each_retrace(caplog):
         if expected:
             [_, cause] = caplog.messages[0].splitlines()
             assert expected in cause
+
+
+@pytest.mark.parametrize(
+    "wide", [np.array([0, 2**40]), np.int64(-(2**31) - 1), np.uint64([2**32])]
+)
+def test_integers_that_jax_wraps_around_are_told_at_any_call(wide):
+    function = lw.filter_jit(lambda batch: batch["time"])
+    assert not function({"time": wide * 0}).any()
+    with pytest.warns(lw.LeafwiseWarning, match=r"batch\['time'\] holds an integer.*x64"):
+        function({"time": wide})
+    with pytest.warns(lw.LeafwiseWarning, match=r"result of <lambda> at \[1\] holds"):
+        lw.filter_jit(lambda: (0, wide))()
+    with jax.enable_x64(True):
+        assert function({"time": wide}).tolist() == wide.tolist()
+
+
+def test_integers_at_the_limits_of_32_bits_pass():
+    given = [np.array([-(2**31), 2**31 - 1]), np.uint64([2**32 - 1]), np.zeros(0, int)]
+    assert [x.tolist() for x in lw.filter_jit(lambda x: x)(given)] == [
+        x.tolist() for x in given
+    ]

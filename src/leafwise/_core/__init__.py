@@ -86,7 +86,7 @@ from leafwise._core._layout import (
     record_layout,
 )
 from leafwise._core._mixed import CHILD, Mixed, fits, from_child, stored_key, to_child
-from leafwise._core._narrowing import check_exact, check_narrowing
+from leafwise._core._narrowing import check_exact, check_narrowing, warn_of_wrapping
 from leafwise._core._nodes import (
     MAX_DEPTH,
     Key,
@@ -255,6 +255,7 @@ __all__ = [
     "unshared_default",
     "walk",
     "warn",
+    "warn_of_wrapping",
     "why_unreadable",
     "with_factory",
     "with_globals",

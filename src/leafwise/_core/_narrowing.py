@@ -1,4 +1,4 @@
-"""Refuse integers that a conversion would change."""
+"""Tell of integers that a conversion would change."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_traced
+from leafwise._core._warnings import warn
+
+_MAY_BE_WIDE = frozenset({np.ndarray, np.memmap, np.int64, np.uint64})
+_NARROWED = {
+    np.dtype(np.int64): np.iinfo(np.int32),
+    np.dtype(np.uint64): np.iinfo(np.uint32),
+}
+
+
+def warn_of_wrapping(leaves: Sequence[Any], name: Callable[[int], str]) -> None:
+    """Warn of the first NumPy leaf whose integers a transform is about to wrap around.
+
+    It is not refused, since the function may never read that leaf.
+    """
+    if _MAY_BE_WIDE.isdisjoint(map(type, leaves)) or jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        return
+    for index, leaf in enumerate(leaves):
+        limits = type(leaf) in _MAY_BE_WIDE and leaf.size and _NARROWED.get(leaf.dtype)
+        if limits and (int(leaf.min()) < limits.min or int(leaf.max()) > limits.max):
+            warn(
+                f"{name(index)} holds an integer that {dtype_name(limits.dtype)} can't hold, "
+                "so JAX wraps it around. Enable x64, subtract an offset, or leave it out."
+            )
+            return
 
 
 def check_narrowing(leaf: Any, where: Callable[[], str]) -> None:

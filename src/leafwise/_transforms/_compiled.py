@@ -18,6 +18,7 @@ from leafwise._core import (
     CHILD,
     Filtered,
     Form,
+    Identity,
     flatten,
     is_array,
     is_frozen,
@@ -30,7 +31,8 @@ from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
 from leafwise._transforms._order import Orders, Route, reordered
 from leafwise._transforms._outcome import Build, opened, outcome_of
-from leafwise._transforms._per_function import per_function, remembered
+from leafwise._transforms._per_function import is_function, per_function, remembered
+from leafwise._transforms._transformed import Transformed
 from leafwise._transforms._watch import Watch
 
 _MOST_VARIANTS = 2048  # As many traces as JAX keeps of one function.
@@ -99,7 +101,41 @@ def variants_of(fun: Any, kind: Kind, options: Options) -> "Variants":
 def _variants(function: Any, *, kind: Kind, name: str, options: Options) -> "Variants":
     callee = _Callee(function, kind, name, Explainer(name) if options.explain else None)
     # As static arguments, the statics would outlive the function in JAX's global caches.
-    return functools.lru_cache(_MOST_VARIANTS)(functools.partial(Variant, callee, options))
+    table = functools.lru_cache(_MOST_VARIANTS)(functools.partial(Variant, callee, options))
+    if kind is Kind.CLOSED and _wrapped_model(function) is not None:
+        return _ForOneModel(function, table)
+    return table
+
+
+def _wrapped_model(function: Any) -> Any:
+    """Give the pytree below wrappers such as `filter_grad` and `jax.vmap`, or `None`."""
+    inner = function
+    while isinstance(inner, (types.FunctionType, Transformed)) and not is_node(inner):
+        if (inner := getattr(inner, "__wrapped__", None)) is None:
+            return None
+    if inner is function or is_function(inner):
+        return None
+    return owner_of(inner, kind_of(inner))
+
+
+class _ForOneModel:
+    """The variants of a function that closes over a pytree. They go when that changes.
+
+    Its arrays stay constants, since the model may compute with them in NumPy.
+    """
+
+    def __init__(self, function: Any, table: Any) -> None:
+        self._function, self._table = function, table
+        self._seen: Any = None
+
+    def __call__(self, *key: Any) -> "Variant":
+        with contextlib.suppress(AttributeError, TypeError, ValueError):  # No valid pytree.
+            state = Filtered.of(*flatten(_wrapped_model(self._function)), is_jax_array)
+            seen = state.aux, list(map(Identity, state.dynamic))
+            if seen != self._seen:
+                self._table.cache_clear()
+                self._seen = seen
+        return self._table(*key)
 
 
 class _Callee(NamedTuple):

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from leafwise._core import Filtered, flatten, is_array, is_inexact, is_key, is_numeric
 from leafwise._select import free_steps, settings_of
 from leafwise._transforms._per_function import note_recipe
+from leafwise._transforms._transformed import check_callable
+from leafwise._transforms._watch import warn_of_hidden_tracer
 
 P = ParamSpec("P")
 
@@ -31,6 +33,7 @@ def filter_value_and_grad(
     """
     if fun is None:
         return functools.partial(filter_value_and_grad, has_aux=has_aux, free=free)
+    check_callable("filter_grad", fun)
 
     @functools.wraps(fun, updated=())
     def value_and_grad(tree: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -53,7 +56,9 @@ def filter_value_and_grad(
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
                 raise TypeError("With has_aux=True, the function must return (value, aux).")
             value, aux = result if has_aux else (result, None)
-            return value, Filtered.of(*flatten(aux), is_array)
+            parts = flatten(aux)
+            warn_of_hidden_tracer(aux, *parts)
+            return value, Filtered.of(*parts, is_array)
 
         (value, aux), found = jax.value_and_grad(of_chosen, has_aux=True)(chosen)
         gradient = [

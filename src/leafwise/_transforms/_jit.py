@@ -22,6 +22,7 @@ from leafwise._core import (
     is_node,
     is_traced,
     merge,
+    warn_of_wrapping,
 )
 from leafwise._transforms._compiled import (
     Kind,
@@ -36,6 +37,7 @@ from leafwise._transforms._order import key_orders, routes_to_dicts
 from leafwise._transforms._outcome import finish
 from leafwise._transforms._transformed import Transformed, check_callable
 from leafwise._transforms._vmap import Mapped
+from leafwise._transforms._watch import parameter_names, spelled
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -158,6 +160,9 @@ class Jitted(Transformed, Generic[P, R]):
             arrays = [leaf for leaf, entry in zip(leaves, entries) if entry is CHILD]  # noqa: B905
             if len(arrays) == len(leaves):
                 entries = None
+            warn_of_wrapping(
+                leaves, lambda i: spelled(form.paths()[i], parameter_names(self._fun))
+            )
         variant = self._variants(form, entries)
         if self._options.mutate:
             if variant.dicts is None:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from leafwise._core import Form, entries_of, flatten, is_array, merge
+from leafwise._core import Form, entries_of, flatten, is_array, merge, warn_of_wrapping
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
 from leafwise._transforms._watch import Watch
@@ -42,6 +42,7 @@ def outcome_of(
     """Give what the compiled function returns in place of `result`. `builds` grows by one."""
     leaves, form = flatten(result)
     after = watch.returned(result, leaves, form)
+    warn_of_wrapping(leaves, lambda i: f"The result of {watch.name} at {form.leaf_name(i)}")
     arrays = list(filter(is_array, leaves))
     parts = options.outputs.covered(result) if options.outputs else ()
     placed = tuple(list(filter(is_array, flatten(part)[0])) for part in parts)

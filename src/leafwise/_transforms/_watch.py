@@ -5,6 +5,7 @@ All of this runs while tracing, so a call of compiled code pays nothing for it.
 
 import enum
 import functools
+import itertools
 import re
 import types
 import weakref
@@ -27,7 +28,7 @@ from leafwise._core import (
     steps_of,
     warn,
 )
-from leafwise._transforms._contents import ABSENT
+from leafwise._transforms._contents import ABSENT, is_atom
 from leafwise._transforms._jax_internals import computed_from, ends_with_this_trace
 from leafwise._transforms._snapshot import Change, Snapshot, Spot, equivalent
 from leafwise._transforms._transformed import Transformed
@@ -240,6 +241,18 @@ def _hidden_tracers(snapshot: Snapshot) -> Iterator[tuple[Spot, Path]]:
             if is_jax_array(value) or isinstance(type(value), enum.EnumType):
                 if any(map(ends_with_this_trace, flatten(value)[0])):
                     yield spot, (*spot.path, key)
+
+
+def warn_of_hidden_tracer(aux: Any, leaves: list[Any], form: Form) -> None:
+    """Warn of a tracer that leaves `grad` inside a leaf of `aux`, where JAX can't find it."""
+    if all(map(is_atom, leaves)):
+        return
+    after = Snapshot(aux, form.unflatten(leaves))
+    for spot, path in itertools.islice(_hidden_tracers(after), 1):
+        warn(
+            f"The traced array at aux{jtu.keystr(path)} stays a tracer after filter_grad: "
+            f"{_why_opaque(after, spot)}"
+        )
 
 
 def _holds_a_tracer(change: Change) -> bool:
