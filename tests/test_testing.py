@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import pytest
@@ -90,3 +91,8 @@ def test_assert_equal_prints_the_diff():
         AssertionError, match=r"(?s)\.x: value differs: 1\.0 != 2\.0.*\.s: static"
     ):
         assert_equal(S(1.0, "a"), S(2.0, "b"))
+
+
+def test_the_check_is_the_same_without_jit():
+    with jax.disable_jit():
+        check_pytree(S(jnp.ones(2), "s"))

@@ -80,7 +80,8 @@ def check_pytree(obj: Any) -> None:
     for visit in reversed(nodes):  # Children first, so that the innermost culprit is named.
         if visit.role is True and is_node(visit.value) and not is_container(visit.value):
             _check_node(visit)
-    _check_jit(obj)
+    with jax.disable_jit(False):  # Or every call would count as a trace.
+        _check_jit(obj)
 
 
 def _fail(law: int, message: str) -> NoReturn:

@@ -661,3 +661,77 @@ class TestCopyReplace:
                 self.double = 2 * self.x
 
         assert copy.replace(C(1), x=2).double == 4
+
+
+class TestHabitsOfDataclasses:
+    def test_the_marker_for_keywords_is_refused_with_the_repair(self):
+        with pytest.raises(TypeError, match=r"KW_ONLY.*kw_only=True"):
+
+            @lw.define
+            class C:
+                _: dataclasses.KW_ONLY
+                x: float
+
+    def test_the_fields_of_a_dataclass_base_are_told(self):
+        @dataclasses.dataclass
+        class Base:
+            mass: float = 1.0
+            charge: float = 0.0
+
+        with pytest.warns(lw.LeafwiseWarning, match=r"Child.*\['charge'\].*no leaves"):
+
+            @lw.define
+            class Child(Base):
+                mass: float = 2.0
+
+        @lw.define
+        class Repaired(Base):
+            mass: float = 2.0
+            charge: ClassVar[float] = 0.0
+
+        @lw.define
+        class Grandchild(Repaired):
+            pass
+
+        assert paths(Grandchild()) == [".mass"]
+
+    def test_a_parameter_in_an_undecorated_subclass_is_told(self):
+        class Child(S):
+            bias: float = 0.5
+
+        class Constants(S):
+            gravity: ClassVar[float] = 9.81
+            label: str = "ball"
+            scale = 2.0
+
+        with pytest.warns(lw.LeafwiseWarning, match=r"Child\.bias.*Decorate Child") as told:
+            assert paths(Child(1.0, "s")) == [".x"]
+        assert [each.filename for each in told] == [inspect.getfile(paths)]
+        assert paths(Constants(1.0, "s")) == [".x"]
+
+
+def test_a_read_only_mapping_as_a_default():
+    @lw.define
+    class C:
+        units: object = lw.static(default=types.MappingProxyType({"x": "m"}))
+        sizes: object = lw.static(default=types.MappingProxyType({"x": [1]}))
+
+    C().sizes["x"].append(2)
+    assert (C().units, C().sizes) == ({"x": "m"}, {"x": [1]})
+    assert type(C().sizes) is types.MappingProxyType
+    assert jax.tree.structure(C()) == jax.tree.structure(C())
+
+
+@pytest.mark.parametrize(("value", "fate"), [(1.1e-68, "zero"), ([1.0, -2e45], "infinite")])
+def test_a_default_beyond_the_range_of_single_precision_is_told(value, fate):
+    @lw.define
+    class C:
+        constant: jax.Array = lw.array(default=value)
+        tail: jax.Array = lw.array(default=[1.0, 1e-80, np.inf])
+        zero: jax.Array = lw.array(default=0.0)
+
+    with pytest.warns(lw.LeafwiseWarning, match=rf"C\.constant.*{fate} in f32") as told:
+        C()
+    assert [each.filename for each in told] == [__file__]
+    with jax.enable_x64(True):
+        assert C().constant.tolist() == value

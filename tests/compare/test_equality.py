@@ -98,3 +98,13 @@ def test_jit_of_a_frozen_callable_is_never_stale():
 def test_jit_of_a_callable_that_holds_a_tracer():
     function, _ = counted(lambda w: jax.jit(Scale(w))(2.0) + jax.jit(Scale(3 * w))(2.0))
     assert jax.grad(function)(1.0) == 8
+
+
+def test_tables_compare_by_labels_and_values():
+    frame = pytest.importorskip("pandas").DataFrame(
+        {"x": [1.0, np.nan], "name": ["a", "b"]}
+    )
+    for table in (frame, frame["x"], frame["name"]):
+        assert S(table, "s") == S(table.copy(), "s")
+        assert S(table, "s") != S(table.set_axis([5, 6]), "s")
+        assert S(table, "s") != S(table[::-1].set_axis([0, 1]), "s")

@@ -13,6 +13,7 @@ from leafwise._classes._registry import keep_opaque
 from leafwise._classes._slips import (
     refuse_ignored_specifiers,
     refuse_lost_fields,
+    warn_of_dropped_fields,
     warn_of_unused_hooks,
 )
 from leafwise._core import (
@@ -170,6 +171,7 @@ def _define(cls: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
         keep_opaque(cls)
     _drop_repeated_slots(cls)
     warn_of_unused_hooks(cls)
+    warn_of_dropped_fields(cls)
     add_value_methods(cls)
     if pytree is not PyTreeType.NONE:
         add_guards(cls)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import attrs
 
 from leafwise._classes._registry import detached, register
+from leafwise._classes._slips import warn_of_undecorated_fields
 from leafwise._core import (
     Layout,
     Specifier,
@@ -129,6 +130,7 @@ def _read_declared(options: Layout, cls: type) -> Layout:
 def _refuse_unread_fields(cls: type) -> None:
     defaults = {each.name: each.default for each in declared_fields(cls)}
     if not has_own_fields(cls):
+        warn_of_undecorated_fields(cls, defaults)
         for name in defaults.keys() & vars(cls).keys():
             if not hasattr(type(vars(cls)[name]), "__set__"):
                 raise TypeError(

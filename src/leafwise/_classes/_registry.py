@@ -211,6 +211,10 @@ class _Callbacks:
 
 
 _STUBS: list[types.CodeType] = [
-    eval(f"lambda *arguments: first_call({index}, arguments)").__code__  # noqa: S307
+    eval(  # noqa: S307
+        compile(
+            f"lambda *given: first_call({index}, given)", "<leafwise generated>", "eval"
+        )
+    ).__code__
     for index in range(3)
 ]

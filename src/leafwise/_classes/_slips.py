@@ -2,12 +2,24 @@
 
 import dataclasses
 import inspect
+import itertools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import attrs
 
-from leafwise._core import Specifier, annotations_of, array, auto, field, static, warn
+from leafwise._core import (
+    Specifier,
+    annotations_of,
+    array,
+    auto,
+    declared_fields,
+    field,
+    is_inexact,
+    static,
+    warn,
+)
 
 _FOREIGN_HOOKS = {"__post_init__": "a dataclass", "__check_init__": "Equinox"}
 
@@ -20,6 +32,12 @@ def refuse_lost_fields(cls: type) -> None:
         for name, annotation in annotations.items()
         if type(vars(cls).get(name)) is not Specifier and not _is_class_variable(annotation)
     ]
+    for name, annotation in annotations.items():
+        if name == "_" and re.search(r"\b_?KW_ONLY", str(annotation)):
+            raise TypeError(
+                f"{cls.__name__} has the marker KW_ONLY of a dataclass, which attrs takes for "
+                "a field. Give kw_only=True to the decorator, or to each field."
+            )
     for name, value in vars(cls).items():
         where = f"{cls.__name__}.{name}"
         if type(value) is Specifier and name not in annotations and bare:
@@ -58,6 +76,37 @@ def warn_of_unused_hooks(cls: type) -> None:
                 f"{cls.__name__}.{hook} never runs: it is a hook of {origin}, not of attrs. "
                 "Rename it to __attrs_post_init__, or call it from there."
             )
+
+
+def warn_of_dropped_fields(cls: type) -> None:
+    """Warn of the fields of a dataclass base, which attrs does not inherit."""
+    if dataclasses.is_dataclass(cls):
+        known = {*(f.name for f in declared_fields(cls)), *_annotated_below_dataclass(cls)}
+        if names := [f.name for f in dataclasses.fields(cls) if f.name not in known]:
+            warn(
+                f"{cls.__name__} does not inherit the fields {names} of its dataclass base, "
+                "so they are no arguments and no leaves. Define the base with "
+                "leafwise.define, or declare them again, as ClassVar if they are constants."
+            )
+
+
+def _annotated_below_dataclass(cls: type) -> list[str]:
+    below = itertools.takewhile(
+        lambda c: "__dataclass_fields__" not in vars(c), cls.__mro__
+    )
+    return [name for each in below for name in annotations_of(each)]
+
+
+def warn_of_undecorated_fields(cls: type, fields: Collection[str]) -> None:
+    """Warn of `name: float = 1.0` in a subclass that no decorator has read."""
+    for name, annotation in annotations_of(cls).items():
+        if name not in fields and not _is_class_variable(annotation):
+            if is_inexact(vars(cls).get(name)):
+                warn(
+                    f"{cls.__name__}.{name} looks like a field, but is no leaf and gets no "
+                    f"gradient. Decorate {cls.__name__} as its base class is, or annotate "
+                    "the constant with ClassVar."
+                )
 
 
 def _is_used(cls: Any, hook: str) -> bool:

@@ -43,6 +43,10 @@ class LeafComparison:
         """Yield the kind and the detail of each way in which two leaves differ."""
         if self.leaves == "ignore":
             return
+        if self.leaves == "values" and type(a) is type(b) and _is_table(a):
+            if not a.equals(b):  # Its `==` raises if the labels differ.
+                yield "value", f"the {type(a).__name__} has other labels, dtypes or values"
+            return
         both_python = not (is_shaped(a) or is_shaped(b))
         if not (_is_arraylike(a) and _is_arraylike(b)):
             if both_python and not (is_numeric(a) or is_numeric(b)):
@@ -134,6 +138,11 @@ def type_detail(a: Any, b: Any) -> str:
         describe(x) if is_array(x) and not is_node(x) else type(x).__name__ for x in (a, b)
     ]
     return " != ".join("None" if name == "NoneType" else name for name in names)
+
+
+def _is_table(value: Any) -> bool:
+    cls = type(value)
+    return str(cls.__module__).partition(".")[0] == "pandas" and hasattr(cls, "equals")
 
 
 def _is_arraylike(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import io
 import pickle
+import types
 import weakref
 from typing import Any
 
@@ -18,6 +19,7 @@ from leafwise._core._layout import FieldType, layout_of
 from leafwise._core._nodes import is_enum
 from leafwise._core._records import is_frozen
 from leafwise._core._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
+from leafwise._core._warnings import warn
 
 _unrounded: dict[int, np.ndarray] = {}
 """By `id` of a living array: the default that was rounded to make it."""
@@ -52,13 +54,27 @@ class ArrayDefault:
                     f"{self.where} holds an integer that {dtype_name(dtype)} can't hold. "
                     "Enable x64, make it a float, or declare the field with static()."
                 )
-        with jax.transfer_guard_host_to_device("allow"):  # `array()` asks for this one.
+        if narrowed and dtype.kind in "fc":
+            self._warn_if_out_of_range(wide, dtype)
+        # `array()` asks for this transfer.
+        with jax.transfer_guard_host_to_device("allow"), np.errstate(over="ignore"):
             array = jnp.array(leaf, dtype=dtype)
         if narrowed and dtype.kind in "fc" and not is_traced(array):
             wide.flags.writeable = False
             _unrounded[id(array)] = wide
             weakref.finalize(array, _unrounded.pop, id(array), None).atexit = False
         return array
+
+    def _warn_if_out_of_range(self, wide: np.ndarray, dtype: Any) -> None:
+        # Small entries beside larger ones, as in the tail of a kernel, are only rounded.
+        largest = float(abs(wide[np.isfinite(wide)]).max(initial=0))
+        limits = np.finfo(dtype)
+        if largest and not float(limits.tiny) <= largest <= float(limits.max):
+            fate = "infinite" if largest > 1 else "zero"
+            warn(
+                f"{self.where} holds {largest:.3g}, which is {fate} "
+                f"in {dtype_name(dtype)}. Enable x64, or use other units."
+            )
 
 
 def array_default(default: Any, where: str) -> Any:
@@ -141,11 +157,17 @@ class _Writer(pickle.Pickler):
         return len(self._parts) - 1
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.MappingProxyType:
+            return _read_only, (dict(obj),)
         # `pickle` drops the attributes of an array, and trips over a dict's `__getattr__`.
         base = builtin_base(type(obj))
         if base is None or base in SCALARS or not needs_rebuild(type(obj), base):
             return NotImplemented
         return functools.partial(rebuild, rebuild(obj, _copied), _copied), ()
+
+
+def _read_only(items: dict[Any, Any]) -> Any:
+    return types.MappingProxyType(items)
 
 
 def _copied(value: Any) -> Any:
@@ -172,6 +194,8 @@ def is_immutable(value: Any) -> bool:
 
 def _is_shared(value: Any, static: bool) -> bool:
     """Tell whether all instances may have `value` itself, in a `static` field or another."""
+    if type(value) is types.MappingProxyType:  # It is read-only, but has no hash.
+        return all(_is_shared(item, static) for item in value.values())
     if not is_immutable(value):
         return False
     if type(value) is tuple:

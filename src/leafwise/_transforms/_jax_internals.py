@@ -28,17 +28,16 @@ def ends_with_this_trace(value: Any) -> bool:
             return False
 
 
-def computed_from(results: Iterable[Any], sources: Iterable[Any]) -> bool:
-    """Tell whether one of `results` is one of `sources`, or may be made from one."""
-    wanted, seen, pending = set(map(id, sources)), set(), list(results)
+def origins(results: Iterable[Any]) -> set[int] | None:
+    """Give the `id`s of `results` and of what they are made from, or `None` if unknown."""
+    seen, pending = set(), list(results)
     while pending:
         value = pending.pop()
-        if id(value) in wanted:
-            return True
-        if is_traced(value) and id(value) not in seen:
+        if id(value) not in seen:
             seen.add(id(value))
-            try:
-                pending += () if value.parent is None else value.parent.in_tracers
-            except AttributeError:  # Only the tracers of `jit` and loops keep a record.
-                return True
-    return False
+            if is_traced(value):
+                try:
+                    pending += () if value.parent is None else value.parent.in_tracers
+                except AttributeError:  # Only the tracers of `jit` and loops keep a record.
+                    return None
+    return seen

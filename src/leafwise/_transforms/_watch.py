@@ -17,6 +17,7 @@ import jax.tree_util as jtu
 
 from leafwise._core import (
     Form,
+    Key,
     Path,
     disposable_names,
     flatten,
@@ -29,7 +30,7 @@ from leafwise._core import (
     warn,
 )
 from leafwise._transforms._contents import ABSENT, is_atom
-from leafwise._transforms._jax_internals import computed_from, ends_with_this_trace
+from leafwise._transforms._jax_internals import ends_with_this_trace, origins
 from leafwise._transforms._snapshot import Change, Snapshot, Spot, equivalent
 from leafwise._transforms._transformed import Transformed
 
@@ -160,13 +161,14 @@ class Watch:
                 self.before.restore_opaque()
                 raise TypeError(message)
             warn(message)
+        successors = functools.cache(functools.partial(self._successors, after))
         lost = [
             change
             for change in changes
             if not change.spot.opaque
             and (kept is None or change.path[1].idx in kept)
             and (change.key is None or not equivalent(change.old, change.new))
-            and not self._is_returned(change, after)
+            and not _is_returned(change, after, successors)
         ]
         if lost:
             warn(
@@ -174,29 +176,30 @@ class Watch:
                 f"argument, so the caller will never see that. {repair}"
             )
 
-    def _is_returned(self, change: Change, after: Snapshot) -> bool:
-        """Tell whether the result has the changed object, or a successor made from it."""
-        if id(change.spot.value) in after.numbers:
-            return True
-        successors = [
+    def _successors(
+        self, after: Snapshot, cls: type, key: Key | None, removed: bool
+    ) -> tuple[bool, set[int] | None]:
+        """Tell whether the result has a new `cls` so changed, and its `origins` at `key`."""
+        spots = [
             spot
             for spot in after.spots
-            if type(spot.value) is type(change.spot.value)
+            if type(spot.value) is cls
             and id(spot.value) not in self.before.numbers
-            and (
-                change.key is None
-                or (change.key in spot.contents) != (change.new is ABSENT)
-            )
+            and (key is None or (key in spot.contents) != removed)
         ]
-        if change.new is ABSENT:
-            return bool(successors)
-        values = [
-            s.value if change.key is None else s.contents[change.key] for s in successors
-        ]
-        sources = list(filter(is_traced, flatten(change.new)[0]))
-        if not sources:  # Nothing shows where an untraced value has gone.
-            return bool(values)
-        return computed_from(flatten(values)[0], sources)
+        values = [s.value if key is None else s.contents.get(key) for s in spots]
+        return bool(spots), origins(flatten(values)[0])
+
+
+def _is_returned(change: Change, after: Snapshot, successors: Callable[..., Any]) -> bool:
+    """Tell whether the result has the changed object, or a successor made from it."""
+    if id(change.spot.value) in after.numbers:
+        return True
+    found, made_from = successors(type(change.spot.value), change.key, change.new is ABSENT)
+    sources = {id(leaf) for leaf in flatten(change.new)[0] if is_traced(leaf)}
+    if not sources or made_from is None:  # Nothing shows where the value has gone.
+        return bool(found)
+    return not sources.isdisjoint(made_from)
 
 
 def _state_of(function: Any) -> Any:
