@@ -735,3 +735,35 @@ def test_a_default_beyond_the_range_of_single_precision_is_told(value, fate):
     assert [each.filename for each in told] == [__file__]
     with jax.enable_x64(True):
         assert C().constant.tolist() == value
+
+
+def call(method):
+    return method()
+
+
+@pytest.mark.parametrize(
+    ("decorator", "read", "expected"),
+    [
+        (lw.filter_jit, call, 6),
+        (jax.jit, call, 6),
+        (jax.checkpoint, call, 6),
+        (lambda f: lw.filter_jit(lw.filter_grad(f)), lambda method: method().x, 2),
+        (lambda f: property(jax.jit(f)), float, 6),
+        (lambda f: functools.cached_property(lw.filter_jit(f)), float, 6),
+    ],
+)
+def test_super_works_in_a_decorated_method(decorate, decorator, read, expected):
+    @decorate
+    class Base:
+        x: float
+
+        def energy(self):
+            return self.x
+
+    @decorate
+    class Child(Base):
+        @decorator
+        def doubled(self):
+            return 2 * super().energy()
+
+    assert read(Child(3.0).doubled) == expected

@@ -1,7 +1,9 @@
 """The class decorators."""
 
+import contextlib
 import enum
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, dataclass_transform, overload
 
@@ -170,6 +172,7 @@ def _define(cls: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
     if pytree is PyTreeType.NONE and has_layout(draft):
         keep_opaque(cls)
     _drop_repeated_slots(cls)
+    _redirect_super(draft, cls)
     warn_of_unused_hooks(cls)
     warn_of_dropped_fields(cls)
     add_value_methods(cls)
@@ -201,6 +204,34 @@ def _drop_repeated_slots(cls: type) -> None:
             inherited = (vars(base)[name] for base in cls.__mro__[1:] if name in vars(base))
             if next(inherited, None) is value:
                 type.__delattr__(cls, name)
+
+
+def _redirect_super(draft: type, cls: type) -> None:
+    """Make `super()` work in a method under `jit` or another decorator.
+
+    To add slots, attrs builds `cls` anew, and tells only the undecorated methods of that.
+    """
+    pending, seen = list(vars(draft).values()), set()
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, type):
+            continue
+        seen.add(id(value))
+        if type(value) is types.FunctionType:
+            cells = dict(
+                zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            )
+            with contextlib.suppress(KeyError, ValueError):
+                if cells["__class__"].cell_contents is draft:
+                    cells["__class__"].cell_contents = cls
+                    return  # All methods share this cell.
+        if isinstance(value, property):
+            pending += value.fget, value.fset, value.fdel
+        elif isinstance(value, (classmethod, staticmethod)):
+            pending.append(value.__func__)
+        elif callable(value) or hasattr(type(value), "__get__"):
+            own = getattr(value, "__dict__", {})
+            pending += own.get("__wrapped__"), own.get("func")
 
 
 def _transformer(
