@@ -96,7 +96,7 @@ class LeafComparison:
             if a.shape == ():
                 return f"{brief(a)} != {brief(b)}"
             count, total = int((~same).sum()), int(np.prod(a.shape))
-            return f"{count} of {total} entries, by up to {float(gap[~same].max()):.3g}"
+            return f"{count} of {total} entries, by up to {gap[~same].max().item():.3g}"
 
 
 def same_static(a: Any, b: Any) -> bool:
