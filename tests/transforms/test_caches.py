@@ -190,18 +190,28 @@ def test_a_function_derived_from_a_model_follows_its_changes(derive, xp):
 
 
 def test_an_unchanged_model_below_a_wrapper_is_constant_and_traced_once():
-    seen = []
-
+    @lw.define
     class Recording(Spring):
+        seen: list = lw.static(factory=list)
+
         def __call__(self, x):
-            seen.append(float(self.stiffness[0]))
+            self.seen.append(float(self.stiffness[0]))
             return self.energy(x)
 
-    force = lw.filter_jit(lw.filter_grad(Recording(np.array([0.5]))))
+    spring = Recording(np.array([0.5]))
+    force = lw.filter_jit(lw.filter_grad(spring))
     assert [force(jnp.float32(x)) for x in (1, 2)] == [1, 2]
-    assert seen == [0.5]
+    assert spring.seen == [0.5]
 
 
 @pytest.mark.parametrize("derive", [lw.filter_grad, jax.grad])
 def test_a_model_below_a_wrapper_is_freed(derive):
     assert survivors(lambda d: lw.filter_jit(derive(Model(d)))(jnp.float32(1)), 3) == 0
+
+
+def test_a_large_array_of_a_model_below_a_wrapper_can_be_replaced():
+    spring = Spring(np.ones(10_000))
+    force = lw.filter_jit(lw.filter_grad(spring))
+    assert force(jnp.float32(3)) == 6
+    spring.stiffness = 2 * spring.stiffness
+    assert force(jnp.float32(3)) == 12

@@ -36,6 +36,7 @@ from leafwise._transforms._transformed import Transformed
 from leafwise._transforms._watch import Watch
 
 _MOST_VARIANTS = 2048  # As many traces as JAX keeps of one function.
+_MOST_BYTES_READ = 1 << 16
 
 
 class Kind(enum.Enum):
@@ -100,11 +101,14 @@ def variants_of(fun: Any, kind: Kind, options: Options) -> "Variants":
 
 def _variants(function: Any, *, kind: Kind, name: str, options: Options) -> "Variants":
     callee = _Callee(function, kind, name, Explainer(name) if options.explain else None)
-    # As static arguments, the statics would outlive the function in JAX's global caches.
-    table = functools.lru_cache(_MOST_VARIANTS)(functools.partial(Variant, callee, options))
     if kind is Kind.CLOSED and _wrapped_model(function) is not None:
-        return _ForOneModel(function, table)
-    return table
+        return _ForOneModel(callee, options)
+    return _table(callee, options)
+
+
+def _table(callee: "_Callee", options: Options) -> Any:
+    # As static arguments, the statics would outlive the function in JAX's global caches.
+    return functools.lru_cache(_MOST_VARIANTS)(functools.partial(Variant, callee, options))
 
 
 def _wrapped_model(function: Any) -> Any:
@@ -124,18 +128,33 @@ class _ForOneModel:
     Its arrays stay constants, since the model may compute with them in NumPy.
     """
 
-    def __init__(self, function: Any, table: Any) -> None:
-        self._function, self._table = function, table
+    def __init__(self, callee: "_Callee", options: Options) -> None:
+        self._function = callee.function
+        # What the model does to itself in a trace, such as filling a cache, is no change.
+        self._table = _table(callee._replace(after_trace=self._has_changed), options)
         self._seen: Any = None
 
     def __call__(self, *key: Any) -> "Variant":
-        with contextlib.suppress(AttributeError, TypeError, ValueError):  # No valid pytree.
-            state = Filtered.of(*flatten(_wrapped_model(self._function)), is_jax_array)
-            seen = state.aux, list(map(Identity, state.dynamic))
-            if seen != self._seen:
-                self._table.cache_clear()
-                self._seen = seen
+        if self._has_changed():
+            self._table.cache_clear()
         return self._table(*key)
+
+    def _has_changed(self) -> bool:
+        try:
+            state = Filtered.of(*flatten(_wrapped_model(self._function)), _by_identity)
+        except (
+            AttributeError,
+            TypeError,
+            ValueError,
+        ):  # A closure need be no valid pytree.
+            return False
+        before, self._seen = self._seen, (state.aux, list(map(Identity, state.dynamic)))
+        return bool(before != self._seen)
+
+
+def _by_identity(leaf: Any) -> bool:
+    # A small NumPy array is read, since it may change in place. A mesh would take too long.
+    return is_jax_array(leaf) or (is_array(leaf) and leaf.nbytes > _MOST_BYTES_READ)
 
 
 class _Callee(NamedTuple):
@@ -143,6 +162,7 @@ class _Callee(NamedTuple):
     kind: Kind
     name: str
     explainer: Explainer | None
+    after_trace: Callable[[], Any] = lambda: None
 
     def watch(self, make_call: Callable[[], Any]) -> Watch:
         """Prepare a call of the user's function, on the arguments that `make_call` gives."""
@@ -183,6 +203,7 @@ class Variant:
 
             watch = callee.watch(lambda: reordered(make_copy, orders))
             result = watch.run(arrays)
+            callee.after_trace()
             return outcome_of(watch, result, options, [placed[i] for i in donated], builds)
 
         run.__name__ = run.__qualname__ = callee.name
