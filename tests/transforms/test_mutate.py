@@ -335,6 +335,46 @@ def test_a_step_goes_through_a_dict_in_the_callers_order(kind):
         step.lower(ours).compile()(Body(kind(dict(sorted(ours.x.items()))), None))
 
 
+def serve_the_first(state):
+    name = next(iter(state.x))
+    state.x[name] = state.x.pop(name) + 1
+
+
+def rotate(state):
+    name = next(iter(state.x))
+    state.x[name] = state.x.pop(name)
+
+
+def rebuild(state):
+    pairs = list(state.x.items())
+    state.x = state.x.copy()
+    state.x.clear()
+    state.x.update(pairs[1:] + pairs[:1])
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+@pytest.mark.parametrize("step", [serve_the_first, rotate, rebuild])
+@pytest.mark.parametrize("kind", [dict, lambda pairs: collections.defaultdict(int, pairs)])
+def test_a_step_that_moves_a_key_moves_it_for_the_caller(kind, step, donate):
+    ours, plain = (
+        Body(kind({name: jnp.float32(i) for i, name in enumerate("zam")}), None)
+        for _ in range(2)
+    )
+    compiled = lw.filter_jit(step, mutate=True, donate_argnums=donate)
+    for _ in range(4):
+        compiled(ours)
+        step(plain)
+        assert list(ours.x.items()) == list(plain.x.items())
+        assert_equal(ours, plain)
+
+
+def test_moving_a_key_is_refused_in_a_dict_that_is_held_twice():
+    queue = {"z": jnp.float32(0), "a": jnp.float32(1)}
+    with pytest.raises(ValueError, match="are the same dict"):
+        mutating(rotate)(Body(queue, queue))
+    assert list(queue) == ["z", "a"]
+
+
 @pytest.mark.parametrize("outer", [jax.vmap, jax.grad])
 def test_donation_inside_an_eager_transform_deletes_nothing(outer):
     def move(each):

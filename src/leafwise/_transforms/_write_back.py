@@ -172,8 +172,10 @@ class Scribe:
             return -len(self.arrays)
         if spot := self._callers(value):
             return self._find(spot)
-        if type(value) is dict:  # JAX would sort the keys.
-            return self._build(functools.partial(_dict, list(value)), value.values())
+        if type(value) in (dict, collections.defaultdict):  # JAX would sort the keys.
+            blank = value.copy()
+            blank.clear()
+            return self._build(functools.partial(_dict, blank, list(value)), value.values())
         if not is_node(value) or _is_member(value):
             return self._build(functools.partial(_thawed, freeze(value)), ())
         _, children, treedef = open_node(value)
@@ -210,6 +212,9 @@ class Scribe:
                 new = new.copy()
             self.script.writes.append((refill, holder, None, self.slot_of(new)))
         for spot in self._copies():
+            if _is_reordered(spot):
+                self.script.changed.add(holder := self._find(spot))
+                self.script.writes.append((_reorder, holder, tuple(spot.value), 0))
             if not is_frozen(type(spot.value)) or any(c.spot is spot for c in changes):
                 self.script.mutable.append(self._find(spot))
 
@@ -240,12 +245,25 @@ class Scribe:
                         self.script.refreshes.append((reader(key), write))
 
 
+def _is_reordered(spot: Spot) -> bool:
+    """Tell whether a dict has another order than writing its changes key by key gives."""
+    if not issubclass(type(spot.value), dict):
+        return False
+    now = contents(spot.value)
+    return list(now) != [key for key in spot.contents | now if key in now]
+
+
+def _reorder(holder: Any, keys: tuple[Any, ...], _: Any) -> None:
+    for key in keys:
+        holder[key] = holder.pop(key)
+
+
 def _is_member(value: Any) -> bool:
     return isinstance(type(value), enum.EnumType) and value.name in type(value).__members__
 
 
-def _dict(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
-    return dict(zip(keys, values, strict=True))
+def _dict(blank: dict[Any, Any], keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+    return blank | dict(zip(keys, values, strict=True))
 
 
 def _thawed(entry: Any, _: Any) -> Any:
