@@ -146,3 +146,16 @@ def test_control_flow_keeps_no_closure_and_few_statics_alive():
     gc.collect()
     assert sum(ref() is not None for ref in arrays) == 0
     assert sum(ref() is not None for ref in settings) <= 16
+
+
+def test_a_traced_enum_as_a_key_or_a_condition_falls_back():
+    class Phase(jarp.Enum):
+        START = 0
+        RUN = 1
+        DONE = 2
+
+    after = {Phase.START: Phase.RUN, Phase.RUN: Phase.DONE}
+    last = jarp.while_loop(lambda p: p != Phase.DONE, lambda p: after[p], Phase.START)
+    assert last is Phase.DONE
+    assert jarp.fallback_jit(lambda p: p in {Phase.RUN})(Phase.RUN) is True
+    assert jarp.fallback_jit(lambda p: (p or Phase.DONE).name)(Phase.RUN) == "RUN"

@@ -213,18 +213,24 @@ class Enum(enum.Enum, metaclass=EnumType):
 
     def __hash__(self) -> int:
         if self._name_ is UNKNOWN:
-            raise TypeError(
-                f"{self!r} is no member, so it has no hash. Use .isin(), .switch() or .tolist()."
+            raise self._refusal(
+                "is no member, so it has no hash. Use .lookup(), .isin(), .switch() or "
+                ".tolist()."
             )
         return hash(self._name_)
 
     def __bool__(self) -> bool:
         if is_traced(self._value_) or np.ndim(self._value_) > 0:
-            raise TypeError(
-                f"{self!r} has no truth value. Compare it with a member, and branch "
-                "with .switch() or tree.where."
+            raise self._refusal(
+                "has no truth value. Compare it with a member, and branch with .switch() "
+                "or tree.where."
             )
         return True
+
+    def _refusal(self, reason: str) -> TypeError:
+        # JAX's own error tells a caller that the code may work without tracing.
+        error = jax.errors.JAXTypeError if is_traced(self._value_) else TypeError
+        return error(f"{self!r} {reason}")
 
     def __repr__(self) -> str:
         cls, value = type(self), self._value_
