@@ -99,3 +99,20 @@ def test_branches_that_disagree_are_named():
 def test_no_concrete_index_of_a_batch_is_clamped(index):
     with pytest.raises(IndexError, match="outside"):
         P(jnp.arange(3))[index]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_batch_as_its_own_entry_is_told(transform):
+    def advance(e):
+        return e.lookup({E.UP: E.DOWN}, default=e)
+
+    batch = tree.stack([E.UP, E.STOP])
+    with pytest.warns(lw.LeafwiseWarning, match="a row gets all of it.*filter_vmap"):
+        transform(advance)(batch)
+    assert transform(lw.filter_vmap(advance))(batch).tolist() == [E.DOWN, E.STOP]
+    assert transform(advance)(E.STOP) is E.STOP
+
+
+def test_a_list_of_members_is_sent_to_stack():
+    with pytest.raises(ValueError, match=r"use tree\.stack"):
+        E([E.UP, E.STOP])

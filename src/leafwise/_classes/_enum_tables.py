@@ -11,7 +11,7 @@ import numpy as np
 from leafwise import lax
 from leafwise._batch import pick
 from leafwise._classes._enum_leaves import UNKNOWN
-from leafwise._core import describe
+from leafwise._core import describe, warn
 
 
 class _Absent:
@@ -25,6 +25,11 @@ ABSENT: Any = _Absent()
 def lookup(value: Any, table: Mapping[Any, Any], default: Any) -> Any:
     """Do the work of `Enum.lookup`."""
     keys, entries = _entries(value, table, default, "lookup", "entry")
+    if any(entry is value for entry in entries.values()) and np.ndim(value.value):
+        warn(
+            f"lookup has the batch {value!r} as an entry, so a row gets all of it, and not "
+            "its own value. Look up under filter_vmap, or use .where() or .select()."
+        )
     position = _position(value, keys, default is not ABSENT)
     return pick(position, list(entries.values()), list(entries))
 

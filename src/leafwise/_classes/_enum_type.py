@@ -105,8 +105,10 @@ def _from_value(cls: Any, value: Any) -> Any:
     if issubclass(cls, enum.Flag) and is_int(wrong):
         raise ValueError(f"{wrong} is no member of {cls.__name__}: {_NO_COMBINATIONS}")
     valid = ", ".join(f"{member.name}={member.value}" for member in cls)
-    by_name = f" For a name, write {cls.__name__}[{value!r}]." if type(value) is str else ""
+    hint = f" For a name, write {cls.__name__}[{value!r}]." if type(value) is str else ""
+    if type(value) in (list, tuple) and any(isinstance(each, cls) for each in value):
+        hint = " For a batch of members, use tree.stack."
     raise ValueError(
         f"{describe(wrong) if is_array(wrong) and wrong.ndim else repr(wrong)} is not a valid "
-        f"{cls.__name__}. Give one of the ints {valid}, or an array of them.{by_name}"
+        f"{cls.__name__}. Give one of the ints {valid}, or an array of them.{hint}"
     )
