@@ -231,3 +231,19 @@ def test_a_plain_object_is_not_left_with_a_tracer(transform):
     with pytest.raises(TypeError, match=r"at self\.x.*Total is no pytree"):
         transform(lw.filter_vmap(total.add))(X)
     assert total.x == 1
+
+
+@pytest.mark.parametrize("gravity", [jnp.float32(9.8), np.float64(9.8), jnp.ones(2)])
+def test_a_shared_array_is_sent_to_in_axes(gravity):
+    def fall(speed, gravity):
+        return speed - gravity
+
+    with pytest.raises(ValueError, match=r"gravity is .* with None in in_axes"):
+        lw.filter_vmap(fall)(jnp.zeros(3), gravity)
+    fallen = lw.filter_vmap(fall, (0, None))(jnp.zeros(3), gravity)
+    np.testing.assert_allclose(fallen[2], -gravity, rtol=1e-6)
+
+
+def test_an_axis_size_that_does_not_fit_names_the_argument():
+    with pytest.raises(ValueError, match=r"axis_size is 2, but state\['x'\] has 3 rows"):
+        lw.filter_vmap(lambda state: state, axis_size=2)({"x": jnp.zeros(3)})

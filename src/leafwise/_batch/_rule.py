@@ -31,6 +31,11 @@ from leafwise._core import (
     warn,
 )
 
+_REPAIR = (
+    "Give every array the batch axis, as tree.stack and filter_vmap do, or leave the "
+    "shared arrays out."
+)
+
 
 class Batch:
     """A flattened tree whose arrays were checked to agree along their batch axes."""
@@ -41,11 +46,13 @@ class Batch:
         axis: int | Sequence[int | None],
         name: str = "",
         spell: Callable[[Path], str] = jtu.keystr,
+        repair: str = _REPAIR,
     ) -> None:
         """Take one axis for all leaves, or one for each. Errors say `name + spell(path)`."""
         self.leaves, self.form = flatten(tree)
         self._name = name
         self._spell = spell
+        self._repair = repair
         self._tree = tree
         axes = [axis] * len(self.leaves) if isinstance(axis, int) else axis
         asked = {index: each for index, each in enumerate(axes) if each is not None}
@@ -102,13 +109,13 @@ class Batch:
             if not -leaf.ndim <= axis < leaf.ndim:
                 raise ValueError(
                     f"{self.leaf_name(index)} is {describe(leaf)}, which has no axis "
-                    f"{axis}. {_REPAIR}"
+                    f"{axis}. {self._repair}"
                 )
             if leaf.shape[axis] != self.size:
                 raise ValueError(
                     f"{self.leaf_name(first)} is {describe(self.leaves[first])} but "
                     f"{self.leaf_name(index)} is {describe(leaf)}. Their sizes along axis "
-                    f"{axis} must agree. {_REPAIR}"
+                    f"{axis} must agree. {self._repair}"
                 )
 
     def _check_shared(self, index: int, axis: int) -> None:
@@ -119,12 +126,6 @@ class Batch:
                 "so every row gets all of it. If it has one entry per row, convert it to "
                 "a JAX array or a leafwise.Enum."
             )
-
-
-_REPAIR = (
-    "Give every array the batch axis, as tree.stack and filter_vmap do, or leave the "
-    "shared arrays out."
-)
 
 
 def _was_python_number(leaf: Any) -> bool:

@@ -127,8 +127,16 @@ class Mapped(Transformed):
             (None, args, kwargs),
             axes,
             spell=lambda path: spelled(path, parameter_names(fun)),
+            repair="For an array that all rows share, pass its argument by position, with "
+            "None in in_axes. For a random key, split it into one for each row.",
         )
-        if not batch.axes and self._options["axis_size"] is None:
+        size = self._options["axis_size"]
+        if batch.axes and size not in (None, batch.size):
+            raise ValueError(
+                f"axis_size is {size}, but {batch.leaf_name(next(iter(batch.axes)))} has "
+                f"{batch.size} rows. Leave axis_size out."
+            )
+        if not batch.axes and size is None:
             raise ValueError(
                 "No argument holds an array to map. A list is a tree, so make an array of "
                 "it, or a batch with tree.stack. Or else give axis_size=."
