@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import counted
+from tests.support import P, counted
 
 wp = pytest.importorskip("warp", reason="needs the extra leafwise[warp]")
 
@@ -396,6 +396,7 @@ def test_mistakes_in_a_declaration(declare, message):
         (times_next, (np.ones(2),), {}, r"Expected f32\[_\] .* 'x', got f64\[2\]"),
         (times_next, (BATCH,), {}, r"Expected f32\[_\] .* got f32\[3,4\]"),
         (times_next, ([1.0],), {}, "Expected a JAX or NumPy array"),
+        (times_next, (P(jnp.arange(2)),), {}, r"of its \.value"),
         (times_next, (X,), {"output_dims": (2, 2)}, "'out' is 1-dimensional"),
         (times_next, (X,), {"output_dims": {"ou": 2}}, "Did you mean 'out'"),
         (times_next, (X,), {"launch_dims": 2.5}, "launch_dims of times_next is 2.5"),

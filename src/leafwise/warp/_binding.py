@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import warp as wp
 
-from leafwise._core import is_array, suggestion
+from leafwise._core import is_array, is_enum, suggestion
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 from leafwise.warp._call import GRID, Call, Signature, Target
@@ -167,9 +167,12 @@ class Binder:
             if each.ndim is None:
                 continue
             if not is_array(arguments[index]):
+                repair = "Convert it with jnp.asarray, or with to_jax."
+                if is_enum(arguments[index]):
+                    repair = "Pass jnp.asarray of its .value."
                 raise TypeError(
                     f"Expected a JAX or NumPy array for {each.where}, got "
-                    f"{brief(arguments[index])}. Convert it with jnp.asarray, or with to_jax."
+                    f"{brief(arguments[index])}. {repair}"
                 )
             if not arguments[index].ndim:  # As in `to_warp`, a scalar is element 0.
                 arguments[index] = arguments[index].reshape(1)
