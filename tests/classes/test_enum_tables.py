@@ -116,3 +116,10 @@ def test_a_batch_as_its_own_entry_is_told(transform):
 def test_a_list_of_members_is_sent_to_stack():
     with pytest.raises(ValueError, match=r"use tree\.stack"):
         E([E.UP, E.STOP])
+
+
+def test_an_entry_is_rounded_only_to_the_common_dtype():
+    table = {E.UP: 0.1, E.DOWN: jnp.float16(1), E.STOP: jnp.float32(2)}
+    with jax.numpy_rank_promotion("raise"):
+        found = tree.stack(list(E)).lookup(table)
+    assert_equal(found, jnp.array([0.1, 1, 2], jnp.float32))

@@ -63,3 +63,17 @@ def test_it_runs_without_mapping_over_leaves(capsys):
     environments.main()
     assert "LANDED" in capsys.readouterr().out
     assert "tree.map" not in inspect.getsource(environments)
+
+
+@pytest.mark.parametrize(
+    "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit]
+)
+def test_environments_that_are_split_over_devices_give_the_same_buffer(kind):
+    expected = collected(20, 8)
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,))
+    with jax.set_mesh(mesh):
+        drones = lw.filter_vmap(environments.reset)(jax.device_put(KEYS, jax.P("x")))
+        drones, replay = environments.collect(drones, Replay.empty(20), 8)
+    assert replay.rows.outcome.tolist() == expected.rows.outcome.tolist()
+    np.testing.assert_allclose(replay.rows.position, expected.rows.position, atol=1e-5)
+    assert drones.position.addressable_shards[0].data.shape == (1,)

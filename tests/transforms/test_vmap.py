@@ -247,3 +247,17 @@ def test_a_shared_array_is_sent_to_in_axes(gravity):
 def test_an_axis_size_that_does_not_fit_names_the_argument():
     with pytest.raises(ValueError, match=r"axis_size is 2, but state\['x'\] has 3 rows"):
         lw.filter_vmap(lambda state: state, axis_size=2)({"x": jnp.zeros(3)})
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_rows_are_split_alike_over_an_explicit_mesh(transform):
+    def row(x, offsets):
+        phase = P.where(x > 1, P.B, P.A)
+        return phase.lookup({P.B: x}, default=-1.0) + offsets.sum(), P.A
+
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(jnp.arange(4.0), jax.P("x"))
+        values, phases = transform(lw.filter_vmap(row, (0, -1)))(x, np.ones((2, 4)))
+    assert values.tolist() == [1, 1, 4, 5]
+    assert phases.value.sharding.spec == jax.P("x")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, map_columns
 from leafwise._batch._rule import setting_test, stays_shared
-from leafwise._core import is_array, replicated
+from leafwise._core import is_array
 
 T = TypeVar("T")
 
@@ -102,10 +102,15 @@ def pick(position: Any, trees: list[Any], names: list[str]) -> Any:
 
 @jax.jit
 def _pick_leaves(position: Any, columns: list[Column]) -> list[Any]:
-    tables = [jnp.stack(jnp.broadcast_arrays(*map(jnp.asarray, each))) for each in columns]
-    sharding = jax.typeof(position).sharding
-    explicit = {"out_sharding": sharding} if any(sharding.spec) else {}
-    return [replicated(table).at[position].get(**explicit) for table in tables]
+    # JAX can't `vmap` a gather over explicitly sharded rows, so this selects.
+    results = []
+    for column in columns:
+        result = functools.reduce(functools.partial(jnp.where, True), column)  # Promotes.
+        at = jnp.reshape(position, position.shape + (1,) * jnp.ndim(result))
+        for number, entry in enumerate(column):
+            result = jnp.where(at == number, entry, result)
+        results.append(result)
+    return results
 
 
 @functools.partial(jax.jit, static_argnums=1)

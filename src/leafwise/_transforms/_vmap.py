@@ -191,6 +191,8 @@ def _map(fun: Any, is_tree: bool, batch: Batch, options: dict[str, Any]) -> Any:
 
     in_axes = tuple(batch.axes.values()) or None
     arrays = [jnp.asarray(batch.leaves[index]) for index in batch.axes]
+    split = _split_of_rows(arrays, in_axes or ())
+    arrays = list(map(split, arrays, in_axes or ()))
     try:
         stacked, shared = jax.vmap(of_row, in_axes, (0, None), name, size)(*arrays)
     except ValueError as error:
@@ -202,9 +204,30 @@ def _map(fun: Any, is_tree: bool, batch: Batch, options: dict[str, Any]) -> Any:
             ) from None
         raise
     leaves, form, axes = returned
+    stacked = {index: split(leaf, 0) for index, leaf in stacked.items()}
     for index, leaf in (stacked | shared).items():
         leaves[index] = jnp.moveaxis(leaf, 0, axes[index]) if axes[index] else leaf
     return form.unflatten(leaves)
+
+
+def _split_of_rows(arrays: list[Any], axes: tuple[int, ...]) -> Callable[[Any, int], Any]:
+    """Give a function that splits an array's rows over the explicit mesh axes of the batch.
+
+    `jax.vmap` needs all rows split alike, yet does not split a constant that it broadcasts.
+    """
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        for each, axis in zip(arrays, axes, strict=True):
+            if (over := jax.typeof(each).sharding.spec[axis]) is not None:
+                return functools.partial(_split, over)
+    return lambda array, _: array
+
+
+def _split(over: Any, array: Any, axis: int) -> Any:
+    spec = list(jax.typeof(array).sharding.spec)
+    if spec[axis] is not None:
+        return array
+    spec[axis] = over
+    return jax.sharding.reshard(array, jax.P(*spec))
 
 
 def _tell_lost_changes(watch: Watch, after: Snapshot) -> None:
