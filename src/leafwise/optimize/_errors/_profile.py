@@ -71,6 +71,8 @@ class Profile:
             else scipy.special.stdtrit(self.dof, tail)
         )
         bound = (self.landscape.high if sign > 0 else self.landscape.low)[entry]
+        if self._is_rounding and np.isfinite(error):
+            return center + sign * min(goal * error, abs(bound - center)), ""
         room, size = (
             abs(bound - center),
             error if np.isfinite(error) else 0.1 * self.scale[entry],
@@ -112,6 +114,14 @@ class Profile:
             if distance > 1e9 * (self.scale[entry] + size):
                 break
         return sign * np.inf, "was not found: the loss does not rise that far"
+
+    @functools.cached_property
+    def _is_rounding(self) -> bool:
+        """Whether the estimated noise is mere rounding, so that the loss has no profile."""
+        if self.dof is None:
+            return False
+        terms = self.landscape.point(self.x, self.scale).curvature @ self.x**2
+        return bool(self.errordef <= (10 * self.landscape.eps) ** 2 * terms)
 
     def _least(
         self, path: list[_Station], entry: int, value: float
