@@ -218,3 +218,81 @@ def test_held_leaves_of_every_kind_get_the_axis():
     assert params["a"] == pytest.approx(X @ Y[5] / (X @ X))
     assert (params["phase"], params["n"], params["count"]) == (P.B, 3, 2)
     assert (stderr["phase"], stderr["n"], stderr["count"]) == (P.B, 0, 0)
+
+
+def test_an_axis_may_be_a_numpy_integer():
+    fits = curve_fit(lambda a, x: a * x, 1.0, X, Y.T, in_axes=(None, None, np.int64(1)))
+    np.testing.assert_allclose(fits.x[:, 0], Y @ X / (X @ X))
+
+
+def test_a_square_sigma_with_as_many_fits_as_points():
+    x, y, matrix = X[:12], Y[:, :12], np.diag(SIGMA[0, :12] ** 2) + 1e-4
+
+    def errors(sigma):
+        options = {"in_axes": OVER_Y, "absolute_sigma": True}
+        return curve_fit(lambda a, x: a * x, 1.0, x, y, sigma, **options).cov[:, 0, 0]
+
+    with pytest.raises(ValueError, match=r"could be a covariance.*\(12, 12, 12\)"):
+        errors(matrix)
+    np.testing.assert_allclose(
+        errors(np.broadcast_to(matrix, (12, 12, 12))), 1 / (x @ np.linalg.solve(matrix, x))
+    )
+    for sigma in (SIGMA[:, :12], np.full((12, 12), 0.05)):
+        np.testing.assert_allclose(errors(sigma), 1 / np.sum((x / sigma) ** 2, axis=1))
+
+
+def test_a_lane_with_an_error_of_zero_says_so():
+    sigma = SIGMA.copy()
+    sigma[2, 7] = 0
+    fits = curve_fit(Peak.__call__, START, X, Y, sigma, in_axes=OVER_Y)
+    assert np.flatnonzero(~fits.success).tolist() == [2]
+    assert fits.message[2].startswith("sigma is 0.0 at [7]. An error must be positive.")
+
+
+def test_derivatives_are_mended_where_the_chain_rule_gives_nan(monkeypatch):
+    monkeypatch.setattr(_batch, "_MAX_STORED_JACOBIANS", 0)
+    t = np.arange(6.0)
+    y = np.sqrt([[2], [3]] * t) + 1 + Y[:2, :6] / 10
+
+    def model(p, t):
+        return jnp.sqrt(p[0] * t) + p[1]
+
+    fits = curve_fit(model, [1.0, 0.0], t, y, in_axes=OVER_Y)
+    for lane, (rate, _) in enumerate(fits.x):
+        slopes = np.c_[np.sqrt(t / rate) / 2, np.ones(6)]
+        np.testing.assert_allclose(fits.jac[lane], slopes)
+        np.testing.assert_allclose(
+            fits.propagate(model, t)[1][lane] ** 2,
+            np.diag(slopes @ fits.cov[lane] @ slopes.T),
+        )
+
+
+class TestSinglePrecisionInALaterLane:
+    TIMES = np.arange(8) + np.array([[0], [1_700_000_000]])
+
+    def fit(self, x):
+        y = 2 * np.arange(8) + Y[0, :8] - Y[0, 0]
+        return curve_fit(
+            lambda a, x: a * (x - x[0]), jnp.float32(1), x, y, in_axes=(None, 0, None)
+        )
+
+    def test_integers_stay_exact(self):
+        np.testing.assert_allclose(self.fit(self.TIMES).x, 2, rtol=0.02)
+
+    def test_lost_values_are_told(self):
+        with pytest.warns(lw.LeafwiseWarning, match="In lane 1, x has values"):
+            self.fit(self.TIMES.astype(float))
+
+    def test_cancellation_is_told(self):
+        years = np.arange(10.0) + np.array([[-5], [2015]])
+        y = 0.1 * (np.arange(10) - 5) ** 2 + 0.05 * np.sin(years[1])
+        starts = np.float32([np.polyfit(x, y, 2) for x in years])
+        with pytest.warns(lw.LeafwiseWarning, match="can't tell some parameters apart"):
+            curve_fit(jnp.polyval, starts, years, y, in_axes=(0, 0, None))
+
+
+def test_a_missing_x_that_the_starts_hide():
+    x = np.where(np.arange(40) == 30, np.nan, X)
+    fits = curve_fit(lambda a, x: a * (x > 0), 0.0, x, Y, nan_policy="omit", in_axes=OVER_Y)
+    assert fits.dof.tolist() == [38] * 12
+    np.testing.assert_allclose(fits.x[:, 0], Y[:, x > 0].mean(axis=1))

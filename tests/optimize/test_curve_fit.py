@@ -273,3 +273,33 @@ def test_slips_from_other_libraries():
         curve_fit(lambda x, a, b: a * x + b, [1.0, 1.0], T, Y)
     with pytest.raises(ValueError, match="give a dict"):
         curve_fit(decay, pd.Series(START), T, Y)
+
+
+class TestAMissingX:
+    def test_that_the_start_hides(self):
+        t = np.where(np.arange(30) == 25, np.nan, T)
+        fit = curve_fit(
+            lambda p, t: jnp.where(t > 2, p[0], p[1]), [0.0, 0.0], t, Y, nan_policy="omit"
+        )
+        assert (*fit.x, fit.dof) == pytest.approx((Y[t > 2].mean(), Y[t <= 2].mean(), 27))
+
+    def test_among_integers_under_a_narrow_peak(self):
+        channel = np.ma.masked_equal(np.arange(100), 50)
+        shape = np.exp(-((channel.data - 50.0) ** 2) / 4)
+        fit = curve_fit(
+            lambda p, x: p[0] * jnp.exp(-((x - 50) ** 2) / 4) + p[1],
+            [1.0, 0.0],
+            channel,
+            3 * shape + 1,
+        )
+        assert (*fit.x, fit.dof) == pytest.approx((3, 1, 97))
+
+    def test_among_indices(self):
+        group = np.ma.array([0, 0, 1, 1, 1], mask=[0, 0, 0, 0, 1])
+        fit = curve_fit(lambda p, group: p[group], np.zeros(2), group, [1, 2, 5, 6, 99])
+        assert (*fit.x, fit.dof) == pytest.approx((1.5, 5.5, 2))
+
+    def test_on_which_every_point_depends(self):
+        t = np.where(BAD, np.nan, T)
+        with pytest.raises(ValueError, match="Every prediction depends on a missing"):
+            curve_fit(lambda a, t: a * (t - t.mean()), 1.0, t, Y, nan_policy="omit")

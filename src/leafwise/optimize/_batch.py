@@ -11,7 +11,7 @@ from scipy.optimize import OptimizeResult
 from leafwise._core import is_array, is_enum, is_inexact
 from leafwise.optimize._errors._covariance import Dense, errors_of
 from leafwise.optimize._errors._profile import Profile, profile_of
-from leafwise.optimize._finish import assembled, check_rounding
+from leafwise.optimize._finish import assembled, check_precision, term_sizes
 from leafwise.optimize._result import FitResult, Live
 from leafwise.optimize._solvers._proposals import judged, loop_for
 from leafwise.optimize._solvers._solve import OVERRULED, loosest
@@ -22,7 +22,14 @@ from leafwise.optimize._solvers._squares_solver import (
 )
 from leafwise.optimize._solvers._task import Task
 from leafwise.optimize._solvers._watch import Watch, progress_bar
-from leafwise.optimize._tracing._lanes import Lanes, in_chunks, one_lane, over_lanes, pick
+from leafwise.optimize._tracing._lanes import (
+    Lanes,
+    derivatives,
+    in_chunks,
+    one_lane,
+    over_lanes,
+    pick,
+)
 from leafwise.optimize._tracing._objective import UNSUPPORTED
 from leafwise.optimize._verdict._squares import Squares
 
@@ -82,7 +89,6 @@ class _Batch:
             self._starts.size * task.objective.size <= _MAX_STORED_JACOBIANS
         )
         self._fields: dict[str, np.ndarray] = {}
-        self._mode = task.objective.modes[0]
 
     def run(self) -> Iterator[int]:
         """Fit the lanes, and yield how many more are done."""
@@ -108,8 +114,8 @@ class _Batch:
     def _chunks(self) -> Iterator[Any]:
         """Run the compiled loop, in the first mode that the function supports."""
         objective, budget = self._task.objective, self._settings.options.get("max_nfev")
-        for self._mode in objective.modes:
-            loop, arguments = loop_for(self._landscape, self._mode, budget)
+        for mode in objective.modes:
+            loop, arguments = loop_for(self._landscape, mode, budget)
             try:
                 yield from in_chunks(
                     objective, loop, loop, self._inputs, self._starts, *arguments
@@ -195,9 +201,7 @@ class _Batch:
             landscape.eps,
             self._settings.absolute_sigma,
         )
-        spread = np.linalg.norm(
-            (np.abs(fields["jac"]) @ np.abs(x)[..., None])[..., 0], axis=-1
-        )
+        fields["terms"], fields["all_matter"] = term_sizes(fields["jac"], x)
         if not self._keeps_jacobians:
             del fields["jac"]
         fields |= {
@@ -206,14 +210,8 @@ class _Batch:
             )
             for key, value in found.items()
         }
-        fields |= {
-            "x": x,
-            "dof": dof,
-            "scale": scale,
-            "variance": variance,
-            "spread": spread,
-        }
-        fields |= {key: getattr(covariance, key) for key in ("directions", "along")}
+        fields |= {"x": x, "dof": dof, "scale": scale, "variance": variance}
+        fields |= vars(covariance)
         for key, value in fields.items():
             if key not in self._fields:
                 self._fields[key] = np.zeros(
@@ -225,15 +223,11 @@ class _Batch:
         """Give the result, whose fields have the lanes on their first axis."""
         task, fields, count = self._task, dict(self._fields), self._lanes.count
         space, x = task.coordinates, fields["x"]
-        covariance = Dense(
-            fields.pop("directions"), fields.pop("along"), self._landscape.eps
-        )
-        spread = fields.pop("spread")
+        covariance = Dense(*map(fields.pop, ("directions", "along", "eps")))
+        terms = fields.pop("terms"), fields.pop("all_matter")
         del fields["scale"], fields["variance"]
         values, slopes = (
-            over_lanes(task.ties, "forward", self._tie_inputs, x)
-            if task.ties
-            else (x, None)
+            derivatives(task.ties, self._tie_inputs, x) if task.ties else (x, None)
         )
         held = {
             index: self._lanes.mapped[0][index]
@@ -249,7 +243,7 @@ class _Batch:
         result = assembled(
             OptimizeResult(fields),
             task,
-            np.asarray(values, float),
+            values,
             slopes,
             lambda: covariance,
             live,
@@ -258,7 +252,7 @@ class _Batch:
         )
         if task.objective.call.has_aux:
             result.aux = task.aux(over_lanes(task.objective, "aux", self._inputs, x))
-        check_rounding(task, x, covariance.errors(), np.sqrt(fields["chi2"]), spread)
+        check_precision(task, result, *terms)
         return result
 
     def _profile(self, lane: tuple[int, ...]) -> Profile:
@@ -274,11 +268,8 @@ class _Batch:
         )
 
     def _jacobians(self) -> np.ndarray:
-        mode = self._mode
-        arrays = over_lanes(self._task.objective, mode, self._inputs, self._fields["x"])
-        return self._landscape.robust.linearized(
-            *(np.asarray(each, float) for each in arrays)
-        )[2]
+        arrays = derivatives(self._task.objective, self._inputs, self._fields["x"])
+        return self._landscape.robust.linearized(*arrays)[2]
 
 
 def _repeated(leaf: Any, count: int) -> Any:

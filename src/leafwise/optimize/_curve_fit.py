@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from leafwise._text import brief
+from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._curves._misfit import Misfit, weights_of
 from leafwise.optimize._curves._missing import filled, omit_dependents
 from leafwise.optimize._curves._observations import (
@@ -20,6 +21,7 @@ from leafwise.optimize._least_squares import fit_residuals
 from leafwise.optimize._modes import solver_modes, unjitted
 from leafwise.optimize._result import FitResult
 from leafwise.optimize._tracing._call import Arguments
+from leafwise.optimize._tracing._lanes import is_axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Curve:
     predict: Callable[[Any, Any], list[Any]]
     x: Any
     data: Observations
+
+    @classmethod
+    def of(cls, predict: Any, x: Any, data: Observations) -> "Curve":
+        """Copy the data, since the caller may fill the same arrays with the next ones."""
+        template = Template(x)
+        own = {n: a.copy() for n, a in enumerate(template.leaves) if type(a) is np.ndarray}
+        data.values = [each.copy() for each in data.values]
+        return cls(predict, template.tree(own, own.values()), data)
 
 
 @solver_modes()
@@ -78,7 +88,7 @@ def curve_fit(
     if not callable(model):
         raise TypeError(f"Expected a model first, then the parameters; got {brief(model)}.")
     in_axes = options.pop("in_axes", None)
-    axes = (in_axes,) * 3 if in_axes is None or type(in_axes) is int else in_axes
+    axes = (in_axes,) * 3 if in_axes is None or is_axis(in_axes) else in_axes
     if not isinstance(axes, (tuple, list)) or len(axes) != 3:
         raise ValueError(
             f"in_axes is {in_axes!r}. Give three entries, for params, x and y, "
@@ -89,23 +99,36 @@ def curve_fit(
     data = observed(y, sigma, axes[2], nan_policy == "omit")
     misfit = Misfit(data, has_aux)
     x, alternatives = filled(as_arrays(x), axes[1], nan_policy == "omit")
-    if alternatives:
-        omit_dependents(
-            data, misfit, model, params, [x, *alternatives], axes, options.get("tie")
+
+    def omits_more(params: Any, axis: Any, tie: Any) -> bool:
+        return bool(alternatives) and omit_dependents(
+            data, misfit, model, params, [x, *alternatives], (axis, axes[1]), tie
         )
-    weights, points = weights_of(data)
-    if not np.any(points):
-        raise ValueError(
-            "No point is left to fit: each is masked, NaN or has an infinite sigma."
+
+    def fit() -> FitResult:
+        weights, points = weights_of(data)
+        if not np.any(points):
+            raise ValueError(
+                "No point is left to fit: each is masked, NaN or has an infinite sigma."
+            )
+        if in_axes is not None:
+            y_axes = _alone([0 if is_mapped else None for is_mapped in data.is_mapped])
+            options["in_axes"] = axes[0], None, axes[1], y_axes, misfit.axes(weights)
+        arguments = Arguments(model, x, _alone(data.values), weights)
+        return fit_residuals(
+            misfit, params, arguments, points, absolute_sigma=absolute_sigma, **options
         )
-    if in_axes is not None:
-        y_axes = [0 if is_mapped else None for is_mapped in data.is_mapped]
-        options["in_axes"] = axes[0], None, axes[1], _alone(y_axes), misfit.axes(weights)
-    arguments = Arguments(model, x, _alone(data.values), weights)
-    result = fit_residuals(
-        misfit, params, arguments, points, absolute_sigma=absolute_sigma, **options
-    )
-    result._held("").curve = Curve(functools.partial(misfit.predict, model), x, data)
+
+    omits_more(params, axes[0], options.get("tie"))
+    result = fit()
+    # The start can hide that a point depends on x, as a step of height 0 does.
+    while omits_more(result.params, None if in_axes is None else 0, None):
+        result = fit()
+    for lane, refusal in data.refusals.items():
+        if not result.success[lane]:
+            result.message[lane] = refusal
+    if in_axes is None:
+        result._held("").curve = Curve.of(functools.partial(misfit.predict, model), x, data)
     return result
 
 

@@ -37,17 +37,14 @@ def finished(
     )
     if task.objective.call.has_aux:
         result.aux = task.aux(task.objective.aux(x))
-    if not (result.success and task.widens):
-        if result.success and "cost" in found and "cov" in result:
-            _check_cancellation(result, landscape.eps)
+    if not result.success:
         return result
-    if "cov" not in result or not np.isfinite(errors := np.sqrt(np.diag(result.cov))).any():
+    if task.widens and not np.isfinite(_errors(result)).any():
         _check_rounded_loss(task, x, start, landscape)
     elif "cost" in found:
-        spread = np.linalg.norm(abs(found.jac) @ np.abs(x))
-        check_rounding(task, x, errors, np.sqrt(found.chi2), spread)
-    else:
-        check_rounding(task, x, errors, None, None)
+        check_precision(task, result, *term_sizes(found.jac, x))
+    elif task.widens:
+        _check_rounding(task, result, None)
     return result
 
 
@@ -91,22 +88,48 @@ def assembled(
     return result
 
 
-def check_rounding(
-    task: Task, x: np.ndarray, errors: np.ndarray, misfit: Any, spread: Any
-) -> None:
+def term_sizes(jacobian: Any, x: np.ndarray) -> tuple[Any, Any]:
+    """Give the norm of the terms that the residuals come from, and if all parameters matter."""
+    sizes = abs(jacobian)
+    norm = np.linalg.norm((sizes @ np.abs(x)[..., None])[..., 0], axis=-1)
+    return norm, np.all(sizes.sum(axis=-2) > 0, axis=-1)
+
+
+def check_precision(task: Task, result: FitResult, terms: Any, all_matter: Any) -> None:
+    """Warn if single precision harms a least-squares fit, or some lane of a batch."""
+    eps, misfit = task.objective.eps, np.sqrt(result.chi2)
+    if task.widens:  # Data without noise have errors of mere rounding.
+        _check_rounding(task, result, np.where(misfit > 1e3 * eps * terms, misfit, 0))
+    elif eps > 1e-10:
+        # Cancellation may hide both a better fit and the errors.
+        is_loose = np.isinf(_errors(result)).any(axis=-1) & (result.dof > 0) & all_matter
+        if np.any(result.success & is_loose & (misfit > 0) & (misfit < 10 * eps * terms)):
+            warn(
+                "In single precision, this fit can't tell some parameters apart, and its "
+                "residuals are no larger than their rounding. Pass x64=True."
+            )
+
+
+def _errors(result: FitResult) -> np.ndarray:
+    """Give the errors of `x`, or NaN if they have not been computed."""
+    if "cov" not in result:
+        return np.full(result.x.shape, np.nan)
+    return np.sqrt(result.cov.diagonal(0, -2, -1))
+
+
+def _check_rounding(task: Task, result: FitResult, misfit: np.ndarray | None) -> None:
     """Warn if `params` holds a value less precisely than the data determine it.
 
-    `misfit` is the norm of the residuals, and `spread` that of the terms they come from.
+    `misfit` is the norm of the residuals, or 0 if they are mere rounding.
     """
-    space = task.coordinates
-    lost = np.abs(space.rounded(x) - x) > 0.2 * errors
-    if misfit is not None:  # Data without noise have errors of mere rounding.
-        lost &= np.asarray(misfit > 1e3 * task.objective.eps * spread)[..., None]
-    if not (task.widens and lost.any()):
+    space, x, errors = task.coordinates, result.x, _errors(result)
+    counts = result.success if misfit is None else result.success & (misfit > 0)
+    lost = (np.abs(space.rounded(x) - x) > 0.2 * errors) & np.asarray(counts)[..., None]
+    if not lost.any():
         return
     at = np.unravel_index(np.argmax(lost), lost.shape)
     if misfit is None or not task.objective.holds_single_data(
-        misfit[at[:-1]] / np.sqrt(task.objective.size)
+        float(misfit[at[:-1]]) / np.sqrt(task.objective.size)
     ):
         _warn_of_rounding(
             space.names[at[-1]], x[at], space.rounded(x)[at], f" ± {errors[at]:.2g}"
@@ -130,20 +153,6 @@ def _check_rounded_loss(
             if there - least > max(1e-4 * abs(first - least), 1e-3 * abs(least)):
                 at = np.argmax(shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
                 _warn_of_rounding(space.names[at], x[at], rounded[at], "")
-
-
-def _check_cancellation(result: FitResult, eps: float) -> None:
-    """Warn if single precision may hide both a better fit and the errors."""
-    if eps < 1e-10 or result.dof < 1 or np.isfinite(result.cov).all():
-        return
-    spread = np.linalg.norm(abs(result.jac) @ np.abs(result.x))
-    if 0 < np.sqrt(result.chi2) < 10 * eps * spread and np.all(
-        abs(result.jac).sum(axis=0) > 0
-    ):
-        warn(
-            "In single precision, this fit can't tell some parameters apart, and its residuals "
-            "are no larger than their rounding. Pass x64=True."
-        )
 
 
 def _warn_of_rounding(name: str, value: float, rounded: float, error: str) -> None:

@@ -10,6 +10,7 @@ import scipy.optimize
 
 from leafwise._text import pretty
 from leafwise.optimize._coordinates._space import Coordinates
+from leafwise.optimize._curves._observations import as_arrays
 from leafwise.optimize._errors._intervals import intervals
 from leafwise.optimize._errors._propagate import Spread, propagated
 from leafwise.optimize._errors._report import report
@@ -78,7 +79,14 @@ class FitResult(scipy.optimize.OptimizeResult):  # type: ignore[misc]
         The result of `function` may be any tree. The errors are to first order, and include
         the correlations.
         """
-        return propagated(self._errors(), self.params, function, args)
+        spread = self._errors()
+        try:
+            return propagated(spread, self.params, function, args)
+        except (TypeError, ValueError, AttributeError):
+            # The model may be given its x as curve_fit was, with lists for arrays.
+            if not any(type(node) in (list, tuple, range, dict) for node in args):
+                raise
+        return propagated(spread, self.params, function, tuple(map(as_arrays, args)))
 
     def interval(self, selector: Any, level: float = 0.6827) -> tuple[Any, Any]:
         """Give the `(low, high)` ends of confidence intervals, by profiling.

@@ -287,3 +287,34 @@ def test_a_profile_along_the_edge_of_a_likelihood():
             method="Nelder-Mead",
         )
         assert least.fun - found.fun == pytest.approx(0.5, rel=1e-3)
+
+
+def test_propagate_takes_x_as_curve_fit_does(fit):
+    np.testing.assert_allclose(fit.propagate(decay, T.tolist()), fit.propagate(decay, T))
+    assert fit.propagate(lambda p, k: p["a"] * len(k + k), [1, 2])[0] == 4 * fit.x[0]
+
+
+def test_a_lifetime_that_runs_away_is_not_determined():
+    # Over so short a time the curve is a line, which fixes only a / tau and a + c.
+    start = {"a": -1e9, "tau": 2e9, "c": 1e9}
+    line = decay(start, T, np)
+    fit = curve_fit(decay, start, T, line, 0.1, absolute_sigma=True, x64=True)
+    assert fit.stderr["tau"] == np.inf
+    band = np.sqrt(np.polyfit(T, line, 1, w=np.full(T.size, 10), cov="unscaled")[1][1, 1])
+    assert fit.propagate(decay, 0.0)[1] == pytest.approx(band, rel=1e-4)
+
+
+def test_data_without_noise_have_intervals_without_width():
+    t = np.linspace(0, 5, 30)
+    start = {"a": 1.0, "tau": 1.0, "c": 0.0}
+    fit = curve_fit(decay, start, t, 3 * np.exp(-t / 1.5) + 0.2)
+    for end in fit.interval(lambda p: p):
+        assert end == pytest.approx({"a": 3, "tau": 1.5, "c": 0.2}, rel=1e-10)
+
+
+def test_a_sparse_covariance_of_strongly_correlated_parameters():
+    years = np.arange(2015.0, 2025)
+    y = 0.1 * (years - 2020) ** 2 + 0.05 * np.sin(years)
+    values, covariance = np.polyfit(years - 2020, y, 2, cov=True)
+    fit = curve_fit(jnp.polyval, np.ones(3), years, y, jac_sparsity=np.ones((10, 3)))
+    assert (fit.x[0], fit.cov[0, 0]) == pytest.approx((values[0], covariance[0, 0]), 3e-3)

@@ -73,7 +73,7 @@ class Misfit:
         if found.keys() != set(map(steps_of, self._paths)):
             raise ValueError(
                 f"The model returns {_listed(paths)}, but y holds {_listed(self._paths)}. "
-                "Return a tree like y."
+                "Return a tree like y, or make y one array with np.stack or .to_numpy()."
             )
         return [found[steps_of(path)] for path in self._paths]
 

@@ -1,5 +1,6 @@
 """Leave out the points whose `x` is missing."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from leafwise.optimize._tracing._lanes import Lanes, axes_of
 
 
 def filled(x: Any, axes: Any, omits: bool) -> tuple[Any, list[Any]]:
-    """Give `x` with a valid value for each missing one, and two trees with other values there."""
+    """Give `x` with a valid value for each missing one, and trees with other values there."""
     template, mapped = Template(x), axes_of(x, axes, "x")
     is_table = isinstance(x, Columns)  # The model may well ignore some columns.
     versions: dict[int, list[np.ndarray]] = {}
@@ -39,13 +40,17 @@ def filled(x: Any, axes: Any, omits: bool) -> tuple[Any, list[Any]]:
             )
         if np.ma.isMaskedArray(leaf) or np.any(mask):
             known = array[~np.broadcast_to(mask, array.shape)]
-            fills = (known.min(), known.max()) if known.size else (0, 1)
-            other = np.nan if array.dtype.kind in "fc" else fills[0] + 1
-            versions[index] = [np.where(mask, fill, array) for fill in (*fills, other)]
+            low, high = (known.min(), known.max()) if known.size else (0, 1)
+            other = np.nan if array.dtype.kind in "fc" else low + 1
+            fills = low, high, other, np.nan
+            versions[index] = [np.where(mask, fill, array) for fill in fills]
     if not versions:
         return x, []
+    # Integers become NaN only in a version of their own, since the model may index with them.
+    count = 3 + any(each[2].dtype != each[3].dtype for each in versions.values())
     first, *others = (
-        template.tree(versions, [each[n] for each in versions.values()]) for n in range(3)
+        template.tree(versions, [each[n] for each in versions.values()])
+        for n in range(count)
     )
     return first, others
 
@@ -58,20 +63,18 @@ def omit_dependents(
     versions: list[Any],
     axes: Any,
     tie: Any,
-) -> None:
-    """Leave out the points whose prediction depends on what stands in for a missing `x`."""
+) -> bool:
+    """Leave out the points whose prediction depends on what stands in for a missing `x`.
+
+    Tell whether that leaves out any more.
+    """
 
     def predict(params: Any, x: Any) -> list[Any]:
         return misfit.like_y(misfit.predict(model, tie(params) if tie else params, x))
 
     def predictions(x: Any) -> list[np.ndarray]:
-        if not axes_of(x, axes[1], "x"):
-            first = (
-                Lanes([params], axes[:1], ["params"]).first[0]
-                if axes_of(params, axes[0], "params")
-                else params
-            )
-            return list(map(np.asarray, predict(first, _on_device(x))))
+        if not (axes_of(params, axes[0], "params") or axes_of(x, axes[1], "x")):
+            return list(map(np.asarray, predict(params, _on_device(x))))
         lanes = Lanes([params, x], axes[:2], ["params", "x"])
         templates = [Template(each) for each in (params, _on_device(lanes.first[1]))]
 
@@ -83,14 +86,20 @@ def omit_dependents(
         return list(map(np.asarray, jax.vmap(lane)(*lanes.mapped)))
 
     with explained():
-        for index, (first, second, third) in enumerate(
-            zip(*map(predictions, versions), strict=True)
-        ):
-            same = [
-                (first == other) | (np.isnan(first) & np.isnan(other))
-                for other in (second, third)
-            ]
-            data.valid[index] = data.valid[index] & same[0] & same[1]
+        first, *others = map(predictions, versions[:3])
+    with contextlib.suppress(TypeError, ValueError, IndexError):
+        others += map(predictions, versions[3:])
+    before = list(data.valid)
+    for other in others:
+        for index, (a, b) in enumerate(zip(first, other, strict=True)):
+            same = (a == b) | (np.isnan(a) & np.isnan(b))
+            data.valid[index] = data.valid[index] & same
+    if any(map(np.any, before)) and not any(map(np.any, data.valid)):
+        raise ValueError(
+            "Every prediction depends on a missing value of x, as it does if the model takes "
+            "the mean or the minimum of x. Drop those points from x and y first."
+        )
+    return any(np.any(old != new) for old, new in zip(before, data.valid, strict=True))
 
 
 def _on_device(tree: Any) -> Any:

@@ -77,6 +77,7 @@ class Observations:
         sigmas: For each leaf, one error per point.
         valid: For each leaf, the points that count.
         matrices: Covariance matrices, by the positions of the leaves that each one covers.
+        refusals: For each lane that has an invalid error, what a single fit would raise.
     """
 
     template: Template
@@ -85,6 +86,7 @@ class Observations:
     valid: list[np.ndarray]
     sigmas: list[np.ndarray | None]
     matrices: dict[tuple[int, ...], np.ndarray]
+    refusals: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def name(self, index: int, tree: str = "y") -> str:
         """Spell a leaf of `y`."""
@@ -155,6 +157,12 @@ def _add_sigma(data: Observations, index: int, given: Any, axis: int, omits: boo
     points, lanes = data.point_shape(index), shape[: data.is_mapped[index]]
     size = int(np.prod(points))
     if lanes and sigma.ndim == len(shape) and lanes_first(sigma, axis).shape == shape:
+        if size > 1 and shape == (size, size) and _is_covariance(sigma):
+            raise ValueError(
+                f"{name} could be a covariance matrix or one error per point, since there are "
+                f"{size} fits of {size} points. Give each fit its matrix, as in "
+                f"`np.broadcast_to(sigma, {(size,) * 3})`."
+            )
         sigma, mask = lanes_first((sigma, mask), axis)
     elif (
         size > 1
@@ -181,13 +189,32 @@ def _add_sigma(data: Observations, index: int, given: Any, axis: int, omits: boo
         ) from None
     valid = data.valid[index] & ~mask & (sigma != np.inf) & ~(omits & np.isnan(sigma))
     wrong = valid & ~(np.real(sigma) > 0)
-    if wrong.any() and not (lanes and not wrong.reshape(lanes[0], -1).any(axis=1).all()):
-        at = np.unravel_index(np.argmax(wrong), shape)
-        raise ValueError(
-            f"{name} is {sigma[at]} at [{','.join(map(str, at))}]. An error must be positive. "
-            'To leave a point out, make its error infinite, or NaN with nan_policy="omit".'
-        )
+    if wrong.any():
+        if not lanes or wrong.reshape(*lanes, -1).any(axis=1).all():
+            raise ValueError(_refusal(name, sigma, wrong))
+        for lane in np.unique(np.nonzero(wrong)[0]).tolist():
+            data.refusals[lane] = _refusal(name, sigma[lane], wrong[lane])
     data.valid[index], data.sigmas[index] = valid, np.where(wrong, np.nan, np.real(sigma))
+
+
+def _refusal(name: str, sigma: np.ndarray, wrong: np.ndarray) -> str:
+    at = np.unravel_index(np.argmax(wrong), wrong.shape)
+    return (
+        f"{name} is {sigma[at]} at [{','.join(map(str, at))}]. An error must be positive. "
+        'To leave a point out, make its error infinite, or NaN with nan_policy="omit".'
+    )
+
+
+def _is_covariance(matrix: np.ndarray) -> bool:
+    """Tell whether a square is symmetric and positive definite, as errors hardly ever are."""
+    finite = np.isfinite(matrix.diagonal())
+    matrix = np.asarray(matrix.real, float)[np.ix_(finite, finite)]
+    scaled = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+    return bool(
+        finite.sum() > 1
+        and np.all(abs(scaled - scaled.T) <= 1e-6)
+        and np.linalg.eigvalsh(scaled)[0] > 1e-12
+    )
 
 
 def _add_matrix(

@@ -19,14 +19,15 @@ _RIDGE = 1e-14
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """Independent variances along some directions. For a batch, both have a leading axis.
+    """Independent variances along some directions. For a batch, each field has a leading axis.
 
-    The variance is infinite along a direction that the data do not determine.
+    The variance is infinite along a direction that the data do not determine. A quantity's
+    share in such a direction is mere rounding if its square is below `eps`.
     """
 
     directions: np.ndarray
     along: np.ndarray
-    eps: float
+    eps: Any
 
     @property
     def rank(self) -> Any:
@@ -48,7 +49,7 @@ class Dense:
                 moves.shape[:-1], bool
             )
         shares = np.abs(moves) * inverse(np.abs(moves).max(axis=-1, initial=0))[..., None]
-        loose = np.any(~known & (shares > np.sqrt(self.eps)), axis=-1)
+        loose = np.any(~known & (shares > np.sqrt(self.eps)[..., None, None]), axis=-1)
         return moves * np.sqrt(np.where(known, self.along[..., None, :], 0)), loose
 
     def errors(self, slopes: Any = None) -> np.ndarray:
@@ -92,10 +93,11 @@ class Sparse:
                 else slopes[first : first + width]
             )
             solved = solve((rows * units).T).T
-            # What only the ridge holds is not determined.
-            loose = _RIDGE * np.sum(solved**2, axis=1) > 0.1 * np.sum(
-                solved * rows * units, axis=1
-            )
+            held = _RIDGE * np.sum(solved**2, axis=1)
+            whole = np.sum(solved * rows * units, axis=1)
+            loose = held > 0.1 * whole  # What only the ridge holds is not determined.
+            if np.any(~loose & (held > 1e-4 * whole)):  # Undo the ridge, to first order.
+                solved = solved + _RIDGE * solve(solved.T).T
             yield rows, self.factor * solved * units, loose
 
     def errors(self, slopes: Any = None) -> np.ndarray:
@@ -147,7 +149,9 @@ def _from_jacobian(jacobian: np.ndarray, eps: float) -> Dense:
     known = singular > 4 * columns * eps * singular[..., :1]
     along = np.where(known, inverse(singular) ** 2, np.inf)
     directions = np.where(units > 0, units, 1)[..., None] * np.swapaxes(right, -1, -2)
-    return Dense(directions, along, eps)
+    # Rounding turns an open direction by eps over its gap to the others.
+    gap = np.where(known, singular, np.inf).min(axis=-1)
+    return Dense(directions, along, np.fmin(eps, (1e4 * eps * singular[..., 0] / gap) ** 2))
 
 
 @solver_modes()

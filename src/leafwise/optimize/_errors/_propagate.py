@@ -12,8 +12,8 @@ from leafwise.optimize._coordinates._embedding import Embedding, Template
 from leafwise.optimize._errors._covariance import Deferred, Dense, Sparse
 from leafwise.optimize._modes import solver_modes, standard_promotion, unjitted
 from leafwise.optimize._tracing._call import Arguments, Call, Subject
-from leafwise.optimize._tracing._lanes import Lanes, over_lanes
-from leafwise.optimize._tracing._objective import UNSUPPORTED, Objective
+from leafwise.optimize._tracing._lanes import Lanes, derivatives
+from leafwise.optimize._tracing._objective import Objective
 from leafwise.optimize._tracing._precision import trace_precisely
 
 
@@ -114,14 +114,7 @@ def propagated(
     [objective], (result, indices) = objectives, results[-1]
     if lanes:
         inputs = lanes.inputs(objective, widens)
-        try:
-            values, slopes = over_lanes(
-                objective, objective.modes[0], inputs, spread.values
-            )
-        except UNSUPPORTED:
-            values, slopes = over_lanes(
-                objective, objective.modes[1], inputs, spread.values
-            )
+        values, slopes = derivatives(objective, inputs, spread.values)
     else:
         slopes, values = objective.derivative(first), objective.value(first)
     outputs = Embedding(result.leaves, list(indices))

@@ -12,23 +12,26 @@ from leafwise._select import covering, prefix_places
 from leafwise._text import brief
 from leafwise.optimize._coordinates._doubles import fitted
 from leafwise.optimize._coordinates._embedding import Template
-from leafwise.optimize._tracing._data import as_input
+from leafwise.optimize._tracing._data import as_input, check_resolution
 from leafwise.optimize._tracing._derivatives import Programs
-from leafwise.optimize._tracing._objective import Objective
+from leafwise.optimize._tracing._objective import UNSUPPORTED, Objective
 
 # A chunk's Jacobians should stay in the cache, and every lane waits for the slowest.
 _ENTRIES_PER_CHUNK = 1 << 17
 _MAX_LANES = 128
 
 
+def is_axis(axis: Any) -> bool:
+    """Tell an axis from `None`, a bool, and a tree of axes."""
+    return type(axis) is int or isinstance(axis, np.integer)
+
+
 def axes_of(tree: Any, in_axes: Any, name: str) -> dict[int, int]:
     """Give the mapped axis of each leaf that a prefix tree of axes covers, by its position."""
     if in_axes is None:
         return {}
-    found = prefix_places(
-        tree, in_axes, lambda axis: type(axis) is int, "axes", partial=True
-    )
-    settings, axes = {steps_of(place.path): axis for place, axis in found}, {}
+    found = prefix_places(tree, in_axes, is_axis, "axes", partial=True)
+    settings, axes = {steps_of(place.path): int(axis) for place, axis in found}, {}
     leaves, form = flatten(tree, is_enum)
     for index, (path, leaf) in enumerate(zip(form.paths(), leaves, strict=True)):
         axis = covering(settings, steps_of(path))
@@ -36,14 +39,12 @@ def axes_of(tree: Any, in_axes: Any, name: str) -> dict[int, int]:
             is_array(leaf) or is_enum(leaf) or isinstance(leaf, (float, complex))
         ):
             continue
-        if (
-            not -np.ndim(jax.tree.leaves(leaf)[0])
-            <= axis
-            < np.ndim(jax.tree.leaves(leaf)[0])
-        ):
+        ndim = np.ndim(jax.tree.leaves(leaf)[0])
+        if not -ndim <= axis < ndim:
             raise ValueError(
                 f"in_axes maps {name}{path_text(path) if path else ''} along axis {axis}, but "
-                f"it is {brief(leaf)}. Give it one value per fit, or None in in_axes."
+                f"it is {brief(leaf)}. Give one array with that axis, not a list or a "
+                "DataFrame, or give None in in_axes."
             )
         axes[index] = axis
     return axes
@@ -61,11 +62,22 @@ def lanes_first(leaf: Any, axis: int) -> Any:
     )
 
 
+def _largest_lane(array: Any) -> int:
+    sizes = np.abs(np.asarray(array, float)).reshape(len(array), -1)
+    return int(np.fmax.reduce(sizes, axis=1, initial=0).argmax())
+
+
+def _sample(leaf: Any) -> Any:
+    """Give one lane to trace with. Whether integers become floats depends on their size."""
+    is_integer = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+    return pick(leaf, _largest_lane(leaf) if is_integer else 0)
+
+
 class Lanes:
     """The mapped leaves of the trees of a call, each with the lanes on its first axis.
 
     Attributes:
-        first: Each tree for the first lane alone.
+        first: Each tree with one lane of its mapped leaves, for the trace.
         mapped: For each tree, its mapped leaves by position.
     """
 
@@ -94,7 +106,7 @@ class Lanes:
                 )
             self.mapped.append(mapped)
             self.first.append(
-                template.tree(mapped, pick(list(mapped.values()), 0)) if mapped else tree
+                template.tree(mapped, map(_sample, mapped.values())) if mapped else tree
             )
         if not counts:
             raise ValueError(
@@ -129,6 +141,9 @@ def _like(first: Any, leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
         and first.dtype.kind == "f"
     ):
         return np.asarray(leaf, first.dtype)
+    is_rounded = is_array(leaf) and leaf.dtype == np.float64 and first.dtype != np.float64
+    if is_rounded and (lane := _largest_lane(leaf)):  # The trace has checked lane 0.
+        check_resolution(leaf[lane], lambda: f"In lane {lane}, {name()}")
     leaf = as_input(leaf, widens, name)
     return (
         leaf.astype(first.dtype) if is_array(leaf) and leaf.dtype != first.dtype else leaf
@@ -209,3 +224,19 @@ def over_lanes(
         (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts)
         for parts in zip(*chunks, strict=True)
     ]
+
+
+def derivatives(
+    objective: Objective, inputs: dict[int, Any], x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each lane's value and derivative, as `Objective.both` would."""
+    try:
+        arrays = over_lanes(objective, objective.modes[0], inputs, x)
+    except UNSUPPORTED:
+        arrays = over_lanes(objective, objective.modes[1], inputs, x)
+    values, slopes = (np.asarray(each, float) for each in arrays)
+    # Only a single lane can mend the NaN of a chain rule that met 0 times infinity.
+    is_mendable = np.isfinite(values).all(axis=1) & ~np.isfinite(slopes.sum(axis=(1, 2)))
+    for lane in np.flatnonzero(is_mendable & np.isfinite(x).all(axis=1)).tolist():
+        slopes[lane] = one_lane(objective, inputs, lane).derivative(x[lane])
+    return values, slopes
