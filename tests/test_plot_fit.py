@@ -3,8 +3,10 @@ import pickle
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
+import leafwise as lw
 from leafwise import plot
 from leafwise.optimize import curve_fit, least_squares
 
@@ -33,7 +35,8 @@ def test_data_curve_band_and_residuals():
     np.testing.assert_allclose(np.ptp(np.array(bars.get_segments())[..., 1], axis=1), 0.4)
     [curve] = curves(top)
     grid = curve.get_xdata()
-    assert (grid[0], grid[-1], grid.size) == (0, 5, 400)
+    assert (grid[0], grid[-1]) == (0, 5)
+    assert np.diff(grid).max() < 0.02
     np.testing.assert_allclose(curve.get_ydata(), line(fit.x, grid))
     outline = top.collections[-1].get_paths()[0].vertices
     assert np.ptp(outline[outline[:, 0] == 0, 1]) == pytest.approx(2 * fit.cov[1, 1] ** 0.5)
@@ -68,3 +71,40 @@ def test_what_cannot_be_drawn():
         plot.fit(curve_fit(line, [1.0, 0.0], np.eye(2), np.eye(2)))
     with pytest.raises(ValueError, match="one fit"):
         plot.fit(curve_fit(line, [1.0, 0.0], X, np.array([X, X]), in_axes=(None, None, 0)))
+
+
+def test_a_table_is_drawn_against_the_column_that_the_model_reads():
+    table = pd.DataFrame({"y": Y, "t": X, "run": np.arange(6), "name": "a"})[KEPT]
+    table["day"] = pd.date_range("2020-01-01", periods=5)
+    fit = curve_fit(lambda p, x: line(p, x.t), [1.0, 0.0], table, table.y)
+    top = plot.fit(fit).axes[0]
+    np.testing.assert_allclose(top.containers[0][0].get_xydata(), np.c_[X, Y][KEPT])
+    assert curves(top)[0].get_xdata().size > 100
+    both = curve_fit(lambda p, x: line(p, x.t + x.run), [1.0, 0.0], table, table.y)
+    with pytest.raises(ValueError, match="reads 2 arrays"):
+        plot.fit(both)
+
+
+def test_the_curve_is_smooth_on_a_log_scale():
+    x = np.logspace(0, 6, 13)
+    fit = curve_fit(lambda a, x: a / (1 + x / 100), 1.0, x, 2 / (1 + x / 100))
+    [curve] = curves(plot.fit(fit).axes[0])
+    assert np.diff(np.log10(curve.get_xdata())).max() < 0.05
+
+
+def test_the_picture_holds_the_data_of_its_fit():
+    x, y = X[KEPT], Y[KEPT]
+    fit = curve_fit(line, [1.0, 0.0], x, y)
+    x[:] = y[:] = 0
+    points = plot.fit(fit).axes[0].containers[0][0]
+    np.testing.assert_allclose(points.get_xydata(), np.c_[X, Y][KEPT])
+
+
+def test_a_model_that_changed_after_the_fit_is_told():
+    fits = [
+        curve_fit(lambda p, x: line(p, x**power), [1.0, 0.0], X[KEPT], Y[KEPT])  # noqa: B023
+        for power in (1.0, 2.0)
+    ]
+    plot.fit(fits[1])
+    with pytest.warns(lw.LeafwiseWarning, match="not the fitted curve"):
+        plot.fit(fits[0])

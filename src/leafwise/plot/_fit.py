@@ -1,5 +1,6 @@
 """Draw a one-dimensional `curve_fit`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from leafwise._core import flatten, is_array, steps_of
+from leafwise._core import flatten, is_array, is_numeric, steps_of, warn
 
 _CURVE_POINTS = 400
 _MANY_POINTS = 300
@@ -67,24 +68,24 @@ def _points(axes: Axes, x: np.ndarray, y: np.ndarray, sigma: Any, color: str) ->
 
 
 def _series(result: Any) -> list[_Series]:
-    curve = (
-        getattr(vars(result).get("_live"), "curve", None)
-        if isinstance(result, dict) and hasattr(result, "params")
-        else None
-    )
+    is_fit = isinstance(result, dict) and hasattr(result, "params")
+    if is_fit and np.ndim(result.success):
+        raise ValueError(
+            "plot.fit draws one fit. Fit the lane that you want without in_axes=."
+        )
+    curve = getattr(vars(result).get("_live"), "curve", None) if is_fit else None
     if curve is None:
         raise TypeError(
             "plot.fit draws a result of curve_fit that still holds its model and data. One "
             "from another function, or from a pickle, does not: call curve_fit again."
         )
-    if np.ndim(result.success):
-        raise ValueError(
-            "plot.fit draws one fit. Fit the lane that you want without in_axes=."
-        )
     data, (xs, form) = curve.data, flatten(curve.x)
-    axes = {n: np.asarray(x) for n, x in enumerate(xs) if is_array(x) and x.ndim}
+    axes = {
+        n: np.asarray(x)
+        for n, x in enumerate(xs)
+        if is_array(x) and is_numeric(x) and x.ndim
+    }
     paths = [steps_of(path) for path in form.paths()]
-    chosen = [_axis_of(data, index, axes, paths) for index in range(len(data.values))]
 
     def evaluated(new: dict[int, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
         x = form.unflatten(new.get(n, leaf) for n, leaf in enumerate(xs))
@@ -92,9 +93,16 @@ def _series(result: Any) -> list[_Series]:
         return list(zip(*map(jax.tree.leaves, trees), strict=True))
 
     at_data = evaluated({})
-    grids = {n: np.linspace(axes[n].min(), axes[n].max(), _CURVE_POINTS) for n in chosen}
+
+    def is_read(n: int, index: int) -> bool:
+        """Tell whether a leaf of `y` depends on a leaf of `x`. A table has other columns too."""
+        other = evaluated({n: np.roll(axes[n], 1)})[index][0]
+        return not np.array_equal(other, at_data[index][0], equal_nan=True)
+
+    chosen = [_axis_of(data, n, axes, paths, is_read) for n in range(len(data.values))]
+    grids = {n: _grid(axes[n]) for n in chosen}
     try:
-        on_grid = evaluated(grids) if len(axes) == len(grids) else []
+        on_grid = evaluated(grids)
     except (
         TypeError,
         ValueError,
@@ -114,14 +122,39 @@ def _series(result: Any) -> list[_Series]:
         ):
             line = (
                 grids[n],
-                *(np.broadcast_to(each, _CURVE_POINTS) for each in on_grid[index]),
+                *(np.broadcast_to(each, grids[n].shape) for each in on_grid[index]),
             )
         sigma = None if sigma is None else np.broadcast_to(sigma, x.shape)[valid]
         y = data.values[index][valid]
         series.append(
             _Series(data.name(index), x[valid], y, sigma, predicted[valid], *line)
         )
+    if not data.matrices:
+        _check_unchanged(series, result.chi2)
     return series
+
+
+def _grid(x: np.ndarray) -> np.ndarray:
+    """Give points that are dense everywhere, and also where `x` is, as on a log scale."""
+    shares = np.linspace(0, 1, _CURVE_POINTS)
+    between = np.quantile(x.astype(float), (shares[1:] + shares[:-1]) / 2)
+    return np.sort(np.r_[np.linspace(x.min(), x.max(), _CURVE_POINTS), between])
+
+
+def _check_unchanged(all_series: list[_Series], chi2: float) -> None:
+    """Warn if the model no longer gives the curve that was fitted."""
+    rows = [
+        np.array([each.y - each.predicted, each.y])
+        / (1 if each.sigma is None else each.sigma)
+        for each in all_series
+    ]
+    misfit, size = np.linalg.norm(np.hstack(rows), axis=1)
+    if abs(misfit - chi2**0.5) > 0.05 * chi2**0.5 + 1e-5 * size:
+        warn(
+            f"The model now gives χ² = {misfit**2:.4g}, and gave {chi2:.4g} in the fit, so this "
+            "is not the fitted curve. A variable that it reads has changed, as that of a loop "
+            "does. Pass such a value in x, or draw the fit before it changes."
+        )
 
 
 def _is_same_curve(line: Any, grid: np.ndarray, fine: np.ndarray) -> bool:
@@ -135,15 +168,24 @@ def _is_same_curve(line: Any, grid: np.ndarray, fine: np.ndarray) -> bool:
     )
 
 
-def _axis_of(data: Any, index: int, axes: dict[int, np.ndarray], paths: list[Any]) -> int:
+def _axis_of(
+    data: Any,
+    index: int,
+    axes: dict[int, np.ndarray],
+    paths: list[Any],
+    is_read: Callable[[int, int], bool],
+) -> int:
     """Find the leaf of `x` against which a leaf of `y` is drawn."""
     y, own = data.values[index], steps_of(data.template.form.paths()[index])
     fitting = [n for n, x in axes.items() if x.shape == y.shape]
     fitting = [n for n in fitting if own and paths[n][: len(own)] == own] or fitting
+    if y.ndim == 1 and len(fitting) > 1:
+        fitting = [n for n in fitting if is_read(n, index)]
     if y.ndim != 1 or y.dtype.kind == "c" or len(fitting) != 1:
         raise ValueError(
             f"plot.fit draws real vectors against one vector of x. {data.name(index)} has the "
-            f"shape {y.shape} and the dtype {y.dtype}, and {len(fitting)} arrays of x have that "
-            "shape. To draw it yourself, take the curve and its band from fit.propagate."
+            f"shape {y.shape} and the dtype {y.dtype}, and the model reads {len(fitting)} arrays "
+            "of x of that shape. To draw it yourself, take the curve and its band from "
+            "fit.propagate."
         )
     return fitting[0]
