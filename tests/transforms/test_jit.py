@@ -1,3 +1,4 @@
+import collections
 import gc
 import inspect
 import pickle
@@ -177,3 +178,18 @@ def test_integers_at_the_limits_of_32_bits_pass():
     assert [x.tolist() for x in lw.filter_jit(lambda x: x)(given)] == [
         x.tolist() for x in given
     ]
+
+
+class History(list):
+    pass
+
+
+@pytest.mark.parametrize("container", [collections.deque, History])
+def test_a_container_that_hides_its_arrays_from_jax_is_named(container):
+    hidden, first = container([jnp.ones(2)]), lw.filter_jit(lambda items: items[0])
+    cause = f"JAX does not look into a {container.__name__}.\n.* plain list"
+    with pytest.raises(lw.StaticFieldError, match=rf"at \.args\[0\] .*{cause}"):
+        first(hidden)
+    with pytest.raises(lw.StaticFieldError, match=rf"A\.s .*{cause}"):
+        first([A(1.0, hidden)])
+    assert first(list(hidden)).tolist() == [1, 1]

@@ -140,7 +140,16 @@ class Scan:
         elif issubclass(cls, (np.ndarray, np.generic)):
             return self._numpy_key(value, depth)
         elif base := builtin_base(cls):
-            return self._builtin_key(value, base, depth)
+            try:
+                return self._builtin_key(value, base, depth)
+            except StaticFieldError:
+                if is_node(value):
+                    raise
+                raise StaticFieldError(
+                    f"{self._where} is static, but holds a JAX array: JAX does not look into a "
+                    f"{cls.__name__}.\nKeep the arrays in a plain list, tuple or dict, and not "
+                    "in a static() field."
+                ) from None
         elif (parts := self._parts(value)) is None:
             return self._partial_key(value, depth) or self._opaque_key(value, depth)
         keys = []

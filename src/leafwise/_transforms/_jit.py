@@ -15,6 +15,7 @@ from leafwise._core import (
     CHILD,
     JAX_TYPES,
     Identity,
+    StaticFieldError,
     entries_of,
     flatten,
     freeze,
@@ -156,7 +157,11 @@ class Jitted(Transformed, Generic[P, R]):
             raise
         entries, arrays = None, leaves
         if not JAX_TYPES.issuperset(map(type, leaves)):
-            entries = entries_of(leaves, form, is_dynamic)
+            try:
+                entries = entries_of(leaves, form, is_dynamic)
+            except StaticFieldError:
+                entries_of(*flatten(_Call(*call)), is_dynamic)  # For readable paths.
+                raise
             arrays = [leaf for leaf, entry in zip(leaves, entries) if entry is CHILD]  # noqa: B905
             if len(arrays) == len(leaves):
                 entries = None
