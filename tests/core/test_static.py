@@ -345,7 +345,12 @@ class IgnoringAttrs:
     table: object = attrs.field(eq=False)
 
 
-@pytest.mark.parametrize("cls", [Ignoring, IgnoringAttrs])
+@dataclasses.dataclass
+class IgnoringMutable:
+    table: object = dataclasses.field(compare=False)
+
+
+@pytest.mark.parametrize("cls", [Ignoring, IgnoringAttrs, IgnoringMutable])
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": [Config(x)]}])
 def test_a_jax_array_that_eq_ignores_gets_one_warning(cls, wrap):
     function = jax.jit(lambda s: s)

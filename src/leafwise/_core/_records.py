@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import attrs
@@ -51,8 +52,14 @@ def field_names(cls: type) -> list[str]:
     return [field.name for field in fields]
 
 
-def check_ignored(record: Any, name: str, where: str) -> None:
+def check_ignored(record: Any, compared: Container[str], where: str) -> None:
     """Warn, once for each, of a JAX array in a field that a static's `==` ignores."""
+    for name in field_names(type(record)):
+        if name not in compared:
+            _check_field(record, name, where)
+
+
+def _check_field(record: Any, name: str, where: str) -> None:
     cls = type(record)
     array = _array_in(getattr(record, name, None))
     if array is None or (id(array), cls, name) in _reported:

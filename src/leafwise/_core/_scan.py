@@ -230,9 +230,8 @@ class Scan:
         self.mutable += not is_frozen(cls)
         self.opaque = True
         compared = dict(fields)
+        check_ignored(value, compared, self._where)
         for name in field_names(cls):
-            if name not in compared:
-                check_ignored(value, name, self._where)
             if name not in compared or compared[name] is not None:
                 self._borrow(getattr(value, name, None))
                 self._unread.append(value)
@@ -270,7 +269,7 @@ class Scan:
                 search.key(child, depth + 1)
         elif cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__:  # type: ignore[comparison-overlap]
             return value
-        return cls, settings_key(value, _Opaque), _Opaque(value)
+        return cls, settings_key(value, _Opaque, self._where), _Opaque(value)
 
     def _borrow(self, value: Any) -> None:
         self.opaque = True

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core._records import compared_fields
+from leafwise._core._records import check_ignored, compared_fields
 
 # Unlike a static list, such an object may hold anything: a whole data set, or a cycle.
 _MAX_PARTS = 1024
@@ -25,9 +25,11 @@ _MAPPINGS = (dict, types.MappingProxyType, collections.UserDict, collections.Cha
 _DOUBLE = struct.Struct("d")
 
 
-def settings_key(value: Any, opaque: Callable[[Any], Hashable]) -> tuple[Hashable, ...]:
+def settings_key(
+    value: Any, opaque: Callable[[Any], Hashable], where: str
+) -> tuple[Hashable, ...]:
     """List the keys of the outermost parts of `value`. `opaque` gives one for any object."""
-    pending = list(_parts_of(value, _MAX_PARTS) or ())
+    pending = list(_parts_of(value, _MAX_PARTS, where) or ())
     keys: list[Any] = []
     for part in pending:  # It grows on the way.
         cls = type(part)
@@ -39,7 +41,7 @@ def settings_key(value: Any, opaque: Callable[[Any], Hashable]) -> tuple[Hashabl
             keys += cls, (part.dtype, part.shape, part.tobytes())
         elif cls is set and len(part) <= _MAX_PARTS:
             keys += cls, frozenset(part)
-        elif (inner := _parts_of(part, _MAX_PARTS - len(pending))) is not None:
+        elif (inner := _parts_of(part, _MAX_PARTS - len(pending), where)) is not None:
             keys += cls, len(inner)
             pending += inner
         else:
@@ -47,7 +49,7 @@ def settings_key(value: Any, opaque: Callable[[Any], Hashable]) -> tuple[Hashabl
     return tuple(keys)
 
 
-def _parts_of(value: Any, room: int) -> Collection[Any] | None:
+def _parts_of(value: Any, room: int, where: str) -> Collection[Any] | None:
     """List what the `==` of a container or a record reads, if there is room for that."""
     cls = type(value)
     if cls is list or cls is tuple:
@@ -60,4 +62,5 @@ def _parts_of(value: Any, room: int) -> Collection[Any] | None:
     fields = compared_fields(cls)
     if fields is None or len(fields) > room:
         return None
+    check_ignored(value, dict(fields), where)
     return [getattr(value, name, ...) for name, key in fields if key is None]
