@@ -6,7 +6,7 @@ import gc
 import inspect
 import sys
 import types
-from typing import Annotated, ClassVar, Generic, TypeVar, get_type_hints
+from typing import Annotated, ClassVar, Final, Generic, TypeVar, get_type_hints
 
 import attrs
 import jax
@@ -482,6 +482,32 @@ class TestForeignHooks:
             decorate(type("C", (), {hook: lambda self: None}))
         assert [each.filename for each in told] == [__file__]
 
+    def test_one_that_is_called_by_name_or_from_a_classmethod_is_silent(self):
+        @lw.define
+        class ByName:
+            x: int
+
+            def __attrs_post_init__(self):
+                getattr(self, "__post_init__", int)()
+
+            def __post_init__(self):
+                self.x *= 2
+
+        @lw.define
+        class Created:
+            x: int
+
+            @classmethod
+            def create(cls, x):
+                self = cls(x)
+                self.__post_init__()
+                return self
+
+            def __post_init__(self):
+                self.x *= 2
+
+        assert ByName(1).x == Created.create(1).x == 2
+
     def test_so_is_that_of_a_dataclass_base(self):
         @dataclasses.dataclass
         class Base:
@@ -767,3 +793,23 @@ def test_super_works_in_a_decorated_method(decorate, decorator, read, expected):
             return 2 * super().energy()
 
     assert read(Child(3.0).doubled) == expected
+
+
+def test_a_subclass_without_the_decorator_may_set_constants():
+    @lw.frozen
+    class World:
+        x: float
+        gravity: ClassVar[float]
+        drag = 0.5
+
+        @property
+        def pressure(self):
+            raise NotImplementedError
+
+    class Moon(World):
+        gravity: float = 1.5
+        drag: float = 0.0
+        pressure: float = 0.0
+        radius: Final[float] = 2.0
+
+    assert jax.jit(lambda w: w.x * w.gravity * w.radius + w.pressure)(Moon(1.0)) == 3

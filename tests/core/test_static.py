@@ -413,3 +413,25 @@ def test_large_values_are_not_remembered():
     for value in (b"x" * 100_000, ("x" * 100_000,), np.str_("x" * 100_000)):
         round_trip(S(None, value))
         assert id(value) not in _static.recent
+
+
+def test_an_array_that_is_derived_from_compared_fields_gets_no_warning():
+    @dataclasses.dataclass(frozen=True)
+    class Grid:
+        size: int
+        points: object = dataclasses.field(init=False, compare=False)
+
+        def __post_init__(self):
+            object.__setattr__(self, "points", jnp.arange(self.size))
+
+    @dataclasses.dataclass(frozen=True)
+    class Shifted(Grid):
+        shift: dataclasses.InitVar[int]
+
+        def __post_init__(self, shift):
+            object.__setattr__(self, "points", jnp.arange(self.size) + shift)
+
+    total = jax.jit(lambda s: s.s.points.sum())
+    assert [total(S(None, Grid(size))) for size in (3, 4)] == [3, 6]
+    with pytest.warns(lw.LeafwiseWarning, match=r"Shifted\.points holds a JAX array"):
+        total(S(None, Shifted(3, 1)))

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import itertools
 import re
+import types
 from collections.abc import Collection
 from typing import Any
 
@@ -100,13 +101,25 @@ def _annotated_below_dataclass(cls: type) -> list[str]:
 def warn_of_undecorated_fields(cls: type, fields: Collection[str]) -> None:
     """Warn of `name: float = 1.0` in a subclass that no decorator has read."""
     for name, annotation in annotations_of(cls).items():
-        if name not in fields and not _is_class_variable(annotation):
+        if name not in fields and not _is_constant(cls, name, annotation):
             if is_inexact(vars(cls).get(name)):
                 warn(
                     f"{cls.__name__}.{name} looks like a field, but is no leaf and gets no "
                     f"gradient. Decorate {cls.__name__} as its base class is, or annotate "
                     "the constant with ClassVar."
                 )
+
+
+def _is_constant(cls: type, name: str, annotation: Any) -> bool:
+    """Tell whether the annotation says so, or a base has the name and it is no field there."""
+    return (
+        _is_class_variable(annotation)
+        or bool(re.match(r"""['"]?(\w+\.)?Final\b""", str(annotation)))
+        or any(
+            name in vars(base) or _is_class_variable(annotations_of(base).get(name))
+            for base in cls.__mro__[1:]
+        )
+    )
 
 
 def _is_used(cls: Any, hook: str) -> bool:
@@ -116,8 +129,10 @@ def _is_used(cls: Any, hook: str) -> bool:
             replaced = (
                 name == "__init__" and base is not cls and attrs.inspect(cls).added_init
             )
-            method = inspect.unwrap(value) if inspect.isfunction(value) else None
+            is_method = type(value) in (types.FunctionType, classmethod, staticmethod)
+            method = inspect.unwrap(value) if is_method else None
             if name != hook and not replaced and inspect.isfunction(method):
-                if value is getattr(cls, hook) or hook in method.__code__.co_names:
+                code = method.__code__  # `getattr(self, hook)` has it as a constant.
+                if value is getattr(cls, hook) or hook in code.co_names + code.co_consts:
                     return True
     return False

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import itertools
 import weakref
 from collections.abc import Container
@@ -56,20 +57,27 @@ def check_ignored(record: Any, compared: Container[str], where: str) -> None:
     """Warn, once for each, of a JAX array in a field that a static's `==` ignores."""
     for name in field_names(type(record)):
         if name not in compared:
-            _check_field(record, name, where)
+            _check_field(record, name, compared, where)
 
 
-def _check_field(record: Any, name: str, where: str) -> None:
+def _check_field(record: Any, name: str, compared: Container[str], where: str) -> None:
     cls = type(record)
     array = _array_in(getattr(record, name, None))
     if array is None or (id(array), cls, name) in _reported:
         return
-    warn(
-        f"{where} is static, and its {cls.__name__}.{name} holds a JAX array "
-        f"{describe(array)} but is left out of comparisons. A jitted function that reads "
-        "this array keeps using the first one that it saw. Move the array to a data field."
-    )
+    if array is not getattr(record, name) or not _follows_from(cls, compared):
+        warn(
+            f"{where} is static, and its {cls.__name__}.{name} holds a JAX array "
+            f"{describe(array)} but is left out of comparisons. A jitted function that reads "
+            "this array keeps using the first one that it saw. Move the array to a data field."
+        )
     _reported[id(array), cls, name] = array
+
+
+def _follows_from(cls: type, compared: Container[str]) -> bool:
+    """Tell whether the other fields are derived: `==` reads all that an instance is given."""
+    parameters = inspect.signature(cls).parameters
+    return is_frozen(cls) and all(p in compared or f"_{p}" in compared for p in parameters)
 
 
 def _array_in(root: Any) -> Any:
