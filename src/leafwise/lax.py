@@ -266,25 +266,23 @@ def _as_step(call: Callable[..., Any], carry: Filtered, x: Filtered) -> Any:
 
 def _next_carry(carry: Filtered, result: Any) -> Filtered:
     leaves, form = flatten(result)
-    if form == carry.aux[0]:
+    # Read afresh, since the body may have filled a cache in a mutable static object.
+    aux = Filtered.of(*flatten(carry.tree()), _is_traced).aux
+    if form == aux[0]:
         leaves = [
             int(leaf) if entry is CHILD and _is_named_int(leaf) else leaf
-            for leaf, entry in zip(leaves, carry.aux[1], strict=True)
+            for leaf, entry in zip(leaves, aux[1], strict=True)
         ]
     wrapped = _filtered(leaves, form, _is_traced)
-    if wrapped.aux != carry.aux or not all(
-        map(_can_follow, carry.dynamic, wrapped.dynamic)
-    ):
+    if wrapped.aux != aux or not all(map(_can_follow, carry.dynamic, wrapped.dynamic)):
         heading = (
             "The carry must keep its structure, statics, shapes and dtypes (in != out):"
         )
         message = listing(heading, list(_TYPES.differences(carry.tree(), result)))
         pairs = zip(carry.dynamic, wrapped.dynamic, strict=False)
-        grows = wrapped.aux == carry.aux and any(
-            jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs
-        )
+        grows = wrapped.aux == aux and any(jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs)
         raise TypeError(message + _GIVE_THE_AXIS * grows)
-    return wrapped
+    return Filtered(carry.aux, wrapped.dynamic)
 
 
 def _can_follow(before: Any, after: Any) -> bool:

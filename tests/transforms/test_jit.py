@@ -173,6 +173,25 @@ def test_integers_that_jax_wraps_around_are_told_at_any_call(wide):
         assert function({"time": wide}).tolist() == wide.tolist()
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.grad])
+def test_wide_integers_are_told_only_if_the_function_reads_them(outer):
+    traces = []
+    batch = {"id": np.array([2**40]), "rows": np.arange(2), "time": np.array([2**41])}
+
+    def call(name, x):
+        def total(label, batch):
+            traces.append(label)
+            return x * batch[label].sum()
+
+        jitted = lw.filter_jit(total)
+        return jitted(name, batch) + jitted(name, batch)
+
+    assert outer(lambda x: call("rows", x))(1.0) == 2
+    assert traces == ["rows"]
+    with pytest.warns(lw.LeafwiseWarning, match=r"batch\['time'\] holds an integer"):
+        outer(lambda x: call("time", x))(1.0)
+
+
 def test_integers_at_the_limits_of_32_bits_pass():
     given = [np.array([-(2**31), 2**31 - 1]), np.uint64([2**32 - 1]), np.zeros(0, int)]
     assert [x.tolist() for x in lw.filter_jit(lambda x: x)(given)] == [

@@ -332,3 +332,59 @@ def test_a_successor_is_not_told_where_tracers_keep_no_record():
 def test_unravel_is_no_change():
     vector, structure = lw.ravel(S(jnp.ones(2), "s"))
     assert lw.filter_jit(structure.unravel)(2 * vector).x.tolist() == [2, 2]
+
+
+def test_an_input_may_be_popped_from_a_batch():
+    def loss(batch):
+        labels = batch.pop("labels")
+        return batch["x"] - labels
+
+    batch = {"x": 3 * one(), "labels": one()}
+    assert lw.filter_jit(loss)(batch) == lax.cond(True, loss, loss, batch) == 2
+
+
+LOOPS = [
+    lambda f, s: lax.fori_loop(0, 3, lambda _, s: f(s), s),
+    lambda f, s: lax.while_loop(lambda s: s.x < 8, f, s),
+    lambda f, s: lax.scan(lambda s, _: (f(s), None), s, length=3)[0],
+    lambda f, s: lax.cond(True, lambda s: f(f(f(s))), f, s),
+    lambda f, s: lw.filter_jit(lambda s: f(f(f(s))))(s),
+]
+
+
+@pytest.mark.parametrize("run", LOOPS)
+@pytest.mark.parametrize("decorate", [dataclasses.dataclass, lambda cls: cls])
+def test_a_static_object_may_build_its_table_on_first_use(run, decorate):
+    @decorate
+    class Basis:
+        _built: bool = False
+        _table: object = None
+
+        def factor(self):
+            if not self._built:
+                self._table, self._built = np.array([2.0]), True
+            return self._table[0]
+
+    basis = Basis()
+    result = run(lambda s: S(s.x * s.s.factor(), s.s), S(one(), basis))
+    assert result.x == 8
+    assert result.s is basis
+
+
+@pytest.mark.parametrize("run", LOOPS[:3])
+def test_a_count_in_a_static_field_of_a_carry_is_told_but_not_refused(run):
+    def body(s):
+        s.s.x += 1
+        return S(2 * s.x, s.s)
+
+    with pytest.warns(lw.LeafwiseWarning, match=r"\.s\.x, which happens once"):
+        assert run(body, S(one(), Plain(0))).x == 8
+
+
+def test_a_private_flag_alone_is_no_cache():
+    def finish(s):
+        s._done = True
+        return s
+
+    with pytest.raises(TypeError, match=r"changes s\._done"):
+        lax.cond(False, finish, lambda s: s, types.SimpleNamespace(_done=False))

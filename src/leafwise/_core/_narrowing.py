@@ -17,7 +17,11 @@ _NARROWED = {
 }
 
 
-def warn_of_wrapping(leaves: Sequence[Any], name: Callable[[int], str]) -> None:
+def warn_of_wrapping(
+    leaves: Sequence[Any],
+    name: Callable[[int], str],
+    is_read: Callable[[int], bool] = lambda _: True,
+) -> None:
     """Warn of the first NumPy leaf whose integers a transform is about to wrap around.
 
     It is not refused, since the function may never read that leaf.
@@ -27,6 +31,8 @@ def warn_of_wrapping(leaves: Sequence[Any], name: Callable[[int], str]) -> None:
     for index, leaf in enumerate(leaves):
         limits = type(leaf) in _MAY_BE_WIDE and leaf.size and _NARROWED.get(leaf.dtype)
         if limits and (int(leaf.min()) < limits.min or int(leaf.max()) > limits.max):
+            if not is_read(index):
+                continue
             warn(
                 f"{name(index)} holds an integer that {dtype_name(limits.dtype)} can't hold, "
                 "so JAX wraps it around. Enable x64, subtract an offset, or leave it out."

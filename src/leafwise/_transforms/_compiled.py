@@ -192,6 +192,7 @@ class Variant:
         self.dicts: list[Route] | None = None
         """Where the arguments of a step in place hold dicts. The first call finds out."""
         self.orders = orders
+        self._reads: dict[tuple[Any, ...], list[int]] = {}
         self._builds: list[Any] = []
         builds: list[Build] = self._builds
 
@@ -217,6 +218,18 @@ class Variant:
             for_jax["out_shardings"] = options.outputs.each, None
         self.jitted = jax.jit(run, donate_argnums=self.donated, **for_jax)
         self.statics = form, entries
+
+    def reads(self, arrays: list[Any]) -> list[int]:
+        """List the positions of the arrays that the function uses. The call reuses the trace."""
+        if is_eager():
+            return list(range(len(arrays)))
+        key = tuple((array.shape, array.dtype) for array in arrays)
+        if key not in self._reads:
+            jaxpr = self.jitted.trace(*arrays).jaxpr.jaxpr
+            uses = itertools.chain(jaxpr.outvars, *(step.invars for step in jaxpr.eqns))
+            used, inputs = set(map(id, uses)), jaxpr.invars[-len(arrays) :]
+            self._reads[key] = [i for i, each in enumerate(inputs) if id(each) in used]
+        return self._reads[key]
 
     def refuse_before_donating(self, call: Any, arrays: list[Any]) -> None:
         """Refuse now what could not be written back, while the caller still has its arrays."""

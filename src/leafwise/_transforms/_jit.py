@@ -165,9 +165,6 @@ class Jitted(Transformed, Generic[P, R]):
             arrays = [leaf for leaf, entry in zip(leaves, entries) if entry is CHILD]  # noqa: B905
             if len(arrays) == len(leaves):
                 entries = None
-            warn_of_wrapping(
-                leaves, lambda i: spelled(form.paths()[i], parameter_names(self._fun))
-            )
         variant = self._variants(form, entries)
         if self._options.mutate:
             if variant.dicts is None:
@@ -178,6 +175,12 @@ class Jitted(Transformed, Generic[P, R]):
             spare = bool(variant.donated) and any(map(is_traced, arrays))
             if orders or spare:
                 variant = self._variants(form, entries, orders, spare)
+        if arrays is not leaves:
+            warn_of_wrapping(
+                leaves,
+                lambda i: spelled(form.paths()[i], parameter_names(self._fun)),
+                lambda i: id(leaves[i]) in {id(arrays[j]) for j in variant.reads(arrays)},
+            )
         if variant.donated:
             arrays = distinct(arrays, variant.donated)
             if self._options.mutate:

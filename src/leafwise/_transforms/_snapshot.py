@@ -61,10 +61,20 @@ class Change(NamedTuple):
         """Tell whether doing this again would change nothing, as with a lazy cache."""
         if self.key is None:
             return isinstance(self.new, (set, dict)) and set(self.old) < set(self.new)
+        name = getattr(self.key, "name", "")
+        if name.startswith("_") and type(self.new) is bool and self._comes_with_a_value():
+            return True
         if self.old is ABSENT:  # `self.count += 1` may start from a default of the class.
-            default = getattr(type(self.spot.value), getattr(self.key, "name", ""), None)
+            default = getattr(type(self.spot.value), name, None)
             return type(default) not in (int, float, complex)
         return self.old is None
+
+    def _comes_with_a_value(self) -> bool:
+        """Tell whether the object got a value that it lacked, as beside `_built = True`."""
+        return any(
+            self.spot.contents.get(key) is None and value is not None
+            for key, value in contents(self.spot.value).items()
+        )
 
 
 class Snapshot:

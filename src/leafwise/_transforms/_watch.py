@@ -21,6 +21,7 @@ from leafwise._core import (
     Path,
     disposable_names,
     flatten,
+    is_container,
     is_jax_array,
     is_node,
     is_numeric,
@@ -168,6 +169,7 @@ class Watch:
             if not change.spot.opaque
             and (kept is None or change.path[1].idx in kept)
             and (change.key is None or not equivalent(change.old, change.new))
+            and not self._takes_an_input(change)
             and not _is_returned(change, after, successors)
         ]
         if lost:
@@ -175,6 +177,11 @@ class Watch:
                 f"{self.name} changes {self.listed(lost)}, but only on a copy of its "
                 f"argument, so the caller will never see that. {repair}"
             )
+
+    def _takes_an_input(self, change: Change) -> bool:
+        """Tell `batch.pop("labels")`, from a dict that is no part of an object's state."""
+        holders = (spot.value for spot in self.before.lineage(change.spot))
+        return change.new is ABSENT and all(map(is_container, holders))
 
     def _successors(
         self, after: Snapshot, cls: type, key: Key | None, removed: bool
@@ -285,9 +292,12 @@ def _looks_like_a_cache(change: Change) -> bool:
 
 
 def _is_computed_state(change: Change, after: Snapshot) -> bool:
-    """Tell whether a number was changed and returned, which no loop or branch gets right."""
-    return (
-        id(change.spot.value) in after.numbers
-        and is_numeric(change.new)
-        and (not change.fills_a_blank())
-    )
+    """Tell whether a changed number is returned as data, which no loop or branch gets right.
+
+    One in a static field may be a note that no result depends on, such as a count of traces.
+    """
+    number = after.numbers.get(id(change.spot.value))
+    if number is None or not is_numeric(change.new) or change.fills_a_blank():
+        return False
+    leaves = set(map(id, flatten(after.spots[0].value)[0]))
+    return any(id(spot.value) in leaves for spot in after.lineage(after.spots[number]))
