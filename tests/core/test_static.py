@@ -435,3 +435,30 @@ def test_an_array_that_is_derived_from_compared_fields_gets_no_warning():
     assert [total(S(None, Grid(size))) for size in (3, 4)] == [3, 6]
     with pytest.warns(lw.LeafwiseWarning, match=r"Shifted\.points holds a JAX array"):
         total(S(None, Shifted(3, 1)))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f, s: lw.lax.cond(False, lambda s: s, f, s),
+        lambda f, s: lw.filter_jit(f).lower(s).compile()(s),
+        lambda f, s: jax.lax.fori_loop(
+            0, 1, lambda _, packed: lw.pack(f(packed.unpack())), lw.pack(s)
+        ).unpack(),
+    ],
+)
+def test_a_mutable_record_stays_the_same_static_as_its_cache_fills(run):
+    @dataclasses.dataclass
+    class Basis:
+        use_cache: bool = True
+        cache: dict = dataclasses.field(default_factory=dict)
+
+    def scale(s):
+        return S(s.x * s.s.cache.setdefault("factor", 2.0), s.s)
+
+    state = S(jnp.ones(()), Basis())
+    before = jax.tree.structure(state)
+    assert run(scale, state).x == 2
+    assert jax.tree.structure(state) == before
+    state.s.use_cache = False
+    assert jax.tree.structure(state) != before

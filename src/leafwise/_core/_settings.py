@@ -63,4 +63,10 @@ def _parts_of(value: Any, room: int, where: str) -> Collection[Any] | None:
     if fields is None or len(fields) > room:
         return None
     check_ignored(value, dict(fields), where)
-    return [getattr(value, name, ...) for name, key in fields if key is None]
+    parts = {name: getattr(value, name, ...) for name, key in fields if key is None}
+    # Filled while tracing, a cache would make the record differ from itself.
+    return [
+        part
+        for name, part in parts.items()
+        if not (type(part) is dict and name.endswith("cache"))
+    ]

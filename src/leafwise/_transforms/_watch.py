@@ -283,10 +283,10 @@ def _why_opaque(snapshot: Snapshot, spot: Spot) -> str:
 
 
 def _looks_like_a_cache(change: Change) -> bool:
-    """Tell a filled blank that is private, a cached property, or a function's own."""
+    """Tell a filled blank that is private, is named as a cache, or is a function's own."""
     return (
         change.path[0].idx == 0
-        or "._" in jtu.keystr(change.path)
+        or bool(re.search(r"\._|cache\[", jtu.keystr(change.path)))
         or getattr(change.key, "name", None) in disposable_names(type(change.spot.value))
     )
 
