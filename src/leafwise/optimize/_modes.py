@@ -2,18 +2,27 @@
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from leafwise._core import is_node
+from leafwise._core import is_node, is_traced
 
 
 def x64_is_on() -> bool:
     """Tell whether JAX keeps doubles at the moment."""
     return jax.dtypes.canonicalize_dtype(float) == np.float64
+
+
+def refuse_tracers(leaves: Iterable[Any]) -> None:
+    """Refuse a fit whose parameters or data belong to an outer trace."""
+    if any(map(is_traced, leaves)):
+        raise TypeError(
+            "SciPy runs on the host, so a fit can't run inside jit, grad or vmap. For many "
+            "fits at once, pass in_axes= to curve_fit or least_squares."
+        )
 
 
 @contextlib.contextmanager

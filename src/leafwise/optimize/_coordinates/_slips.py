@@ -10,7 +10,6 @@ from leafwise._core import (
     Steps,
     declared_fields,
     is_array,
-    is_traced,
     path_text,
     steps_of,
     walk,
@@ -20,16 +19,14 @@ from leafwise._select import settings_of
 from leafwise._text import brief
 from leafwise._vectors import Plan
 from leafwise.optimize._coordinates._embedding import Template
+from leafwise.optimize._modes import refuse_tracers
 
 
 def check_parameters(
     params: Any, template: Template, plan: Plan, selected: frozenset[Steps] | None
 ) -> None:
     """Refuse a tree with nothing to fit, and warn of likely slips."""
-    if any(map(is_traced, jax.tree.leaves(template.leaves))):
-        raise TypeError(
-            "SciPy runs on the host, so a fit can't run inside jit, grad or vmap."
-        )
+    refuse_tracers(jax.tree.leaves(template.leaves))
     if len(plan.free) < len(template.leaves) or not plan.buffer.size:
         _check_integers(template, plan, selected)
     inner_nodes = template.form.treedef.num_nodes - len(template.leaves)

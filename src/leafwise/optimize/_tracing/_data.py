@@ -8,17 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import (
-    check_narrowing,
-    is_array,
-    is_enum,
-    is_inexact,
-    is_traced,
-    warn,
-)
+from leafwise._core import check_narrowing, is_array, is_enum, is_inexact, warn
 from leafwise.optimize._coordinates._doubles import in_double
 from leafwise.optimize._coordinates._embedding import Template
-from leafwise.optimize._modes import x64_is_on
+from leafwise.optimize._modes import refuse_tracers, x64_is_on
 
 _MASKED = (
     "Use curve_fit, which leaves masked points out, or select the others yourself, as in "
@@ -30,10 +23,7 @@ def as_input(leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
     """Give an array of the call as the fit's own, so that no later change reaches it."""
     if is_enum(leaf):
         return leaf
-    if is_traced(leaf):
-        raise TypeError(
-            "SciPy runs on the host, so a fit can't run inside jit, grad or vmap."
-        )
+    refuse_tracers([leaf])
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError(f"{name()} is a masked array, and JAX has no masks. {_MASKED}")
     if not is_array(leaf):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from leafwise.optimize._modes import refuse_tracers
 from leafwise.optimize._tracing._conversions import forget_conversion
 from leafwise.optimize._tracing._survey import Survey
 
@@ -88,11 +89,7 @@ def _opened(
     variables = [*jaxpr.constvars, *jaxpr.invars, *lifted]
     info = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr((), variables, outputs, eqns, jaxpr.effects, info)
-    for constant in closed.consts:
-        if isinstance(constant, jax.core.Tracer):
-            raise TypeError(
-                "SciPy runs on the host, so a fit can't run inside jit, grad or vmap."
-            )
+    refuse_tracers(closed.consts)
     narrow = [reference for c in closed.consts if (reference := forget_conversion(c))]
     copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
     numbers = np.array(list(lifted.values()), jax.dtypes.canonicalize_dtype(float))
