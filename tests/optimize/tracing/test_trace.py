@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import Bounds, LinearConstraint
 
 import leafwise as lw
 from leafwise.optimize import Problem, curve_fit, least_squares, minimize, root
@@ -150,12 +151,27 @@ class TestPrecision:
         np.testing.assert_allclose(fit.x, values, rtol=1e-7)
         np.testing.assert_allclose(fit.cov, covariance, rtol=1e-3)
 
-    def test_integer_data_do_not_overflow(self):
+    @pytest.mark.parametrize("start", [[1.0, 0.0], np.float32([1e-9, 0])])
+    @pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint16])
+    def test_integer_data_do_not_overflow(self, start, dtype):
         t = np.arange(0, 2000, 50)
-        fit = least_squares(
-            lambda p, t: p[0] * t**3 + p[1] - (2e-9 * t**3 + 1), [1.0, 0.0], (t,)
+        y = 2e-9 * t**3 + 1
+        fit = least_squares(lambda p, t: p[0] * t**3 + p[1] - y, start, (t.astype(dtype),))
+        assert fit.x == pytest.approx([2e-9, 1], rel=1e-5, abs=0)
+
+    def test_integers_that_also_index_stay_integers(self):
+        fit = least_squares(lambda p, n: p[n] - n**2, jnp.ones(3), (np.arange(3),))
+        assert fit.x == pytest.approx([0, 1, 4], abs=1e-6)
+
+    def test_a_batch_of_integer_data_does_not_overflow(self):
+        t = np.arange(0, 2000, 50).reshape(2, 20)
+        fits = least_squares(
+            lambda a, t, y: a * t**3 - y,
+            jnp.float32(1),
+            (t, 2.0 * t**3),
+            in_axes=(None, 0, 0),
         )
-        assert fit.x == pytest.approx([2e-9, 1])
+        assert fits.x == pytest.approx(2)
 
     @pytest.mark.parametrize("x64", [None, True])
     def test_a_held_default_keeps_its_digits(self, x64):
@@ -254,6 +270,23 @@ class TestPrecision:
             lambda a, y: jnp.mean((a - y) ** 2), jnp.float32(1), (many,)
         ).success
 
+    @pytest.mark.parametrize("x64", [None, True, False])
+    def test_data_that_jax_merged_before_the_fit_are_told(self, x64):
+        t = jnp.asarray(1.7e9 + np.arange(0.0, 500, 5))
+
+        def residuals(a, t=t):
+            return a * (t - t[0]) - np.arange(100)
+
+        for args in [(t,), ()]:
+            with pytest.warns(lw.LeafwiseWarning, match="only 5 of 100.*NumPy array"):
+                least_squares(residuals, 1.0, args, x64=x64)
+
+    def test_a_constant_with_rounding_errors_is_not_told(self):
+        angles, key = jnp.linspace(0, 9, 100), jax.random.split(jax.random.key(0), 3)
+        ones = jnp.sin(angles) ** 2 + jnp.cos(angles) ** 2
+        assert np.unique(ones).size > 1
+        assert least_squares(lambda a, y, _: a - y, 2.0, (ones, key)).x == pytest.approx(1)
+
     def test_rounding_that_matters_beside_the_error_is_told(self):
         y = 1234567.891 + 1e-3 * np.sin(np.arange(30))
         with pytest.warns(
@@ -296,6 +329,53 @@ class TestWhatTheUserMeant:
         ]:
             assert least_squares(function, 1.0, args).x == pytest.approx(2)
 
+    def test_series_that_pandas_would_pair_otherwise(self):
+        def residuals(a, x, y):
+            return a * x - y
+
+        x, y = pd.Series(X), pd.Series(2 * X)[::-1]
+        with pytest.warns(lw.LeafwiseWarning, match=r"args\[0\] and args\[1\].*\.loc"):
+            least_squares(residuals, 1.0, (x, y))
+        for other in (y.loc[x.index], pd.Series(2 * X, X + 10)):
+            assert least_squares(residuals, 1.0, (x, other)).x == pytest.approx(2)
+
+    @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+    def test_an_array_with_arithmetic_of_its_own(self):
+        with pytest.warns(lw.LeafwiseWarning, match=r"args\[0\] is a matrix.*np.asarray"):
+            least_squares(lambda a, m: a - m * m, 1.0, (np.matrix(np.eye(2)),))
+
+    def test_vectors_that_may_follow_the_callers_order(self):
+        def loss(p):
+            return (p["line"]["slope"] - 2) ** 2 + (p["line"]["offset"] - 5) ** 2
+
+        start = {"line": {"slope": 1.0, "offset": 1.0, "name": "a"}}
+        told = r"entry 0 is for \['line'\]\['offset'\], and not for \['line'\]\['slope'\]"
+        for limit in (
+            {"bounds": Bounds(0, [1.5, 9])},
+            {"constraints": LinearConstraint([[1, 0]], ub=1.5)},
+        ):
+            with pytest.warns(lw.LeafwiseWarning, match=told):
+                assert minimize(loss, start, **limit).x == pytest.approx([1.5, 2])
+            assert minimize(loss, {"line": {"offset": 1.0, "slope": 1.0}}, **limit).success
+        # These have only one reading.
+        assert minimize(loss, start, bounds=Bounds(0, [9, 9])).success
+        assert minimize(loss, start, constraints=LinearConstraint([[1, 1]], ub=3)).success
+        start["line"]["offset"] = 4.0
+        assert minimize(loss, start, bounds=Bounds(0, [9, 3])).x == pytest.approx([5, 2])
+
+    def test_scipys_forms_of_bounds_get_their_repair(self):
+        pairs = [(0, 1.5), (0, 4), (-np.inf, np.inf)]
+        for bounds in (pairs, np.array(pairs)):
+            with pytest.raises(TypeError, match=r"Bounds\(\*zip\(\*pairs\)\)"):
+                least_squares(lambda p: p - 5, np.ones(3), bounds=bounds)
+        fit = least_squares(
+            lambda p: p - 5, np.ones(3), bounds=Bounds(*zip(*pairs, strict=True))
+        )
+        assert fit.x == pytest.approx([1.5, 4, 5])
+        for bounds in ((0, [2, 3, 4]), (np.zeros(3), np.full(3, 2))):
+            with pytest.raises((TypeError, ValueError), match=r"Bounds\(lows, highs\)"):
+                least_squares(lambda p: p, (1.0, 1.0, 1.0), bounds=bounds)
+
     def test_bounds_that_scipy_would_read_otherwise(self):
         def residuals(p):
             return [p[0] - 3, p[1] - 7]
@@ -329,6 +409,8 @@ class TestWhatTheUserMeant:
         ("function", "start", "args", "message"),
         [
             (lambda a: np.exp(a) - X, 1.0, (), "jnp.exp for np.exp"),
+            (lambda a: a if a > 0 else -a, 1.0, (), "jnp.where for `if`"),
+            (lambda a, x: (a - x)[x > 2], 1.0, (X,), "closes over"),
             (lambda a: a - pd.Series(X), 1.0, (), r"\.to_numpy\(\)"),
             (
                 lambda a, d: a - d["y"],
@@ -363,6 +445,6 @@ class TestWhatTheUserMeant:
         ],
     )
     def test_errors_name_the_cause_and_a_repair(self, function, start, args, message):
-        with pytest.raises((TypeError, ValueError), match=message) as caught:
+        with pytest.raises((TypeError, ValueError, IndexError), match=message) as caught:
             least_squares(function, start, args)
         assert "filled" not in str(caught.value)

@@ -1,6 +1,6 @@
 """The bounds of a fit, as two vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,14 +36,13 @@ def bounds_of(
         for place, pair in places:
             where = f"bounds= at {path_text(place.path)}"
             given[steps_of(place.path)] = checked_bounds(pair, where)
+        limits = [
+            plan.bounds(index, covering(given, steps_of(plan.settings[index].path)))
+            for index in embedding.indices
+        ]
     except (TypeError, ValueError) as error:
-        if _as_lows_and_highs(bounds, size) is not None:
-            error.args = (f"{error} {_AS_SCIPY}",)
+        error.args = (" ".join([str(error), *_scipy_readings(bounds, size)]),)
         raise
-    limits = [
-        plan.bounds(index, covering(given, steps_of(plan.settings[index].path)))
-        for index in embedding.indices
-    ]
     repeats = [1 + both for both in embedding.is_complex]
     low, high = (
         np.concatenate(
@@ -60,6 +59,20 @@ def _is_pair(value: Any) -> bool:
         and len(value) == 2
         and all(side is None or is_numeric(side) for side in value)
     )
+
+
+def _scipy_readings(bounds: Any, size: int) -> Iterator[str]:
+    """Say how to pass `bounds` that have one of the forms that SciPy's functions take."""
+    if not isinstance(bounds, (tuple, list, np.ndarray)) or getattr(bounds, "ndim", 2) != 2:
+        return
+    lengths = {len(each) if np.iterable(each) else None for each in bounds}
+    if len(bounds) == 2 and size in lengths and lengths <= {size, None}:
+        yield _AS_SCIPY
+    if len(bounds) == size and lengths == {2}:
+        yield (
+            "For SciPy's pair per entry, write bounds=scipy.optimize.Bounds(*zip(*pairs)), "
+            "with ±np.inf for None."
+        )
 
 
 def _as_lows_and_highs(bounds: Any, size: int) -> np.ndarray | None:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,19 @@ class Template:
             for key in keys if each.keys() == set(keys) else ():
                 each[key] = each.pop(key)
         return tree
+
+    def given_order(self) -> list[int] | None:
+        """Give the leaves' positions as the caller wrote them, if JAX sorts them otherwise."""
+        indices = range(len(self.leaves))
+        return list(_unsorted_leaves(self.tree(indices, indices))) if self._orders else None
+
+
+def _unsorted_leaves(tree: Any) -> Iterator[Any]:
+    for leaf in jax.tree.leaves(tree, lambda node: type(node) in _SORTED):
+        if type(leaf) in _SORTED:
+            yield from _unsorted_leaves(list(leaf.values()))
+        else:
+            yield leaf
 
 
 def _is_sorted(keys: list[Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.optimize
 
 from leafwise._core import (
     is_array,
@@ -15,6 +16,7 @@ from leafwise._core import (
     is_numeric,
     path_text,
     steps_of,
+    warn,
 )
 from leafwise._select import free_steps
 from leafwise._vectors import Flattened, Plan, plan_for
@@ -63,6 +65,36 @@ class Coordinates:
         self.start = self.free.vector(
             list(map(in_double, starts)) if self.prefers_double else starts
         )
+        if isinstance(bounds, scipy.optimize.Bounds):
+            self._check_order_of_bounds()
+
+    def _given_order(self) -> np.ndarray:
+        """Give the entries of `x` in the order in which the caller wrote the dicts."""
+        entries, spans = np.arange(self.start.size), self.free.spans
+        order = self.template.given_order() or spans
+        return np.concatenate([entries[spans[index]] for index in order if index in spans])
+
+    def _check_order_of_bounds(self) -> None:
+        order, limits = self._given_order(), np.array([self.low, self.high])
+        start = self.start[order]
+        if np.all((self.low <= start) & (start <= self.high)):
+            differs = np.any(limits != limits[:, order], axis=0)
+            self._warn_of_order("Bounds", differs, "a dict of (low, high) pairs")
+
+    def check_order_of_columns(self, matrix: Any, name: str) -> None:
+        """Warn if a sparse `matrix` on `x` may have been written for the caller's order."""
+        differs = abs(matrix - matrix[:, self._given_order()]).sum(axis=0) > 0
+        self._warn_of_order(f"The matrix of {name}", differs, "a function of the tree")
+
+    def _warn_of_order(self, what: str, differs: np.ndarray, other: str) -> None:
+        if differs.any():
+            at = int(np.argmax(differs))
+            warn(
+                f"{what} acts on the vector x, in which the keys of a dict are sorted. So "
+                f"entry {at} is for {self.names[at]}, and not for "
+                f"{self.names[self._given_order()[at]]}, as you wrote the start. Give "
+                f"{other} instead, or write the start with sorted keys."
+            )
 
     def _plan_of(self, flattened: Flattened, indices: set[int]) -> Plan:
         steps = frozenset(steps_of(self.plan.settings[index].path) for index in indices)

@@ -54,6 +54,9 @@ class Task:
         self._narrows = self.widens and not (space.x64 or x64_is_on())
         for objective in self.objectives:
             objective.check_data()
+        for n, rule in enumerate(self.constraints.rules if self.constraints else ()):
+            if not isinstance(rule.source, Objective):
+                space.check_order_of_columns(rule.source, f"constraints[{n}]")
 
     def check_start(self, start: np.ndarray, *, needs_slope: bool) -> None:
         """Refuse a start at which a function is not finite.

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from leafwise.optimize._coordinates._embedding import Embedding, Template, paire
 from leafwise.optimize._modes import unjitted
 from leafwise.optimize._tracing._data import (
     as_input,
+    check_plain,
     explained,
     has_tables,
     without_small_integers,
@@ -80,19 +82,30 @@ class Call:
         self._labels = args._fields if isinstance(args, Arguments) else None
         self.scalar, self.has_aux, self.embedding = scalar, has_aux, subject.embedding
         args = tuple(args) if type(args) is tuple or self._labels else (args,)
-        for x in without_small_integers(args[1]) if self._labels else ():
-            with contextlib.suppress(
-                Exception
-            ):  # If integers are not the cause, it comes again.
-                self._trace(subject, (function, (args[0], x, *args[2:])))
-                return
+        self._with_tables: Template | None = None
+        xs = without_small_integers(args[1]) if self._labels else ()
+        if self._traces_any(subject, ((function, (args[0], x, *args[2:])) for x in xs)):
+            return
         with explained():
             try:
                 self._trace(subject, (function, args))
             except Exception:
                 if not has_tables(args):
                     raise
-                self._trace(subject, (function, without_tables(args)))
+                self._with_tables, args = Template((function, args)), without_tables(args)
+                self._trace(subject, (function, args))
+        if self.trace.survey.may_overflow:
+            wider = list(without_small_integers((function, args)))
+            if wider and not self._traces_any(subject, wider):
+                self._trace(subject, (function, args))
+
+    def _traces_any(self, subject: Subject, calls: Iterable[Any]) -> bool:
+        """Trace the first call that works. If integers are no cause, an error comes again."""
+        for call in calls:
+            with contextlib.suppress(Exception):
+                self._trace(subject, call)
+                return True
+        return False
 
     def _trace(self, subject: Subject, call: Any) -> None:
         embedding, widens = subject.embedding, subject.widens
@@ -135,19 +148,27 @@ class Call:
 
     def namer(self, number: int) -> Callable[[], str]:
         """Give a function that spells where an input came from."""
+        which, index = self.places[number]
+        return functools.partial(self._name, self._templates[which], index)
 
-        def name() -> str:
-            which, index = self.places[number]
-            path = self._templates[which].form.paths()[index]
-            if not which:
-                return "params" + jax.tree_util.keystr(path)
-            if self._labels:
-                return self._labels[path[1].idx] + jax.tree_util.keystr(path[2:])
-            return ("args" if path[0].idx else "the function") + jax.tree_util.keystr(
-                path[1:]
-            )
+    def _name(self, template: Template, index: int) -> str:
+        path, spell = template.form.paths()[index], jax.tree_util.keystr
+        if template is self._templates[0]:
+            return "params" + spell(path)
+        if self._labels:
+            return self._labels[path[1].idx] + spell(path[2:])
+        return ("args" if path[0].idx else "the function") + spell(path[1:])
 
-        return name
+    def check_arguments(self) -> None:
+        """Warn of an argument that means something else as a plain array."""
+        if self._labels:  # SciPy's `curve_fit` hands on plain arrays too.
+            return
+        template = self._with_tables or self._templates[1]
+        check_plain(
+            template.leaves,
+            functools.partial(self._name, template),
+            pairs_rows=self._with_tables is not None,
+        )
 
     def original(self, number: int) -> Any:
         """Give an input as the user gave it."""

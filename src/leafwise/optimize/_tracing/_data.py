@@ -17,6 +17,7 @@ _MASKED = (
     "Use curve_fit, which leaves masked points out, or select the others yourself, as in "
     "`x[~y.mask], y.compressed()`."
 )
+_CLOSE = "Data are not traced if the function closes over them, instead of taking them."
 
 
 def as_input(leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
@@ -79,6 +80,28 @@ def without_tables(tree: Any) -> Any:
     return template.tree(tables, [converted(template.leaves[index]) for index in tables])
 
 
+def check_plain(leaves: list[Any], name: Callable[[int], str], *, pairs_rows: bool) -> None:
+    """Warn of an argument whose arithmetic is not that of the plain array it arrives as."""
+    first: dict[int, int] = {}
+    for n, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray) and type(leaf).__mul__ is not np.ndarray.__mul__:
+            return warn(
+                f"{name(n)} is a {type(leaf).__name__}, but the function gets a plain array, "
+                "which has no unit, and multiplies element by element. Convert it yourself, "
+                "with np.asarray or .to_value(unit)."
+            )
+        if pairs_rows and _is_table(leaf) and hasattr(leaf, "reindex"):
+            other = first.setdefault(len(leaf), n)
+            labels = leaves[other].index
+            if not leaf.index.equals(labels) and set(leaf.index) == set(labels):
+                return warn(
+                    f"{name(other)} and {name(n)} have their rows in different orders. "
+                    "pandas would pair the rows by label, but the function gets arrays, "
+                    "which pair by position. Write b.loc[a.index], or call .to_numpy()."
+                )
+    return None
+
+
 def without_small_integers(tree: Any) -> Iterator[Any]:
     """Yield `tree` with its integer arrays as floats, and then as wide integers, if it has any.
 
@@ -100,7 +123,7 @@ def without_small_integers(tree: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Add the cause and the repair to JAX's errors about NumPy, pandas and masks."""
+    """Add the cause and the repair to JAX's errors about NumPy, pandas, `if` and masks."""
     try:
         yield
     except jax.errors.TracerArrayConversionError as error:
@@ -108,8 +131,19 @@ def explained() -> Iterator[None]:
             "The function hands a parameter, or an array from `args`, to NumPy, SciPy or "
             "pandas, which JAX can't differentiate. Write jnp.exp for np.exp, with "
             "`import jax.numpy as jnp`, and use jax.scipy for SciPy's functions. If the "
-            "function reads a pandas Series, call .to_numpy() on it. The traceback shows "
-            f"the line.\n\nJAX said: {error}",
+            f"function reads a pandas Series, call .to_numpy() on it. {_CLOSE} The traceback "
+            f"shows the line.\n\nJAX said: {error}",
+        )
+        raise
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.NonConcreteBooleanIndexError,
+    ) as error:
+        error.args = (
+            "The function needs the value of a parameter, or of a float or an array from "
+            "`args`, as `if`, `math`, `float` and a mask do. JAX traces these without values. "
+            f"Write jnp.where for `if` and for a mask, and jnp.sqrt for math.sqrt. {_CLOSE} "
+            f"The traceback shows the line.\n\nJAX said: {str(error).splitlines()[0]}",
         )
         raise
     except (ValueError, np.ma.MaskError) as error:
@@ -121,8 +155,12 @@ def explained() -> Iterator[None]:
 
 def check_resolution(array: Any, name: Callable[[], str]) -> bool:
     """Warn if single precision merges values of `array`, which may be rounded already."""
-    if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or array.size < 3:
+    if not is_array(array) or array.dtype not in (np.float32, float) or array.size < 3:
         return False
+    came_rounded = isinstance(array, jax.Array) and array.dtype == np.float32
+    if came_rounded and not array.is_fully_addressable:
+        return False
+    array = np.asarray(array)
     low, high = np.fmin.reduce(array, None), np.fmax.reduce(array, None)
     size = np.float32(max(abs(low), abs(high)))
     # Any long array loses a few values. It matters only if the spread is small.
@@ -135,10 +173,15 @@ def check_resolution(array: Any, name: Callable[[], str]) -> bool:
         had = array.size if np.median(np.diff(kept)) <= np.spacing(size) else 0
     if kept.size >= 0.99 * had:
         return False
+    repair = "Subtract an offset from it in NumPy first, or pass x64=True."
+    if came_rounded:
+        # A few values in no order are a constant with rounding errors, such as a norm of 1.
+        if kept.size <= 16 and np.any(np.diff(array.ravel()) < 0):
+            return False
+        repair = "JAX rounded it before the fit. Keep it as a NumPy array of doubles."
     warn(
         f"{name()} has values from {low:.10g} to {high:.10g}, and single precision keeps "
-        f"only {kept.size} of {had} apart. Subtract an offset from it in NumPy first, or "
-        "pass x64=True."
+        f"only {kept.size} of {had} apart. {repair}"
     )
     return True
 

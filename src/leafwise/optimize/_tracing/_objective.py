@@ -219,7 +219,8 @@ class Objective:
         return self._run(("aux",), x)
 
     def check_data(self) -> None:
-        """Warn of the first array that loses distinct values to single precision."""
+        """Warn of data that lose their meaning, or distinct values, on the way in."""
+        self.call.check_arguments()
         for array, name in self._arrays(originals=True):
             rounded = not self.x64 or getattr(array, "dtype", None) == np.float32
             if rounded and check_resolution(array, name):
@@ -231,9 +232,11 @@ class Objective:
             (call.original(n) if originals else each, call.namer(n))
             for n, each in enumerate(call.inputs)
         ]
-        if originals:  # One that the user gave in single precision has lost nothing here.
+        if originals:  # A NumPy array in single precision is what the user chose.
             inputs = [
-                pair for pair in inputs if getattr(pair[0], "dtype", None) == np.float64
+                (each, name)
+                for each, name in inputs
+                if isinstance(each, jax.Array) or getattr(each, "dtype", None) == np.float64
             ]
         return (
             inputs

@@ -50,12 +50,13 @@ class Survey:
         kinked: Whether its slope can jump, as that of `abs` or of a norm does.
         loops: Whether it has a loop, and so may run for long.
         wide_draws: Whether it draws 64-bit random numbers.
+        may_overflow: Whether it takes a power of integers with fewer than 64 bits.
         conversions: Weak references to the NumPy constants that JAX may have narrowed.
     """
 
     def __init__(self, jaxpr: Any, varying: Sequence[bool], conversions: list[Any]) -> None:
         self.conversions = conversions
-        self.hides_rules = self.holds_objects = False
+        self.hides_rules = self.holds_objects = self.may_overflow = False
         self.loops = self.branches = self.kinked = self.wide_draws = False
         self.narrowest = 0.0
         self.key = self._jaxpr(jaxpr, varying)
@@ -131,6 +132,9 @@ class Survey:
             self.wide_draws |= eqn.params.get("bit_width") == 64 or any(
                 var.aval.dtype == np.float64 for var in eqn.outvars
             )
+        if name in ("integer_pow", "square"):
+            dtype = eqn.outvars[0].aval.dtype
+            self.may_overflow |= dtype.kind in "iu" and dtype.itemsize < 8
         if not varies:
             return
         self.loops |= name in ("while", "scan")
