@@ -415,6 +415,36 @@ def test_krylov_with_ten_thousand_unknowns_in_float32():
     )
 
 
+@pytest.mark.parametrize(
+    ("start", "dtype"), [(0, float), (0, np.float32), (1e-3, float), (1e-3, np.float32)]
+)
+def test_a_large_regression_on_columns_of_unlike_units(start, dtype):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(1000, 250))
+    labels = np.sign(table @ rng.normal(0, 0.1, 250) + rng.normal(size=1000))
+    units = np.repeat([1e5, 1e-4, 1], [5, 3, 242])
+
+    def loss(weights, table):
+        return jnp.sum(jnp.logaddexp(0, -labels * (table @ weights)))
+
+    least = minimize(loss, np.zeros(250), (table,)).fun
+    fit = minimize(loss, np.full(250, start, dtype), (table * units,))
+    assert fit.success
+    assert fit.fun == pytest.approx(least, rel=1e-9 if dtype is float else 3e-4)
+
+
+@pytest.mark.parametrize("bounds", [None, (0, None)])
+def test_a_large_leaf_whose_entries_have_unlike_units(bounds):
+    rng = np.random.default_rng(0)
+    units, target = 10 ** rng.uniform(-9, 9, 300), rng.normal(size=300)
+    fit = minimize(
+        lambda p: jnp.sum((p / units - target) ** 2), np.zeros(300), bounds=bounds
+    )
+    assert fit.success
+    expected = np.maximum(target, 0) if bounds else target
+    np.testing.assert_allclose(fit.x / units, expected, atol=1e-5)
+
+
 def test_a_large_problem_with_leaves_of_unlike_units():
     target = np.linspace(1, 2, 300)
 

@@ -119,6 +119,15 @@ class Flats:
             alive[entry] = any(self._differs(t) and t.loss < np.inf for t in trials)
         return None, alive
 
+    def in_balanced_units(self) -> Trial | None:
+        """Try Newton's step again, if the entries' sizes hid some of them from the model."""
+        point, landscape = self._point, self._search.landscape
+        given = point.scale * point.movable
+        if (units := landscape.balanced(point.x, given)) is given:
+            return None
+        trial = self._search.along(landscape.krylov_model(point, units).step())
+        return trial if self._is_lower(trial) else None
+
     def along_leaves(self) -> Trial | None:
         """Step down each leaf's own slope, as far as would gain something, whatever its units."""
         point, least_gain = self._point, self._clear

@@ -198,7 +198,7 @@ class Judge:
         if better := flats.along_doubts(model):
             return _step(better)
         if not landscape.is_dense:
-            if better := flats.along_leaves():
+            if better := flats.along_leaves() or flats.in_balanced_units():
                 return _step(better)
             return flat if is_level else None
         if not self._has_slid and (level := flats.toward(self.start, self.unit, model)):

@@ -16,6 +16,7 @@ from leafwise.optimize._verdict._quadratic import (
     from_hessian,
     inverse,
     krylov,
+    probed_units,
 )
 
 MAX_DENSE = 200
@@ -155,7 +156,7 @@ class Landscape:
         return (
             self.dense_model(point, relative)
             if self.is_dense
-            else self._krylov_model(point)
+            else self.krylov_model(point, point.scale * point.movable)
         )
 
     def dense_model(self, point: Point, relative: bool = False) -> Quadratic:
@@ -222,9 +223,21 @@ class Landscape:
         hessian = np.nan_to_num(columns, posinf=0, neginf=0)
         return (hessian + hessian.T) / 2
 
-    def _krylov_model(self, point: Point) -> Quadratic:
+    def balanced(self, x: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Mend `units` in which the loss bends far more along some entries than along others.
+
+        This forms no Hessian. An entry whose unit is 0 does not move.
+        """
+        if self.constraints or not self.objective.call.scalar:
+            return units
+        here, step = self.gradient(x), np.sqrt(self.eps)
+        return probed_units(
+            lambda way: (self.gradient(x + step * way) - here) / step, units
+        )
+
+    def krylov_model(self, point: Point, units: np.ndarray) -> Quadratic:
         """Model the loss in a few directions, with differences of gradients alone."""
-        units, across = point.scale * point.movable, np.zeros((point.x.size, 0))
+        across = np.zeros((units.size, 0))
         curved = self.constraints.weights(point.multipliers) if self.constraints else []
         if self.constraints and point.binding.any():
             inner = scipy.linalg.orth(self._unit_rows(point, units[point.movable]).T)

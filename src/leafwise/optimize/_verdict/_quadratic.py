@@ -123,6 +123,27 @@ def balancing_units(hessian: np.ndarray, fallback: np.ndarray) -> np.ndarray:
     return units
 
 
+def probed_units(product: Linear, given: np.ndarray) -> np.ndarray:
+    """Balance the rows of a Hessian that only its `product` with a vector shows.
+
+    Random signs measure all rows at once. Units that are roughly right come back as `given`.
+    """
+    signs = (
+        np.random.default_rng(0).integers(2, size=(6, given.size), dtype=np.int8) * 2 - 1
+    )
+    units = given
+    for number in range(8):
+        rows = sum(np.abs(product(units * each)) for each in signs) * units
+        if not (bends := (rows > 0) & np.isfinite(rows)).any():
+            return given
+        # A row of zeros may only have been lost to rounding.
+        excess = np.where(np.isfinite(rows) & (given > 0), rows / np.median(rows[bends]), 1)
+        if not number and np.all((excess > 0.02) & (excess < 50)):
+            return given
+        units = units / np.sqrt(np.maximum(excess, 1e-8))
+    return np.where(bends, units, given)
+
+
 def krylov(
     product: Linear, starts: list[np.ndarray], size: int
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -41,11 +41,13 @@ def start_units(landscape: Landscape, x: np.ndarray) -> np.ndarray:
     else:
         found = np.full(x.size, np.median(unit[known]) if known.any() else 0.0)
     found = np.where(np.isfinite(found) & (found > 0), np.minimum(found, width), 0)
-    return np.where(
-        known,
-        unit,
-        _checked(landscape, point, np.where(found > 0, found, guess), known, guess),
-    )
+    found = _checked(landscape, point, np.where(found > 0, found, guess), known, guess)
+    return np.where(known, unit, _balanced(landscape, x, np.where(known, unit, found)))
+
+
+def _balanced(landscape: Landscape, x: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """Without a Hessian, the verdict's steps can't make up for the solver's bad units."""
+    return unit if landscape.is_dense else landscape.balanced(x, unit)
 
 
 def _from_curvature(landscape: Landscape, point: Point, known: np.ndarray) -> np.ndarray:
@@ -84,4 +86,4 @@ def _checked(
 def restart_units(landscape: Landscape, x: np.ndarray, first: np.ndarray) -> np.ndarray:
     """Give the units for a restart from `x`. An entry that is zero keeps its `first`."""
     unit = sizes(x, landscape.objective.call.embedding.spans.values())
-    return np.where(unit > 0, unit, first)
+    return _balanced(landscape, x, np.where(unit > 0, unit, first))
