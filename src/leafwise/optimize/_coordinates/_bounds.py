@@ -65,7 +65,7 @@ def _scipy_readings(bounds: Any, size: int) -> Iterator[str]:
     """Say how to pass `bounds` that have one of the forms that SciPy's functions take."""
     if not isinstance(bounds, (tuple, list, np.ndarray)) or getattr(bounds, "ndim", 2) != 2:
         return
-    lengths = {len(each) if np.iterable(each) else None for each in bounds}
+    lengths = {len([*each]) if np.iterable(each) else None for each in bounds}
     if len(bounds) == 2 and size in lengths and lengths <= {size, None}:
         yield _AS_SCIPY
     if len(bounds) == size and lengths == {2}:
