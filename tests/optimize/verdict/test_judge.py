@@ -445,6 +445,21 @@ def test_a_large_leaf_whose_entries_have_unlike_units(bounds):
     np.testing.assert_allclose(fit.x / units, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_peak_that_narrows_on_one_datum_is_no_minimum(seed):
+    data = np.r_[np.random.default_rng(seed).normal(size=30), 9]
+
+    def loss(p):
+        bulk, peak = (jax.scipy.stats.norm.pdf(data, *each) for each in (p[:2], p[2:]))
+        return -jnp.sum(jnp.log(0.9 * bulk + 0.1 * peak))
+
+    start = np.array([0.0, 1, 8, 1])
+    assert not minimize(loss, start).success
+    bounded = minimize(loss, start, bounds=(np.array([-9, 0.1, -9, 0.1]), None))
+    assert bounded.success
+    assert bounded.x[2:] == pytest.approx([9, 0.1])
+
+
 def test_a_large_problem_with_leaves_of_unlike_units():
     target = np.linspace(1, 2, 300)
 

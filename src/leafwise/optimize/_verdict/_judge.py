@@ -92,7 +92,22 @@ class Judge:
             return Verdict(x, _reasons.no_slope(self._name(~np.isfinite(point.gradient))))
         if not point.movable.any():
             return Verdict(point.x)
-        return self._examine(Search(landscape, point), is_last)
+        verdict = self._examine(Search(landscape, point), is_last)
+        if not verdict.reason and (shrunk := self._collapsed(point)).any():
+            return Verdict(point.x, _reasons.collapsed(self._name(shrunk)))
+        return verdict
+
+    def _collapsed(self, point: Point) -> np.ndarray:
+        """Tell which entries have all but vanished, so that rounding rules the loss.
+
+        A peak of a likelihood can narrow on one datum, until it is a few spacings wide.
+        """
+        if point.curvature is None or self.landscape.constraints:
+            return np.zeros_like(point.movable)
+        is_tiny = point.movable & (np.abs(point.x) < self._eps**0.5 * self.unit)
+        notable = 1e-4 * max(abs(point.loss), self._progress(point))
+        matters = np.abs(point.curvature) * point.x**2 > notable
+        return is_tiny & matters & (rounding_gain(point, self._eps) > notable)
 
     def _examine(self, search: Search, is_last: bool) -> Verdict:
         landscape, point, best = self.landscape, search.point, search.here

@@ -27,6 +27,14 @@ def unbounded(name: str) -> str:
     )
 
 
+def collapsed(name: str) -> str:
+    """For a loss with a pole where a parameter is zero."""
+    return (
+        f"The loss falls without end as {name} shrinks to 0, as when a peak narrows on a "
+        "single datum. Bound it away from 0, or start elsewhere."
+    )
+
+
 def runaway(name: str, dead: str) -> str:
     """For a fit that levels off far away, where the model has degenerated."""
     return (
