@@ -334,13 +334,14 @@ def test_unravel_is_no_change():
     assert lw.filter_jit(structure.unravel)(2 * vector).x.tolist() == [2, 2]
 
 
-def test_an_input_may_be_popped_from_a_batch():
-    def loss(batch):
-        labels = batch.pop("labels")
-        return batch["x"] - labels
+def test_a_pop_is_told_since_each_call_would_get_the_same_entry():
+    def serve(queue):
+        return queue.pop("first")
 
-    batch = {"x": 3 * one(), "labels": one()}
-    assert lw.filter_jit(loss)(batch) == lax.cond(True, loss, loss, batch) == 2
+    queue = {"first": one(), "second": 2 * one()}
+    with pytest.warns(lw.LeafwiseWarning, match=r"queue\['first'\]"):
+        assert lw.filter_jit(serve)(queue) == 1
+    assert lw.filter_jit(lambda queue: serve(dict(queue)))(queue) == 1
 
 
 LOOPS = [

@@ -21,7 +21,6 @@ from leafwise._core import (
     Path,
     disposable_names,
     flatten,
-    is_container,
     is_jax_array,
     is_node,
     is_numeric,
@@ -169,7 +168,6 @@ class Watch:
             if not change.spot.opaque
             and (kept is None or change.path[1].idx in kept)
             and (change.key is None or not equivalent(change.old, change.new))
-            and not self._takes_an_input(change)
             and not _is_returned(change, after, successors)
         ]
         if lost:
@@ -177,11 +175,6 @@ class Watch:
                 f"{self.name} changes {self.listed(lost)}, but only on a copy of its "
                 f"argument, so the caller will never see that. {repair}"
             )
-
-    def _takes_an_input(self, change: Change) -> bool:
-        """Tell `batch.pop("labels")`, from a dict that is no part of an object's state."""
-        holders = (spot.value for spot in self.before.lineage(change.spot))
-        return change.new is ABSENT and all(map(is_container, holders))
 
     def _successors(
         self, after: Snapshot, cls: type, key: Key | None, removed: bool
