@@ -287,6 +287,33 @@ def test_a_failure_names_its_cause(loss, start, message):
     assert message in fit.message
 
 
+MARGINS = np.array([[2, -1], [1, -1], [1, 1], [2, 1.0]])
+
+
+@pytest.mark.parametrize("dtype", [float, np.float32])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p: jnp.exp(-p).sum(),
+        lambda p: jnp.exp(-p @ p),
+        lambda p: jnp.logaddexp(0, -MARGINS @ p).sum(),
+    ],
+)
+def test_a_loss_that_only_tends_to_zero_is_no_success(loss, dtype):
+    assert not minimize(loss, np.array([0.5, 0.25], dtype)).success
+
+
+@pytest.mark.parametrize("dtype", [float, np.float32])
+@pytest.mark.parametrize("power", [1, 2, 3])
+def test_a_hinge_that_reaches_zero_is_a_success(power, dtype):
+    fit = minimize(
+        lambda p: (jax.nn.relu(1 - MARGINS @ p) ** power).sum(),
+        np.array([0.5, 0.25], dtype),
+    )
+    assert fit.success
+    assert fit.fun < 1e-12
+
+
 def test_a_peak_that_misses_the_data_is_no_success():
     y = 1 + np.exp(-((X - 2) ** 2))
     fit = curve_fit(

@@ -24,6 +24,29 @@ def weak_entries(point: Point, loss: Any) -> np.ndarray:
     return point.movable & (effect <= 1e-8 * np.abs(loss)[..., None])
 
 
+def has_underflowed(search: Search, start: np.ndarray) -> bool:
+    """Tell whether a loss of 0 is only too small to hold, as that of `exp(-x)` gets.
+
+    It then stays 0 further on. Unlike a hinge, it is all but 0 long before.
+    """
+    landscape, point = search.landscape, search.point
+    tiny = float(np.finfo(float if landscape.eps < 1e-10 else np.float32).tiny) ** 0.5
+    if not 0 <= point.loss < tiny or landscape.constraints:
+        return False
+    way = point.x - start
+    beyond = search.at(way)
+    if beyond.loss > point.loss or not np.allclose(beyond.x, point.x + way, 1e-6, 0):
+        return False
+    inside, outside, loss = 0.0, 1.0, (first := landscape.loss(start))
+    for _ in range(8):
+        middle = (inside + outside) / 2
+        if found := search.at(-middle * way).loss:
+            outside, loss = middle, found
+        else:
+            inside = middle
+    return bool(0 < loss < min(tiny, landscape.eps**2 * first))
+
+
 class Flats:
     """Trials around a point. Only a change of the loss beyond `clear` counts."""
 

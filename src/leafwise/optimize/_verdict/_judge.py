@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.optimize._verdict import _reasons
-from leafwise.optimize._verdict._flats import Flats, weak_entries
+from leafwise.optimize._verdict._flats import Flats, has_underflowed, weak_entries
 from leafwise.optimize._verdict._kinks import Kinks
 from leafwise.optimize._verdict._landscape import Landscape, Point
 from leafwise.optimize._verdict._quadratic import Quadratic
@@ -92,7 +92,11 @@ class Judge:
             return Verdict(x, _reasons.no_slope(self._name(~np.isfinite(point.gradient))))
         if not point.movable.any():
             return Verdict(point.x)
-        verdict = self._examine(Search(landscape, point), is_last)
+        search = Search(landscape, point)
+        verdict = self._examine(search, is_last)
+        if not verdict.reason and has_underflowed(search, self.start):
+            moved = np.abs(point.x - self.start) / self.unit
+            return Verdict(point.x, _reasons.underflow(self._name(moved == moved.max())))
         if not verdict.reason and (shrunk := self._collapsed(point)).any():
             return Verdict(point.x, _reasons.collapsed(self._name(shrunk)))
         return verdict

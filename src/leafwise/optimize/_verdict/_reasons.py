@@ -27,6 +27,14 @@ def unbounded(name: str) -> str:
     )
 
 
+def underflow(name: str) -> str:
+    """For a loss that only tends to zero."""
+    return (
+        f"The loss has no minimum: it only tends to 0 as {name} grows in size. Bound it, or "
+        "add a penalty."
+    )
+
+
 def collapsed(name: str) -> str:
     """For a loss with a pole where a parameter is zero."""
     return (
