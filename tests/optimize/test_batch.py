@@ -296,3 +296,9 @@ def test_a_missing_x_that_the_starts_hide():
     fits = curve_fit(lambda a, x: a * (x > 0), 0.0, x, Y, nan_policy="omit", in_axes=OVER_Y)
     assert fits.dof.tolist() == [38] * 12
     np.testing.assert_allclose(fits.x[:, 0], Y[:, x > 0].mean(axis=1))
+
+
+def test_one_numpy_integer_is_the_axis_of_everything():
+    targets = np.array([[1.0, 3.0], [4.0, 6.0]])
+    fit = least_squares(lambda p, y: p - y, np.ones(2), (targets,), in_axes=np.int64(0))
+    np.testing.assert_allclose(fit.params, [2, 5])

@@ -303,3 +303,9 @@ class TestAMissingX:
         t = np.where(BAD, np.nan, T)
         with pytest.raises(ValueError, match="Every prediction depends on a missing"):
             curve_fit(lambda a, t: a * (t - t.mean()), 1.0, t, Y, nan_policy="omit")
+
+
+def test_a_small_sigma_in_half_precision():
+    sigma = np.full(T.size, 1e-5, np.float16)
+    half, double = (curve_fit(decay, START, T, Y, s) for s in (sigma, sigma.astype(float)))
+    assert half.chi2 == pytest.approx(double.chi2, rel=1e-6)

@@ -25,7 +25,7 @@ from leafwise.optimize._solvers._task import Task
 from leafwise.optimize._solvers._watch import Watch, watching
 from leafwise.optimize._tracing._call import Arguments
 from leafwise.optimize._tracing._data import without_tables
-from leafwise.optimize._tracing._lanes import Lanes
+from leafwise.optimize._tracing._lanes import Lanes, is_axis
 from leafwise.optimize._verdict._judge import Verdict
 from leafwise.optimize._verdict._squares import Squares
 
@@ -179,7 +179,7 @@ def _lanes(params: Any, args: tuple[Any, ...], in_axes: Any) -> Lanes:
         if isinstance(args, Arguments)
         else [f"args[{n}]" for n in range(len(args))]
     )
-    axes = [in_axes] * (1 + len(args)) if type(in_axes) is int else in_axes
+    axes = [in_axes] * (1 + len(args)) if is_axis(in_axes) else in_axes
     if not isinstance(axes, (tuple, list)) or len(axes) != 1 + len(args):
         raise ValueError(
             f"in_axes is {in_axes!r}. Give a tuple of {1 + len(args)} entries: one for params, "

@@ -448,3 +448,19 @@ class TestWhatTheUserMeant:
         with pytest.raises((TypeError, ValueError, IndexError), match=message) as caught:
             least_squares(function, start, args)
         assert "filled" not in str(caught.value)
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_integer_times_that_single_precision_merges_are_told(closed_over):
+    times = 1_700_000_000 + np.arange(0, 500, 5)
+    y, start = np.exp(-(times - times[0]) / 100), jnp.array(50.0)
+
+    def fit(offset):
+        def residuals(tau, t):
+            return jnp.exp(-((jnp.asarray(times) if closed_over else t) - offset) / tau) - y
+
+        return least_squares(residuals, start, (times,))
+
+    with pytest.warns(lw.LeafwiseWarning, match="keeps only 5 of 100 apart"):
+        fit(1.7e9)
+    assert fit(1_700_000_000).params == pytest.approx(100, rel=1e-4)

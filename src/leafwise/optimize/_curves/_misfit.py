@@ -121,7 +121,8 @@ def weights_of(data: Observations) -> tuple[Any, Any]:
         if sigma is None or index in in_matrices:
             factors.append(None if valid.all() else valid.astype(float))
         else:
-            factors.append(np.where(valid, 1 / sigma, 0))
+            # In half precision, the inverse of a small sigma would overflow.
+            factors.append(np.where(valid, np.float32(1) / sigma, 0))
         own_axes = tuple(range(valid.ndim - len(data.point_shape(index)), valid.ndim))
         points = points + valid.sum(axis=own_axes) * (
             1 + (data.values[index].dtype.kind == "c")

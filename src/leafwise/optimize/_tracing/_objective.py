@@ -225,6 +225,12 @@ class Objective:
             rounded = not self.x64 or getattr(array, "dtype", None) == np.float32
             if rounded and check_resolution(array, name):
                 return
+        if not self.x64:
+            found = self.call.trace.rounded_integers(jax.tree.leaves(self.call.inputs))
+            for array, name in self._arrays() if found else ():
+                is_rounded = any(array is each for each in found)
+                if is_rounded and check_resolution(np.asarray(array, float), name):
+                    return
 
     def _arrays(self, *, originals: bool = False) -> list[tuple[Any, Callable[[], str]]]:
         call = self.call

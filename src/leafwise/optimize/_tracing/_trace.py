@@ -52,6 +52,18 @@ class Trace:
         flags = [end - varying <= n < end for n in range(len(jaxpr.invars))]
         return cls(jaxpr, constants, Survey(jaxpr, flags, conversions))
 
+    def rounded_integers(self, inputs: Sequence[Any]) -> list[Any]:
+        """List the constants and `inputs` that hold integers and are turned into float32."""
+        converted = {
+            id(eqn.invars[0])
+            for eqn in self.jaxpr.eqns
+            if eqn.primitive is core.primitives.convert_element_type_p
+            and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)
+            and eqn.outvars[0].aval.dtype == np.float32
+        }
+        pairs = zip([*self.constants[:-1], *inputs], self.jaxpr.invars, strict=False)
+        return [array for array, var in pairs if id(var) in converted]
+
     def __call__(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the computation, as part of another trace."""
         *arrays, numbers = constants
