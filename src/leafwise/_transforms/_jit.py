@@ -14,6 +14,7 @@ from leafwise._compare import diff, listing
 from leafwise._core import (
     CHILD,
     JAX_TYPES,
+    Form,
     Identity,
     StaticFieldError,
     entries_of,
@@ -168,24 +169,29 @@ class Jitted(Transformed, Generic[P, R]):
         variant = self._variants(form, entries)
         if self._options.mutate:
             if variant.dicts is None:
-                variant.dicts = routes_to_dicts(lambda: form.unflatten(leaves))
+                variant.dicts = routes_to_dicts(functools.partial(form.unflatten, leaves))
             orders = key_orders(call, variant.dicts)
             # An eager `vmap` or `grad` would lose the arrays of its own caller, whose
             # objects can't be given new ones.
             spare = bool(variant.donated) and any(map(is_traced, arrays))
             if orders or spare:
                 variant = self._variants(form, entries, orders, spare)
-        if arrays is not leaves:
-            warn_of_wrapping(
-                leaves,
-                lambda i: spelled(form.paths()[i], parameter_names(self._fun)),
-                lambda i: id(leaves[i]) in {id(arrays[j]) for j in variant.reads(arrays)},
-            )
+        if arrays is not leaves and not JAX_TYPES.issuperset(map(type, arrays)):
+            self._check_numpy(leaves, form, variant, arrays)
         if variant.donated:
             arrays = distinct(arrays, variant.donated)
             if self._options.mutate:
                 variant.refuse_before_donating(call, arrays)
         return variant, arrays
+
+    def _check_numpy(
+        self, leaves: list[Any], form: Form, variant: Variant, arrays: list[Any]
+    ) -> None:
+        warn_of_wrapping(
+            leaves,
+            lambda i: spelled(form.paths()[i], parameter_names(self._fun)),
+            lambda i: id(leaves[i]) in {id(arrays[j]) for j in variant.reads(arrays)},
+        )
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
