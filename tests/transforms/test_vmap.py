@@ -249,6 +249,9 @@ def test_an_axis_size_that_does_not_fit_names_the_argument():
         lw.filter_vmap(lambda state: state, axis_size=2)({"x": jnp.zeros(3)})
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 10, 2), reason="jax.vmap of jnp.where refuses such rows"
+)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
 def test_rows_are_split_alike_over_an_explicit_mesh(transform):
     def row(x, offsets):
