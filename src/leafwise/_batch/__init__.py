@@ -1,7 +1,7 @@
 """Trees along an axis."""
 
 from leafwise._batch._rows import put, take
-from leafwise._batch._rule import Batch, with_axis
+from leafwise._batch._rule import Batch, is_axis, with_axis
 from leafwise._batch._stack import concatenate, stack
 from leafwise._batch._unstack import unstack
 from leafwise._batch._where import pick, select, where
@@ -9,6 +9,7 @@ from leafwise._batch._where import pick, select, where
 __all__ = [
     "Batch",
     "concatenate",
+    "is_axis",
     "pick",
     "put",
     "select",

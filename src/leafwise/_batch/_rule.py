@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
+import numpy as np
 
 from leafwise._compare import same_static
 from leafwise._core import (
@@ -126,6 +127,11 @@ class Batch:
                 "so every row gets all of it. If it has one entry per row, convert it to "
                 "a JAX array or a leafwise.Enum."
             )
+
+
+def is_axis(axis: Any) -> bool:
+    """Tell an axis from `None`, a bool, and a tree of axes."""
+    return type(axis) is int or isinstance(axis, np.integer)
 
 
 def _was_python_number(leaf: Any) -> bool:

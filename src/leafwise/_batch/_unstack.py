@@ -13,12 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._batch._rule import Batch
-from leafwise._core import is_inexact, is_traced, replicated, why_unreadable
+from leafwise._core import BARRIER_HOLDS, is_inexact, is_traced, replicated, why_unreadable
 
 T = TypeVar("T")
 
-# Older versions remove the barrier before they choose kernels.
-_BARRIER_HOLDS = jax.__version_info__ >= (0, 12)
 _FEW_ROWS = 8
 _BLOCK = 32
 
@@ -49,7 +47,7 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
             continue
         leaf = replicated(jnp.asarray(batch.leaves[index]))
         own %= leaf.ndim
-        if count <= _FEW_ROWS or (is_traced(leaf) and not _BARRIER_HOLDS):
+        if count <= _FEW_ROWS or (is_traced(leaf) and not BARRIER_HOLDS):
             columns[index] = list(jnp.unstack(leaf, axis=own))
         elif is_traced(leaf):
             columns[index] = _traced_rows(leaf, own)

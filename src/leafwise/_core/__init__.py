@@ -2,6 +2,7 @@
 
 from leafwise._core._annotations import annotations_of, signature_of
 from leafwise._core._arrays import (
+    BARRIER_HOLDS,
     JAX_TYPES,
     describe,
     dtype_name,
@@ -129,6 +130,7 @@ from leafwise._core._static import Static, freeze, recent, thaw, unpickle_static
 from leafwise._core._warnings import LeafwiseWarning, warn
 
 __all__ = [
+    "BARRIER_HOLDS",
     "CACHED_HASH",
     "CHILD",
     "DATA_TYPES",

@@ -11,6 +11,9 @@ import numpy as np
 # lookup is several times faster than `isinstance(value, jax.Array)`.
 JAX_TYPES: set[type] = set()
 
+BARRIER_HOLDS = jax.__version_info__ >= (0, 12)
+"""Older versions remove an `optimization_barrier` before they fuse kernels."""
+
 _SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
 

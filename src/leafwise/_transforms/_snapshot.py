@@ -57,6 +57,10 @@ class Change(NamedTuple):
         """Where the change is."""
         return self.spot.path if self.key is None else (*self.spot.path, self.key)
 
+    def matters(self) -> bool:
+        """Tell whether the new value differs in more than its identity."""
+        return self.key is None or not equivalent(self.old, self.new)
+
     def fills_a_blank(self) -> bool:
         """Tell whether doing this again would change nothing, as with a lazy cache."""
         if self.key is None:

@@ -9,9 +9,8 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
-import numpy as np
 
-from leafwise._batch import Batch
+from leafwise._batch import Batch, is_axis
 from leafwise._core import (
     check_narrowing,
     describe,
@@ -23,12 +22,11 @@ from leafwise._core import (
     path_text,
     steps_of,
     thaw,
-    warn,
 )
 from leafwise._select import covering, prefix_places
 from leafwise._transforms._compiled import Kind, kind_of, owner_of, watch_on_copies
 from leafwise._transforms._per_function import is_function, note_recipe
-from leafwise._transforms._snapshot import Snapshot, equivalent
+from leafwise._transforms._snapshot import Snapshot
 from leafwise._transforms._transformed import Transformed, check_callable
 from leafwise._transforms._watch import Watch, parameter_names, spelled
 
@@ -239,13 +237,9 @@ def _tell_lost_changes(watch: Watch, after: Snapshot) -> None:
         for change in watch.before.changes()
         if not change.spot.opaque
         and type(change.spot.value) not in returned
-        and (change.key is None or not equivalent(change.old, change.new))
+        and change.matters()
     ]
-    if lost:
-        warn(
-            f"{watch.name} changes {watch.listed(lost)}, but only on a copy of its "
-            "argument, so the caller will never see that. Return the changed object."
-        )
+    watch.warn_of_lost(lost, "Return the changed object.")
 
 
 def _check_result(leaf: Any, axis: int | None, where: Callable[[], str]) -> None:
@@ -258,7 +252,7 @@ def _check_result(leaf: Any, axis: int | None, where: Callable[[], str]) -> None
 
 
 def _is_axis(value: Any) -> bool:
-    return value is None or type(value) is int or isinstance(value, np.integer)
+    return value is None or is_axis(value)
 
 
 def _leaf_axes(tree: Any, axes: Any, option: str) -> list[int | None]:

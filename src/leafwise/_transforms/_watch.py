@@ -31,7 +31,7 @@ from leafwise._core import (
 )
 from leafwise._transforms._contents import ABSENT, is_atom
 from leafwise._transforms._jax_internals import ends_with_this_trace, origins
-from leafwise._transforms._snapshot import Change, Snapshot, Spot, equivalent
+from leafwise._transforms._snapshot import Change, Snapshot, Spot
 from leafwise._transforms._transformed import Transformed
 
 _MOST_PATHS = 5
@@ -99,7 +99,7 @@ class Watch:
             change
             for change in changes
             if change.spot.opaque
-            and (change.key is None or not equivalent(change.old, change.new))
+            and change.matters()
             and (
                 not change.fills_a_blank()
                 or (blanks and not _looks_like_a_cache(change))
@@ -167,9 +167,13 @@ class Watch:
             for change in changes
             if not change.spot.opaque
             and (kept is None or change.path[1].idx in kept)
-            and (change.key is None or not equivalent(change.old, change.new))
+            and change.matters()
             and not _is_returned(change, after, successors)
         ]
+        self.warn_of_lost(lost, repair)
+
+    def warn_of_lost(self, lost: list[Change], repair: str) -> None:
+        """Warn of these changes to copies, if there are any."""
         if lost:
             warn(
                 f"{self.name} changes {self.listed(lost)}, but only on a copy of its "

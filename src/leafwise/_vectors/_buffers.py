@@ -4,6 +4,7 @@ One compiled function does each, inside a trace and outside. Only on the CPU, Nu
 small arrays where that spares a compilation.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -42,6 +43,10 @@ class Buffer:
     def size(self) -> int:
         """The length of the vector."""
         return self.offsets[-1]
+
+    def array_at(self, entry: int) -> int:
+        """Give the position of the array that holds this entry of the vector."""
+        return bisect.bisect_right(self.offsets, entry) - 1
 
     @functools.cached_property
     def is_uniform(self) -> bool:

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from leafwise._core import replicated
+from leafwise._core import BARRIER_HOLDS, replicated
 from leafwise._vectors._slots import Shape
 
 T = TypeVar("T")
@@ -26,8 +26,6 @@ FEW_KERNELS = 24
 
 _WIDTHS = (*range(16, 25), *range(15, 11, -1))  # The first wins a tie.
 _LARGE_GROUP = 1 << 15
-# Older versions remove a barrier before they fuse kernels.
-_BARRIER_HOLDS = jax.__version_info__ >= (0, 12)
 
 
 def cut(vector: jax.Array, shapes: tuple[Shape, ...]) -> list[jax.Array]:
@@ -110,7 +108,7 @@ def _apart(group: jax.Array) -> jax.Array:
 def _hidden(offsets: list[int]) -> list[jax.Array]:
     """Give the ascending `offsets` as scalars whose values XLA does not know."""
     number = np.int32 if offsets[-1] < 2**31 else np.int64
-    if _BARRIER_HOLDS:
+    if BARRIER_HOLDS:
         return lax.optimization_barrier(list(map(number, offsets)))
     # A conditional hides them too, but each result is slow to compile. So close offsets
     # are written as sums of two digits, of which there are fewer.

@@ -46,7 +46,7 @@ class DifferenceWatch:
             entry = _entry_lost_by_minimize(vector.size, buffer)
         if entry is not None:
             self._told = True
-            n = _leaf_at(entry, buffer)
+            n = buffer.array_at(entry)
             warn(
                 "A solver takes finite differences through unravel, but its steps are lost "
                 f"in the rounding of {name(n)} to "
@@ -66,7 +66,7 @@ class DifferenceWatch:
             start = base[entry]
             step, scale = abs(x[entry] - start), max(abs(start), 1.0)
             if step <= _LARGEST_STEP * scale:
-                if not _is_lost(step, start, buffer.dtypes[_leaf_at(entry, buffer)]):
+                if not _is_lost(step, start, buffer.dtypes[buffer.array_at(entry)]):
                     return None
                 # A line search takes tiny steps too, but not these, nor along two axes.
                 usual = any(
@@ -97,13 +97,9 @@ def _entry_lost_by_minimize(size: int, buffer: Buffer) -> int | None:
         return None
     step = np.broadcast_to((given["options"] or {}).get("eps", _USUAL_STEPS[1]), size)
     for entry in range(min(size, _WATCHED_ENTRIES)):
-        if _is_lost(step[entry], start[entry], buffer.dtypes[_leaf_at(entry, buffer)]):
+        if _is_lost(step[entry], start[entry], buffer.dtypes[buffer.array_at(entry)]):
             return entry
     return None
-
-
-def _leaf_at(entry: int, buffer: Buffer) -> int:
-    return int(np.searchsorted(buffer.offsets, entry, side="right")) - 1
 
 
 def _is_lost(step: float, start: float, dtype: Any) -> bool:

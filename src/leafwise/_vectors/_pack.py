@@ -1,6 +1,5 @@
 """A tree as one buffer per dtype, so that a `jit` call dispatches few arrays."""
 
-import bisect
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -194,7 +193,7 @@ class Packed(Generic[T]):
                 values = np.asarray(vector)
                 lost = np.argwhere(values != values.astype(_WIDE_INTEGERS[name]))
                 if values.dtype == buffer.dtype and lost.size:
-                    found[name] = bisect.bisect_right(buffer.offsets, lost[0, -1]) - 1
+                    found[name] = buffer.array_at(lost[0, -1])
         return found
 
     def __setstate__(self, state: dict[str, Any]) -> None:

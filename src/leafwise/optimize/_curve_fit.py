@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from leafwise._batch import is_axis
 from leafwise._text import brief
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._curves._misfit import Misfit, weights_of
@@ -21,7 +22,6 @@ from leafwise.optimize._least_squares import fit_residuals
 from leafwise.optimize._modes import solver_modes, unjitted
 from leafwise.optimize._result import FitResult
 from leafwise.optimize._tracing._call import Arguments
-from leafwise.optimize._tracing._lanes import is_axis
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeResult
 
+from leafwise._batch import is_axis
 from leafwise.optimize._batch import fit_batch
 from leafwise.optimize._coordinates._bounds import check_reading
 from leafwise.optimize._coordinates._space import Coordinates
@@ -25,7 +26,7 @@ from leafwise.optimize._solvers._task import Task
 from leafwise.optimize._solvers._watch import Watch, watching
 from leafwise.optimize._tracing._call import Arguments
 from leafwise.optimize._tracing._data import without_tables
-from leafwise.optimize._tracing._lanes import Lanes, is_axis
+from leafwise.optimize._tracing._lanes import Lanes
 from leafwise.optimize._verdict._judge import Verdict
 from leafwise.optimize._verdict._squares import Squares
 

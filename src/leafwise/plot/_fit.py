@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from leafwise._core import flatten, is_array, is_numeric, steps_of, warn
+from leafwise._core import flatten, is_array, steps_of, warn
 
 _CURVE_POINTS = 400
 _MANY_POINTS = 300
@@ -80,11 +80,7 @@ def _series(result: Any) -> list[_Series]:
             "from another function, or from a pickle, does not: call curve_fit again."
         )
     data, (xs, form) = curve.data, flatten(curve.x)
-    axes = {
-        n: np.asarray(x)
-        for n, x in enumerate(xs)
-        if is_array(x) and is_numeric(x) and x.ndim
-    }
+    axes = {n: np.asarray(x) for n, x in enumerate(xs) if is_array(x) and x.ndim}
     paths = [steps_of(path) for path in form.paths()]
 
     def evaluated(new: dict[int, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:

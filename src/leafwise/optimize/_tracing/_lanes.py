@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from leafwise._batch import is_axis
 from leafwise._core import flatten, is_array, is_enum, path_text, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._text import brief
@@ -19,11 +20,6 @@ from leafwise.optimize._tracing._objective import UNSUPPORTED, Objective
 # A chunk's Jacobians should stay in the cache, and every lane waits for the slowest.
 _ENTRIES_PER_CHUNK = 1 << 17
 _MAX_LANES = 128
-
-
-def is_axis(axis: Any) -> bool:
-    """Tell an axis from `None`, a bool, and a tree of axes."""
-    return type(axis) is int or isinstance(axis, np.integer)
 
 
 def axes_of(tree: Any, in_axes: Any, name: str) -> dict[int, int]:
