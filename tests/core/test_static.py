@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import sys
 import types
 import warnings
 import weakref
@@ -360,6 +361,17 @@ def test_a_jax_array_that_eq_ignores_gets_one_warning(cls, wrap):
     (warning,) = caught
     assert (warning.category, warning.filename) == (lw.LeafwiseWarning, __file__)
     assert f"S.s is static, and its {cls.__name__}.table holds" in str(warning.message)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are lazy from 3.14.")
+def test_an_ignored_array_is_told_in_a_record_with_an_undefined_annotation():
+    @dataclasses.dataclass(frozen=True)
+    class Table:
+        owner: Undefined | None  # noqa: F821
+        values: object = dataclasses.field(compare=False)
+
+    with pytest.warns(lw.LeafwiseWarning, match=r"Table\.values holds a JAX array"):
+        assert jax.jit(lambda s: s.x)(S(1.0, Table(None, jnp.ones(2)))) == 1
 
 
 class Scale:

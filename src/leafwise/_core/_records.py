@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import inspect
 import itertools
 import weakref
 from collections.abc import Container
@@ -10,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from leafwise._core._annotations import signature_of
 from leafwise._core._arrays import describe, is_jax_array
 from leafwise._core._attrs_internals import is_attrs_class, is_generated
 from leafwise._core._nodes import is_enum, is_node, open_node
@@ -76,7 +76,7 @@ def _check_field(record: Any, name: str, compared: Container[str], where: str) -
 
 def _follows_from(cls: type, compared: Container[str]) -> bool:
     """Tell whether the other fields are derived: `==` reads all that an instance is given."""
-    parameters = inspect.signature(cls).parameters
+    parameters = signature_of(cls).parameters
     return is_frozen(cls) and all(p in compared or f"_{p}" in compared for p in parameters)
 
 

@@ -1,7 +1,6 @@
 """Ask a user's factory what to run for the scalar types of a call's arrays."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 import warp as wp
 
+from leafwise._core import signature_of
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 
@@ -24,7 +24,7 @@ def scalars_of(arrays: Mapping[str, Any]) -> tuple[Any, ...]:
 
 def call_factory(factory: Callable[..., Any], scalars: tuple[Any, ...], where: str) -> Any:
     """Give `factory(*scalars)`, and explain a wrong number of parameters."""
-    signature = inspect.signature(factory)
+    signature = signature_of(factory)
     try:
         signature.bind(*scalars)
     except TypeError:
@@ -54,7 +54,7 @@ def by_scalars(
         if function is None:
             raise TypeError(f"With generic=True, {where} must return the function to call.")
         # An annotation that is a string may name the factory's arguments.
-        return prepare(function, inspect.signature(factory).bind(*scalars).arguments)
+        return prepare(function, signature_of(factory).bind(*scalars).arguments)
 
     def find(args: Sequence[Any]) -> T:
         arrays = {
