@@ -14,7 +14,9 @@ from leafwise.optimize._verdict._search import Search, Trial, lowest
 
 _MAX_DIRECTIONS = 8
 _MAX_ENTRIES = 20
+_MAX_VALLEYS, _SETTLING_STEPS = 2, 6
 _SHARES = (1e-3, 1e-2, 0.1, 0.5)
+_LADDER = 10.0 ** np.arange(-3, 10)
 _FACTORS = (0.3, 0.1, 0.03, 1e-2, 1e-3, 0, -1, 3, 10, 30, 100)
 
 
@@ -47,6 +49,30 @@ def has_underflowed(search: Search, start: np.ndarray) -> bool:
     return bool(0 < loss < min(tiny, landscape.eps**2 * first))
 
 
+def at_pole(search: Search) -> np.ndarray:
+    """Tell along which entries the loss falls steeply, and then at once stops being finite."""
+    point = search.point
+    steep = point.movable & (np.abs(point.gradient * point.x) > abs(point.loss))
+    step = -np.sign(point.gradient) * np.abs(point.x) * 100 * search.landscape.eps
+    if (
+        not steep.any()
+        or search.landscape.constraints
+        or search.at(steep * step).loss < np.inf
+    ):
+        return np.zeros_like(steep)
+    pull = np.abs(point.gradient * point.x) * steep
+    return pull == pull.max()
+
+
+def _doubts(model: Quadratic) -> list[int]:
+    """Number the directions in which the loss may not rise, the flattest first."""
+    return [
+        n
+        for n in np.argsort(model.curvatures)
+        if model.curvatures[n] <= model.doubt and model.directions[:, n].any()
+    ]
+
+
 class Flats:
     """Trials around a point. Only a change of the loss beyond `clear` counts."""
 
@@ -74,12 +100,7 @@ class Flats:
     def along_doubts(self, model: Quadratic) -> Trial | None:
         """Look for a lower point along the directions with the least curvature."""
         point, landscape = self._point, self._search.landscape
-        order = np.argsort(model.curvatures)
-        doubts = [
-            n
-            for n in order
-            if model.curvatures[n] <= model.doubt and model.directions[:, n].any()
-        ]
+        doubts = _doubts(model)
         probes = [
             (model.directions[:, n], model.curvatures[n]) for n in doubts[:_MAX_DIRECTIONS]
         ]
@@ -98,6 +119,35 @@ class Flats:
                 return best
         return None
 
+    def along_valleys(self, model: Quadratic) -> Trial | None:
+        """Look for a lower point in a valley that bends, so that straight steps climb its side.
+
+        Each trial holds the entry that moved most, and lets the others settle.
+        """
+        point = self._point
+        for direction in model.directions.T[_doubts(model)[:_MAX_VALLEYS]]:
+            entry = int(np.argmax(np.abs(direction / point.scale)))
+            step = 0.5 * direction * point.scale[entry] / direction[entry]
+            for trial in map(self._search.at, (step, -step)):
+                if self._is_lower(trial := self._settled(trial, entry)):
+                    return trial
+        return None
+
+    def _settled(self, trial: Trial, entry: int) -> Trial:
+        held = self._search.landscape.holding(entry, trial.x[entry])
+        for _ in range(_SETTLING_STEPS):
+            if self._is_lower(trial) or trial.loss == np.inf:
+                break
+            search = Search(held, held.point(trial.x, self._point.scale))
+            if not (
+                search.point.movable.any() and np.isfinite(search.point.gradient).all()
+            ):
+                break
+            trial = search.along(held.model(search.point, exact=False).step())
+            if not search.gain(trial):
+                break
+        return trial
+
     def toward(self, start: np.ndarray, unit: np.ndarray, model: Quadratic) -> Trial | None:
         """Slide along a level valley toward the start. It may end in a saddle there.
 
@@ -113,34 +163,70 @@ class Flats:
         trial = self._search.at(step)
         return trial if trial.loss <= point.loss + 1e-3 * abs(point.loss) else None
 
+    def along_axes(self) -> Trial | None:
+        """Move each of the steepest entries alone, ever further, until the loss changes."""
+        point = self._point
+        steepness = np.abs(point.gradient * point.scale) * point.movable
+        for entry in np.argsort(-steepness)[:_MAX_ENTRIES]:
+            downhill = -np.sign(point.gradient[entry]) * point.scale[entry]
+            for step in np.outer(_LADDER, np.eye(1, steepness.size, entry) * downhill):
+                if self._is_lower(trial := self._search.at(step)):
+                    return self._search.adjusted(trial, step)
+                if self._differs(trial) or not steepness[entry]:
+                    break
+        return None
+
     def along_entries(self, weak: np.ndarray) -> tuple[Trial | None, np.ndarray]:
-        """Look for a lower point along each weak entry, and tell which have no effect here."""
-        dead = np.zeros_like(weak)
+        """Look for a lower point along each weak entry, and tell on which sides it is level."""
+        level = np.zeros((2, weak.size), bool)
         for entry in np.flatnonzero(weak)[:_MAX_ENTRIES]:
             axis, curvature = np.eye(1, weak.size, entry)[0], self._point.curvature[entry]
             trials = self._probe(axis, curvature)
             if self._is_lower(best := lowest(trials)):
-                return best, dead
-            dead[entry] = not any(map(self._differs, trials[:6]))
-            if dead[entry] and curvature > 0:  # It may be sound, and only tiny.
-                step = axis * np.sqrt(200 * self._clear / curvature)
-                rises = [self._search.at(s).loss - self._point.loss for s in (step, -step)]
-                dead[entry] = not all(rise > 30 * self._clear for rise in rises)
-        return None, dead
+                return best, level
+            level[:, entry] = [not any(map(self._differs, trials[n:6:2])) for n in (0, 1)]
+        return None, level
+
+    def without_curvature(self, level: np.ndarray) -> np.ndarray:
+        """Tell which `level` entries have no effect. The others are sound, and only tiny."""
+        point, dead = self._point, level.copy()
+        for entry in np.flatnonzero(level & (point.curvature > 0)).tolist():
+            axis = np.eye(1, level.size, entry)[0]
+            step = axis * np.sqrt(200 * self._clear / point.curvature[entry])
+            rises = [self._search.at(s).loss - point.loss for s in (step, -step)]
+            dead[entry] = not all(rise > 30 * self._clear for rise in rises)
+        return dead
 
     def far_along(
-        self, dead: np.ndarray, start: np.ndarray
+        self, level: np.ndarray, start: np.ndarray
     ) -> tuple[Trial | None, np.ndarray]:
-        """Look far along each dead entry, and tell which have an effect there."""
-        x, alive = self._point.x, np.zeros_like(dead)
-        for entry in np.flatnonzero(dead).tolist():
+        """Look far along each level entry, and tell which have an effect there."""
+        x, alive = self._point.x, np.zeros_like(level)
+        for entry in np.flatnonzero(level).tolist():
             axis, size = np.eye(1, x.size, entry)[0], x[entry] or self._point.scale[entry]
-            values = [start[entry], *(size * factor for factor in _FACTORS)]
-            trials = [self._search.at(axis * (value - x[entry])) for value in values]
-            if self._is_lower(best := lowest(trials)):
+            values = np.array([start[entry], *(size * factor for factor in _FACTORS)])
+            trials = {way: self._search.at(axis * way) for way in values - x[entry]}
+            beyond = [way for way, trial in trials.items() if self._differs(trial)]
+            below, above = [w for w in beyond if w < 0], [w for w in beyond if w > 0]
+            edges = [
+                self._edge(axis * min(ways, key=abs)) for ways in (below, above) if ways
+            ]
+            if self._is_lower(best := lowest([*trials.values(), *edges])):
                 return best, alive
-            alive[entry] = any(self._differs(t) and t.loss < np.inf for t in trials)
+            alive[entry] = any(trials[way].loss < np.inf for way in beyond)
         return None, alive
+
+    def _edge(self, step: np.ndarray) -> Trial:
+        """Close in on where a plateau ends within `step`. The loss may dip before it rises."""
+        inside, outside = 0.0, 1.0
+        for _ in range(8):
+            middle = (inside + outside) / 2
+            if self._is_lower(trial := self._search.at(middle * step)):
+                break
+            inside, outside = (
+                (inside, middle) if self._differs(trial) else (middle, outside)
+            )
+        return trial
 
     def in_balanced_units(self) -> Trial | None:
         """Try Newton's step again, if the entries' sizes hid some of them from the model."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.optimize._verdict import _reasons
-from leafwise.optimize._verdict._flats import Flats, has_underflowed, weak_entries
+from leafwise.optimize._verdict._flats import Flats, at_pole, has_underflowed, weak_entries
 from leafwise.optimize._verdict._kinks import Kinks
 from leafwise.optimize._verdict._landscape import Landscape, Point
 from leafwise.optimize._verdict._quadratic import Quadratic
@@ -71,6 +71,24 @@ class Judge:
         """Give the size of each entry, here or at the start."""
         return np.maximum(np.abs(x), self.unit)
 
+    def _scale_here(self, x: np.ndarray) -> np.ndarray:
+        """Measure an entry that has shrunk by its own size, unless it is as good as zero."""
+        landscape, scale = self.landscape, self.scale(x)
+        shrunk = (x != 0) & (np.abs(x) < 1e-3 * scale)
+        if not (shrunk.any() and landscape.is_dense):
+            return scale
+        loss = landscape.loss(x)
+
+        def matters(entries: np.ndarray) -> bool:
+            zeroed = np.clip(np.where(entries, 0, x), landscape.low, landscape.high)
+            return landscape.loss(zeroed) > loss + 1e-4 * abs(loss)
+
+        if matters(shrunk):
+            for entry in np.flatnonzero(shrunk):
+                if matters(np.arange(x.size) == entry):
+                    scale[entry] = abs(x[entry])
+        return scale
+
     def is_lost(self, x: np.ndarray) -> np.ndarray:
         """Tell which entries have grown beyond any meaning."""
         return np.abs(x) > 1e60 * self.unit
@@ -85,7 +103,7 @@ class Judge:
             return Verdict(x, _reasons.infeasible(landscape.constraints.worst(x)))
         if (far := self.is_lost(x)).any():
             return Verdict(x, _reasons.unbounded(self._name(far)))
-        point = Search(landscape, landscape.point(x, self.scale(x))).snapped()
+        point = Search(landscape, landscape.point(x, self._scale_here(x))).snapped()
         if not np.isfinite(point.loss):
             return Verdict(x, _reasons.NOT_FINITE)
         if not np.isfinite(point.gradient).all():
@@ -99,6 +117,8 @@ class Judge:
             return Verdict(point.x, _reasons.underflow(self._name(moved == moved.max())))
         if not verdict.reason and (shrunk := self._collapsed(point)).any():
             return Verdict(point.x, _reasons.collapsed(self._name(shrunk)))
+        if not verdict.reason and (steep := at_pole(search)).any():
+            return Verdict(point.x, _reasons.pole(self._name(steep)))
         return verdict
 
     def _collapsed(self, point: Point) -> np.ndarray:
@@ -139,13 +159,16 @@ class Judge:
     def _blocked(self, search: Search, model: Quadratic, best: Trial) -> Verdict:
         """Judge a point from which no step gains what the `model` promises."""
         point = search.point
+        across: Trial | None = search.here
         if any(each.survey.kinked for each in self.landscape.objectives):
             across = self._kinks.descend(search)
-            if across is None:
-                return Verdict(best.x)
-            best = lowest([best, across])
-        if search.gain(best):
+        if across is not None and search.gain(best := lowest([best, across])):
             return _step(best)
+        # One steep or blocked entry can hide the slopes of all others.
+        if better := self._notable(search, model).along_axes():
+            return _step(better)
+        if across is None:
+            return Verdict(best.x)
         # The function has fewer good digits than its dtype, as an adaptive solver's result has.
         length = np.abs(model.step() / point.scale)
         is_noise = length.max() <= 1e-2 and model.gain() <= 1e-4 * abs(point.loss)
@@ -178,6 +201,14 @@ class Judge:
         if step <= self._eps ** (1 / 3) * size:
             allowed += self._eps ** (2 / 3) * progress
         return allowed + self._eps**0.6 * min(abs(point.loss), progress or np.inf)
+
+    def _notable(self, search: Search, model: Quadratic) -> Flats:
+        """Give trials for which only a fair share of the loss counts."""
+        point = search.point
+        steepness = np.abs(point.gradient * point.scale) @ point.movable
+        share = 1e-4 * abs(point.loss) + self._eps * steepness
+        rounding = point.noise + rounding_gain(point, self._eps)
+        return Flats(search, max(share, rounding, self._allowed(point, model)))
 
     def _is_trifle(self, point: Point, model: Quadratic) -> bool:
         """Tell whether the promised gain is too small to matter, although beyond rounding."""
@@ -220,21 +251,25 @@ class Judge:
             if better := flats.along_leaves() or flats.in_balanced_units():
                 return _step(better)
             return flat if is_level else None
-        if not self._has_slid and (level := flats.toward(self.start, self.unit, model)):
+        if not self._has_slid and (slid := flats.toward(self.start, self.unit, model)):
             self._has_slid = True
-            return _step(level)
+            return _step(slid)
+        if better := self._notable(search, model).along_valleys(model):
+            return _step(better)
         size = np.maximum(abs(point.loss), self._progress(point))
-        better, dead = flats.along_entries(weak_entries(point, size))
+        better, sides = flats.along_entries(weak_entries(point, size))
         if better:
             return _step(better)
+        dead = flats.without_curvature(sides[0] & sides[1])
         bending = np.abs(point.hessian * point.scale * point.scale[:, None]).max()
         if at_start and dead.all() and bending <= 1e4 * rounding:
             return flat
         if dead.any() and (far := np.abs(point.x) > 1e6 * self.unit).any():
             return Verdict(point.x, _reasons.runaway(self._name(far), self._name(dead)))
-        better, alive = flats.far_along(dead, self.start)
+        better, alive = flats.far_along(sides[0] | sides[1], self.start)
         if better:
             return _step(better)
+        alive &= dead
         # A function without branches is constant on a region only through underflow.
         if alive.any() and not (self._survey.branches or landscape.constraints):
             value = point.x[np.argmax(alive)]

@@ -76,14 +76,25 @@ class _Samples:
             if mean @ mean <= least or share >= 1:
                 return None
             there = np.clip(point.x + share * step, landscape.low, landscape.high)
+            slope = landscape.gradient(there)
+            if self._jumps(there, slope):
+                break
             # What the smooth part explains of the change is taken out.
-            other = self._whitened(landscape.gradient(there)) + self._bending * share * mean
+            other = self._whitened(slope) + self._bending * share * mean
             in_the_way = self._walls(there)
             if not (in_the_way or other @ mean < 0.5 * (mean @ mean)):
                 break
             gradients.append(other)
             walls += in_the_way
         return step
+
+    def _jumps(self, there: np.ndarray, slope: np.ndarray) -> bool:
+        """Tell whether the loss is far higher `there` than slopes explain, as behind a penalty."""
+        point = self._point
+        explained = (np.abs(point.gradient) + np.abs(slope)) @ np.abs(there - point.x)
+        return not self._landscape.loss(there) - point.loss <= 100 * (
+            explained + point.noise
+        )
 
     def _walls(self, there: np.ndarray) -> list[np.ndarray]:
         """Give the outward normals, at `there`, of kinked constraints that block the step."""

@@ -43,6 +43,14 @@ def collapsed(name: str) -> str:
     )
 
 
+def pole(name: str) -> str:
+    """For a loss that falls right up to the edge of where it is defined."""
+    return (
+        f"The loss falls steeply along {name}, up to where it is not finite any more. Bound "
+        "the parameter away from there, or start elsewhere."
+    )
+
+
 def runaway(name: str, dead: str) -> str:
     """For a fit that levels off far away, where the model has degenerated."""
     return (
