@@ -151,7 +151,13 @@ def _check_rounded_loss(
             or not rounded.all()
         ):
             if there - least > max(1e-4 * abs(first - least), 1e-3 * abs(least)):
-                at = np.argmax(shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
+                suspects = np.argsort(-shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
+                at = max(
+                    suspects[:8],
+                    key=lambda n: landscape.loss(
+                        np.where(np.arange(x.size) == n, rounded, x)
+                    ),
+                )
                 _warn_of_rounding(space.names[at], x[at], rounded[at], "")
 
 

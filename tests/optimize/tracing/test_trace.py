@@ -464,3 +464,11 @@ def test_integer_times_that_single_precision_merges_are_told(closed_over):
     with pytest.warns(lw.LeafwiseWarning, match="keeps only 5 of 100 apart"):
         fit(1.7e9)
     assert fit(1_700_000_000).params == pytest.approx(100, rel=1e-4)
+
+
+def test_the_warning_names_the_parameter_whose_rounding_raises_the_loss():
+    def loss(p):  # 0.1 rounds up in single precision, to beyond the wall.
+        return jnp.where(p["edge"] <= 0.1, -p["edge"], 1e10) + (p["near"] - 0.3) ** 2
+
+    with pytest.warns(lw.LeafwiseWarning, match=r"\['edge'\] was fitted as"):
+        minimize(loss, {"edge": 0.0, "near": 0.300001}, bounds={"edge": (None, 0.1)})

@@ -16,7 +16,7 @@ _MAX_DIRECTIONS = 8
 _MAX_ENTRIES = 20
 _MAX_VALLEYS, _SETTLING_STEPS = 2, 6
 _SHARES = (1e-3, 1e-2, 0.1, 0.5)
-_LADDER = 10.0 ** np.arange(-3, 10)
+_LADDER = 3 * 10.0 ** np.arange(-4, 13)  # No rung takes an entry to exactly 0.
 _FACTORS = (0.3, 0.1, 0.03, 1e-2, 1e-3, 0, -1, 3, 10, 30, 100)
 
 
@@ -164,15 +164,32 @@ class Flats:
         return trial if trial.loss <= point.loss + 1e-3 * abs(point.loss) else None
 
     def along_axes(self) -> Trial | None:
-        """Move each of the steepest entries alone, ever further, until the loss changes."""
+        """Move each of the steepest entries alone, downhill."""
         point = self._point
         steepness = np.abs(point.gradient * point.scale) * point.movable
-        for entry in np.argsort(-steepness)[:_MAX_ENTRIES]:
-            downhill = -np.sign(point.gradient[entry]) * point.scale[entry]
-            for step in np.outer(_LADDER, np.eye(1, steepness.size, entry) * downhill):
+        order = np.argsort(-steepness)[: np.count_nonzero(steepness)]
+        return self._ladders(order, -np.sign(point.gradient))
+
+    def beyond_own_size(self) -> Trial | None:
+        """Move both ways each entry that is too small to matter, as a start of 1e-9 may be.
+
+        Rounding can rule its derivatives there, as in `log(1 + x) / x`.
+        """
+        point = self._point
+        if point.curvature is None:
+            return None
+        faint = point.curvature * point.scale**2 <= self._clear
+        entries, up = np.flatnonzero(faint & point.movable), np.ones(faint.size)
+        return self._ladders(entries, up) or self._ladders(entries, -up)
+
+    def _ladders(self, entries: np.ndarray, signs: np.ndarray) -> Trial | None:
+        """Move each entry ever further, until the loss changes."""
+        for entry in entries[:_MAX_ENTRIES].tolist():
+            axis = np.eye(1, signs.size, entry) * signs * self._point.scale
+            for step in np.outer(_LADDER, axis):
                 if self._is_lower(trial := self._search.at(step)):
                     return self._search.adjusted(trial, step)
-                if self._differs(trial) or not steepness[entry]:
+                if self._differs(trial):
                     break
         return None
 

@@ -165,7 +165,8 @@ class Judge:
         if across is not None and search.gain(best := lowest([best, across])):
             return _step(best)
         # One steep or blocked entry can hide the slopes of all others.
-        if better := self._notable(search, model).along_axes():
+        notable = self._notable(search, model)
+        if better := notable.along_axes() or notable.beyond_own_size():
             return _step(better)
         if across is None:
             return Verdict(best.x)
@@ -254,7 +255,8 @@ class Judge:
         if not self._has_slid and (slid := flats.toward(self.start, self.unit, model)):
             self._has_slid = True
             return _step(slid)
-        if better := self._notable(search, model).along_valleys(model):
+        notable = self._notable(search, model)
+        if better := notable.along_valleys(model) or notable.beyond_own_size():
             return _step(better)
         size = np.maximum(abs(point.loss), self._progress(point))
         better, sides = flats.along_entries(weak_entries(point, size))
