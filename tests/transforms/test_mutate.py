@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import pickle
 import types
 
@@ -399,3 +400,39 @@ def test_a_dict_with_statics_in_an_auto_field_keeps_its_order():
     state.extra = {"z": jnp.ones(1), "m": "text", "a": {"y": jnp.ones(1), "b": 2}}
     names = mutating(lambda w: [*w.extra, *w.extra["a"]])(state)
     assert "".join(names) == "zmayb"
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+@pytest.mark.parametrize("slots", [True, False])
+def test_a_step_drops_the_cached_values_of_what_it_changes(slots, donate):
+    @lw.define(slots=slots)
+    class Particle:
+        v: object
+
+        @functools.cached_property
+        def energy(self):
+            return self.v**2 / 2
+
+    @lw.define(slots=slots)
+    class Gas:
+        particles: list
+
+        @functools.cached_property
+        def energy(self):
+            return sum(particle.energy for particle in self.particles)
+
+        @lw.filter_jit(mutate=True, donate_argnums=donate)
+        def kick(self):
+            self.particles[0].v += self.energy
+            del self.particles[0].energy, self.energy
+
+    moved, still = Particle(jnp.float32(2)), Particle(jnp.float32(2))
+    gas = Gas([moved, still])
+    assert gas.energy == 4
+    kept = still.energy
+    gas.kick()
+    assert (moved.v, moved.energy, gas.energy) == (6, 18, 20)
+    gas.kick()
+    gas.kick()  # Nothing is cached this time.
+    assert (moved.v, moved.energy) == (366, 366**2 / 2)
+    assert still.energy is kept

@@ -66,6 +66,7 @@ from leafwise._core._flatten import Form, flatten, flatten_with_paths
 from leafwise._core._instances import (
     attributes,
     build,
+    cached_names,
     check_buildable,
     descriptor_of,
     disposable_names,
@@ -167,6 +168,7 @@ __all__ = [
     "auto",
     "build",
     "cached",
+    "cached_names",
     "caches_hash",
     "check_buildable",
     "check_exact",

@@ -79,14 +79,19 @@ def slot_names(cls: type) -> list[str]:
 
 def disposable_names(cls: type) -> frozenset[str]:
     """Give the attributes that a round trip may drop: caches and bookkeeping."""
-    names = set(_DISPOSABLE)
+    return _DISPOSABLE | cached_names(cls)
+
+
+def cached_names(cls: type) -> frozenset[str]:
+    """Give the names of the `functools.cached_property` values of `cls`."""
+    names: set[str] = set()
     for base in cls.__mro__[:-1]:
         members = vars(base).items()
         names.update(n for n, v in members if isinstance(v, functools.cached_property))
         if is_attrs_class(base):
             # attrs keeps a `cached_property` in a slot, which cloudpickle turns into a dict item.
             names.update(vars(base).get("__slots__", ()) - attrs.fields_dict(base).keys())
-    return frozenset(names)
+    return frozenset(names - _DISPOSABLE)
 
 
 def attributes(obj: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Do to the caller's own objects what a traced function did to their copies."""
 
 import collections
+import contextlib
 import enum
 import functools
 import itertools
@@ -11,6 +12,7 @@ import jax.tree_util as jtu
 
 from leafwise._core import (
     Key,
+    cached_names,
     compared_fields,
     declared_fields,
     flatten,
@@ -217,6 +219,23 @@ class Scribe:
                 self.script.writes.append((_reorder, holder, tuple(spot.value), 0))
             if not is_frozen(type(spot.value)) or any(c.spot is spot for c in changes):
                 self.script.mutable.append(self._find(spot))
+        self._drop_caches()
+
+    def _drop_caches(self) -> None:
+        """Have the script drop the cached properties of changed objects and their owners.
+
+        Copies start without cached values, so no trace shows which the function would drop.
+        """
+        stale = {
+            self._find(owner): owner
+            for spot in self._before.spots
+            if self._found.get(id(spot.value)) in self.script.changed
+            for owner in self._before.lineage(spot)
+        }
+        for holder, owner in stale.items():
+            cls = type(owner.value)
+            for name in cached_names(cls) - {field.name for field in declared_fields(cls)}:
+                self.script.writes.append((_drop_cache, holder, name, 0))
 
     def _copies(self) -> list[Spot]:
         """List the objects in the arguments that were copied, and can be assigned to."""
@@ -256,6 +275,11 @@ def _is_reordered(spot: Spot) -> bool:
 def _reorder(holder: Any, keys: tuple[Any, ...], _: Any) -> None:
     for key in keys:
         holder[key] = holder.pop(key)
+
+
+def _drop_cache(holder: Any, name: str, _: Any) -> None:
+    with contextlib.suppress(AttributeError):  # It was never read.
+        object.__delattr__(holder, name)
 
 
 def _is_member(value: Any) -> bool:
