@@ -207,7 +207,7 @@ class History(list):
 def test_a_container_that_hides_its_arrays_from_jax_is_named(container):
     hidden, first = container([jnp.ones(2)]), lw.filter_jit(lambda items: items[0])
     cause = f"JAX does not look into a {container.__name__}.\n.* plain list"
-    with pytest.raises(lw.StaticFieldError, match=rf"at \.args\[0\] .*{cause}"):
+    with pytest.raises(lw.StaticFieldError, match=rf"at items .*{cause}"):
         first(hidden)
     with pytest.raises(lw.StaticFieldError, match=rf"A\.s .*{cause}"):
         first([A(1.0, hidden)])

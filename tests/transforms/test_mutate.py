@@ -234,7 +234,7 @@ def cycle(w, plain):
             lambda w, plain: setattr(w, "extra", types.SimpleNamespace(x=w.layer.w)),
             r"stores a traced array at w\.extra\.x",
         ),
-        (cycle, "cycle"),
+        (cycle, r"cycle: w\.bodies\[0\]\.v is the same World as w\."),
         (lambda w, plain: 1 / 0, "division"),
     ],
 )
@@ -436,3 +436,21 @@ def test_a_step_drops_the_cached_values_of_what_it_changes(slots, donate):
     gas.kick()  # Nothing is cached this time.
     assert (moved.v, moved.energy) == (366, 366**2 / 2)
     assert still.energy is kept
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda w: mutating(move)(w), "w"),
+        (lambda w: mutating(move)(w=w), "w"),
+        (lambda w: w.step(0.5), "self"),
+        (lambda w: mutating(types.MethodType(move, w))(), "self"),
+        (lambda w: mutating(lambda *worlds: None)(1, w), r"worlds\[1\]"),
+    ],
+)
+def test_a_cycle_in_an_argument_is_named_by_its_parameter(call, name):
+    w = world()
+    cycle(w, None)
+    message = rf"cycle: {name}\.bodies\[0\]\.v is the same World as {name}\."
+    with pytest.raises(ValueError, match=message):
+        call(w)

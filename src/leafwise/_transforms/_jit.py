@@ -1,6 +1,5 @@
 """`jit` for functions whose arguments and results hold more than arrays."""
 
-import collections
 import functools
 import itertools
 import types
@@ -39,13 +38,11 @@ from leafwise._transforms._order import key_orders, routes_to_dicts
 from leafwise._transforms._outcome import finish
 from leafwise._transforms._transformed import Transformed, check_callable
 from leafwise._transforms._vmap import Mapped
-from leafwise._transforms._watch import parameter_names, spelled
+from leafwise._transforms._watch import NamedCall, parameter_names, spelled
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
-
-_Call = collections.namedtuple("_Call", "self args kwargs")
 
 
 @overload
@@ -154,14 +151,14 @@ class Jitted(Transformed, Generic[P, R]):
         try:
             leaves, form = flatten(call)
         except ValueError:
-            flatten(_Call(*call))  # For readable paths.
+            flatten(NamedCall(call, self._fun))  # For readable paths.
             raise
         entries, arrays = None, leaves
         if not JAX_TYPES.issuperset(map(type, leaves)):
             try:
                 entries = entries_of(leaves, form, is_dynamic)
             except StaticFieldError:
-                entries_of(*flatten(_Call(*call)), is_dynamic)  # For readable paths.
+                entries_of(*flatten(NamedCall(call, self._fun)), is_dynamic)  # Likewise.
                 raise
             arrays = [leaf for leaf, entry in zip(leaves, entries) if entry is CHILD]  # noqa: B905
             if len(arrays) == len(leaves):

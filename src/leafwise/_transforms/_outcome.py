@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from leafwise._core import Form, entries_of, flatten, is_array, merge, warn_of_wrapping
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
-from leafwise._transforms._watch import Watch
+from leafwise._transforms._watch import NamedCall, Watch
 from leafwise._transforms._write_back import Scribe, returns_a_lookalike
 
 Build: TypeAlias = Callable[[list[Any], Any], Any]
@@ -75,7 +75,12 @@ def _write_back(watch: Watch, scribe: Scribe, donated: list[Any]) -> None:
         )
     changes = [change for change in changes if not change.spot.opaque]
     # The changed arguments must be as fit to leave the trace as a result is.
-    watch.returned(watch.call, *flatten(watch.call))
+    try:
+        leaves, form = flatten(watch.call)
+    except ValueError:
+        flatten(NamedCall(watch.call, watch.function))  # For readable paths.
+        raise
+    watch.returned(watch.call, leaves, form)
     scribe.repeat(changes)
     scribe.refresh(donated, changes)
 

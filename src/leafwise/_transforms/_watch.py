@@ -242,6 +242,30 @@ def spelled(path: Path, parameters: list[str]) -> str:
     return name + jtu.keystr(path[2:])
 
 
+@jtu.register_pytree_with_keys_class
+class NamedCall:
+    """`(owner, args, kwargs)` as a tree whose paths are `spelled`. It is meant for errors."""
+
+    def __init__(self, call: Any, function: Any) -> None:
+        owner, args, kwargs = call
+        parameters = parameter_names(function)
+        paths = [(jtu.SequenceKey(1), jtu.SequenceKey(n)) for n in range(len(args))]
+        names = [spelled(path, parameters) for path in paths]
+        self._parts = [("self", owner), *zip(names, args, strict=True)]
+        self._parts += (kwargs or {}).items()
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[str, Any]], tuple[str, ...]]:
+        """Give each argument with its name."""
+        return self._parts, tuple(name for name, _ in self._parts)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> "NamedCall":
+        """Rebuild the call."""
+        call = object.__new__(cls)
+        call._parts = list(zip(names, values, strict=True))
+        return call
+
+
 def _hidden_tracers(snapshot: Snapshot) -> Iterator[tuple[Spot, Path]]:
     for spot in snapshot.spots:
         for key, value in spot.contents.items() if spot.opaque else ():
