@@ -128,3 +128,16 @@ def test_serialised_leaves(tmp_path):
 def test_a_mask_as_the_filter():
     trained, held = eqx.partition(model(), tree.mask(model(), None))
     assert (trained.scale, held.scale, held.rate) == (None, 2, None)
+
+
+@pytest.mark.parametrize("grad", [lw.filter_grad, eqx.filter_grad])
+def test_the_gradient_of_a_module_is_raveled(grad):
+    key = jax.random.key(0)
+    given = [eqx.nn.MLP(2, 1, 3, 1, key=key), key, 3, True, P.B, A(jnp.ones(1), key)]
+    vector, structure = lw.ravel(given)
+
+    def loss(given):
+        return given[0](jnp.ones(2))[0]
+
+    expected = jax.grad(lambda vector: loss(structure.unravel(vector)))(vector)
+    assert jnp.allclose(structure.ravel(grad(loss)(given)), expected)

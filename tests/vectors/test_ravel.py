@@ -362,3 +362,53 @@ def test_unravel_takes_a_vector_in_any_byte_order(dtype):
     _, structure = lw.ravel({"count": jnp.arange(2), "w": jnp.zeros(1)})
     found = structure.unravel(np.array([3, 4, 0.5], dtype))
     assert (found["count"].tolist(), found["w"].tolist()) == ([3, 4], [0.5])
+
+
+class TestLeavesOutsideTheVector:
+    @pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
+    @pytest.mark.parametrize(
+        "make", [lambda: jax.random.key(0), lambda: [3, True, "relu", jnp.tanh, P.B, None]]
+    )
+    def test_a_gradient_is_raveled(self, make, transform):
+        given = {"a": A(jnp.array([1.0, 2.0]), make()), "b": make(), "c": S(3.0, "s")}
+        gradient = lw.filter_grad(lambda t: (t["a"].x ** 2).sum() + t["c"].x)
+        structure = lw.ravel(given)[1]
+        found = transform(lambda t: structure.ravel(gradient(t)))(given)
+        assert found.tolist() == [2, 4, 1]
+
+    def test_the_gradient_that_jax_gives_for_ints(self):
+        given = [3.0, 2, True]
+        gradient = jax.grad(lambda t: t[0] * t[1], allow_int=True)(given)
+        assert lw.ravel(given)[1].ravel(gradient).tolist() == [2]
+
+    def test_a_python_int_may_have_passed_through_jit(self):
+        state = {"x": jnp.array([3.0, 4.0]), "steps": 100, "done": False}
+        structure = lw.ravel(state)[1]
+        later = jax.jit(lambda s: s | {"steps": s["steps"] + 1})(state)
+        assert structure.ravel(later).tolist() == [3, 4]
+        assert jax.jit(structure.ravel)(state).tolist() == [3, 4]
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda: {"w": None}, r"given\):\n  \['w'\]: type differs[^\n]*$"),
+            (lambda: {"w": jnp.ones(3)}, r"\['w'\] was raveled as f32\[2\]"),
+            (lambda: {"n": 4}, r"\['n'\] was raveled as 3"),
+            (lambda: {"n": jnp.asarray(3.0)}, r"\['n'\] was raveled as 3"),
+            (lambda: {"n": jnp.full(2, 3)}, r"\['n'\] was raveled as 3"),
+            (lambda: {"n": jax.random.key(0)}, r"\['n'\] was raveled as 3"),
+            (lambda: {"n": [None]}, r"\['n'\]: type differs"),
+            (lambda: {"f": "tanh"}, r"\['f'\] was raveled as 'relu'"),
+            (lambda: {"f": jnp.asarray(0)}, r"\['f'\] was raveled as 'relu'"),
+            (lambda: {"more": None}, r"\['more'\]: structure"),
+        ],
+    )
+    def test_another_tree_is_still_refused(self, change, message):
+        given = {"w": jnp.ones(2), "n": 3, "f": "relu", "k": jax.random.key(0)}
+        with pytest.raises(ValueError, match=message):
+            lw.ravel(given)[1].ravel(given | {"k": None} | change())
+
+    def test_like_needs_the_leaves_themselves(self):
+        vector, structure = lw.ravel([1.0, jax.random.key(0)])
+        with pytest.raises(ValueError, match=r"\[1\]: type differs"):
+            structure.unravel(vector, like=[1.0, None])

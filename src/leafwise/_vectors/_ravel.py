@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from leafwise._compare import equal_parts, mismatch
 from leafwise._core import (
     JAX_TYPES,
+    Form,
     Part,
     TreeDef,
     describe,
@@ -26,6 +27,7 @@ from leafwise._core import (
     is_inexact,
     is_jax_array,
     is_numeric,
+    is_shaped,
     is_traced,
     path_text,
     thaw,
@@ -137,7 +139,8 @@ class Structure(Generic[T]):
     def ravel(self, tree: Any) -> jax.Array:
         """Give the vector of a tree with the same structure, statics and shapes.
 
-        A vector of the right length is returned as it is.
+        A leaf that is not in the vector may be `None`, as in a gradient. A vector of the
+        right length is returned as it is.
         """
         if is_array(tree) and not self._is_own_leaf(tree):
             if tree.shape == (self.size,) or not self.is_leaf:
@@ -241,7 +244,11 @@ class Structure(Generic[T]):
             heading = "The tree does not match the one that was raveled (raveled != given):"
             own = plan.tree([np.zeros(()) for _ in plan.free], self._held)
             # A static dataclass that both trees share may have been changed in place.
-            if given.form != Flattened.of(own).form:
+            current = Flattened.of(own)
+            if statics and given.form != current.form:
+                tree = _without_gaps(tree, given.form, current, plan.free)
+                given = Flattened.of(tree)
+            if given.form != current.form:
                 raise ValueError(mismatch(heading, own, tree))
         if given.slots == plan.layout.slots and given.statics == plan.statics:
             return given
@@ -254,8 +261,13 @@ class Structure(Generic[T]):
                 fits, expected = ours == theirs, f"a {ours.cls.__name__}"
             else:
                 entry = plan.statics[index]
-                fits = not statics or (
-                    theirs is None and given.statics[index] in (entry, freeze(thaw(entry)))
+                fits = (
+                    not statics
+                    or (
+                        theirs is None
+                        and given.statics[index] in (entry, freeze(thaw(entry)))
+                    )
+                    or _stands_for(leaf, thaw(entry))
                 )
                 expected = "" if fits else brief(thaw(entry))
             if not fits:
@@ -266,8 +278,8 @@ class Structure(Generic[T]):
         return given
 
     def _fits(self, ours: ArraySlot, theirs: Any, leaf: Any) -> bool:
-        is_shaped = type(theirs) is ArraySlot or hasattr(leaf, "dtype")
-        if not is_shaped or np.shape(leaf) != ours.shape:
+        has_shape = type(theirs) is ArraySlot or hasattr(leaf, "dtype")
+        if not has_shape or np.shape(leaf) != ours.shape:
             return False
         if ours.dtype is None or not is_inexact(leaf):
             return True
@@ -319,6 +331,31 @@ class Structure(Generic[T]):
 
     def __copy__(self) -> "Structure[T]":
         return self
+
+
+def _without_gaps(tree: Any, form: Form, own: Flattened, free: Sequence[int]) -> Any:
+    """Give `tree` with the leaves of `own` where it has `None` outside the vector."""
+    try:
+        leaves = own.form.treedef.flatten_up_to(tree)
+    except ValueError:
+        return tree
+    if flatten(own.form.unflatten(leaves), is_enum)[1] != form:
+        return tree  # JAX took one class for another.
+    gaps = {index for index, leaf in enumerate(leaves) if leaf is None}.difference(free)
+    return own.form.unflatten(
+        own.leaves[i] if i in gaps else x for i, x in enumerate(leaves)
+    )
+
+
+def _stands_for(leaf: Any, number: Any) -> bool:
+    """Tell whether `leaf` is what `jit` or `grad` makes of a Python int or bool."""
+    if type(number) not in (int, bool) or not is_shaped(leaf) or leaf.shape:
+        return False
+    if leaf.dtype == jax.dtypes.float0:
+        return True
+    if type(number) is bool:
+        return is_jax_array(leaf) and leaf.dtype == bool
+    return is_jax_array(leaf) and jax.typeof(leaf).weak_type and leaf.dtype.kind == "i"
 
 
 copyreg.pickle(Plan, lambda plan: (unpickle_aux, (Structure(plan, ()),)))
