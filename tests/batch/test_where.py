@@ -87,3 +87,14 @@ def test_a_scalar_mask_leaves_equal_numbers_as_they_are():
 
 def test_a_wide_integer_in_a_mask_is_true():
     assert tree.where(np.array([2**32, 0]), 1, 2).tolist() == [1, 2]
+
+
+def test_a_python_int_is_checked_unless_it_is_traced():
+    def reset(value):
+        return tree.where(MASK, S(value, "s"), S(jnp.array([5, 6], "u1"), "s"), axis=0).x
+
+    assert_equal(jax.jit(reset)(0), jnp.array([0, 6], "u1"))
+    assert jax.jit(reset)(300).tolist() == [44, 6]
+    for checked in (reset, lw.filter_jit(reset), lambda n: jax.jit(lambda: reset(n))()):
+        with pytest.raises(ValueError, match=r"\.x holds an integer that u8"):
+            checked(300)
