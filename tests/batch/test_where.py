@@ -98,3 +98,28 @@ def test_a_python_int_is_checked_unless_it_is_traced():
     for checked in (reset, lw.filter_jit(reset), lambda n: jax.jit(lambda: reset(n))()):
         with pytest.raises(ValueError, match=r"\.x holds an integer that u8"):
             checked(300)
+
+
+def single(sign, size=2):
+    return {"mass": jnp.float32(sign), "pos": sign * jnp.arange(1.0, size + 1)}
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_two_single_trees_are_told(transform):
+    choose = transform(lambda x, y: tree.where(MASK, x, y, axis=0))
+    with pytest.warns(
+        lw.LeafwiseWarning, match=r"\['mass'\] has no .*\['pos'\].*tree.stack"
+    ):
+        assert choose(single(1), single(-1))["pos"].tolist() == [1, -2]
+    with pytest.raises(ValueError, match=r"\['pos'\].*single rows.*tree.stack"):
+        choose(single(1, 3), single(-1, 3))
+    repaired = choose(tree.stack([single(1)] * 2), single(-1))
+    assert_equal(repaired, tree.stack([single(1), single(-1)]))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_shared_leaves_and_trees_of_scalars_are_not_told(transform):
+    choose = transform(lambda x, y: tree.where(MASK, x, y, axis=0))
+    x, y = [jnp.ones(2), 0.5, True, P.A], [jnp.zeros(2), 1.0, False, P.B]
+    assert choose(x, y)[1].tolist() == [0.5, 1]
+    assert choose([jnp.float32(1)], [jnp.float32(2)])[0].tolist() == [1, 2]

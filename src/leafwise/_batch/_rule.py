@@ -141,6 +141,11 @@ def _was_python_number(leaf: Any) -> bool:
     return bool(jax.typeof(leaf).weak_type or leaf.dtype == bool)
 
 
+def lacks_the_axis(leaf: Any) -> bool:
+    """Tell a scalar array that rows can't share, unless it is the value of an enum."""
+    return is_array(leaf) and not leaf.ndim and not _was_python_number(leaf)
+
+
 def stays_shared(_: int, column: Sequence[Any]) -> bool:
     """Tell whether some trees share the same Python number, which then needs no axis."""
     first = column[0]

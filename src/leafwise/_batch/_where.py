@@ -11,10 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, map_columns
-from leafwise._batch._rule import setting_test, stays_shared
-from leafwise._core import is_array
+from leafwise._batch._rule import lacks_the_axis, setting_test, stays_shared
+from leafwise._core import describe, flatten, is_array, is_enum, warn
 
 T = TypeVar("T")
+
+_STACK_FIRST = "make one of them a batch first: tree.stack([single] * rows, axis)."
 
 
 def where(condition: ArrayLike, x: T, y: T, *, axis: int | None = None) -> T:
@@ -77,11 +79,36 @@ def _choose(
 ) -> Any:
     masks = list(map(_as_mask, conditions))
     start = None if axis is None else operator.index(axis)
-    compute = functools.partial(_choose_leaves, masks, start)
+    has_scalars = []
+
+    def compute(columns: list[Column]) -> list[Any]:
+        results, scalars = _choose_leaves(masks, start, columns)
+        has_scalars.append(bool(scalars))
+        return results
+
     # Scalar masks add no axis, so then no equal number needs to become an array.
     adds_axes = any(mask.ndim for mask in masks)
     stays = setting_test(trees[0]) if adds_axes else stays_shared
-    return map_columns(trees, names, compute, stays)
+    result = map_columns(trees, names, compute, stays)
+    if start is not None and adds_axes and any(has_scalars):
+        _warn_of_singles(trees)
+    return result
+
+
+def _warn_of_singles(trees: list[Any]) -> None:
+    """Warn if no tree is a batch, and yet the mask went along an axis of their leaves."""
+    rows, forms = zip(*(flatten(tree, is_enum) for tree in trees), strict=True)
+    shapes = [[leaf.shape if is_array(leaf) else () for leaf in row] for row in rows]
+    columns = enumerate(zip(*rows, strict=True))
+    scalar = next((i for i, column in columns if all(map(lacks_the_axis, column))), None)
+    mixed = next((i for i, shape in enumerate(shapes[0]) if shape), None)
+    if scalar is not None and mixed is not None and all(s == shapes[0] for s in shapes):
+        warn(
+            f"{forms[0].leaf_name(scalar)} has no batch axis, so the trees look like single "
+            f"rows. But the mask chooses among the entries of {forms[0].leaf_name(mixed)}, "
+            f"which is {describe(rows[0][mixed])}. If they are batches, give every array "
+            f"the axis. If not, {_STACK_FIRST}"
+        )
 
 
 def _as_mask(condition: Any) -> Any:
@@ -114,7 +141,10 @@ def _pick_leaves(position: Any, columns: list[Column]) -> list[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _choose_leaves(masks: list[Any], axis: int | None, columns: list[Column]) -> list[Any]:
+def _choose_leaves(
+    masks: list[Any], axis: int | None, columns: list[Column]
+) -> tuple[list[Any], dict[int, None]]:
+    """Also give the columns of scalar arrays, as keys, which cost a warm call nothing."""
     results = []
     for column in columns:
         *choices, result = map(jnp.asarray, column)
@@ -122,7 +152,8 @@ def _choose_leaves(masks: list[Any], axis: int | None, columns: list[Column]) ->
         for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
             result = jnp.where(_aligned(mask, shape, axis), choice, result)
         results.append(result)
-    return results
+    scalars = (n for n, column in enumerate(columns) if all(map(lacks_the_axis, column)))
+    return results, dict.fromkeys(scalars)
 
 
 def _aligned(mask: jax.Array, shape: tuple[int, ...], axis: int | None) -> jax.Array:
@@ -138,7 +169,9 @@ def _aligned(mask: jax.Array, shape: tuple[int, ...], axis: int | None) -> jax.A
     try:
         jnp.broadcast_shapes(aligned.shape, shape)
     except ValueError:
-        hint = "If the mask is for the leading axes, pass axis=0." if axis is None else ""
+        hint = "If the mask is for the leading axes, pass axis=0."
+        if axis is not None:
+            hint = f"Give the mask one entry per row. If the trees are single rows, {_STACK_FIRST}"
         raise ValueError(
             f"a mask of shape {mask.shape} does not fit the leaf of shape {shape}. {hint}"
         ) from None
