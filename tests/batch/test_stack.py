@@ -166,3 +166,21 @@ def test_promotion_keeps_integers_or_is_told(join, xp):
 def test_a_python_int_that_is_too_large_is_named():
     with pytest.raises(ValueError, match=r"\['n'\] holds a Python int .* x64"):
         tree.stack([{"n": 2**40}, {"n": 2**41}])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lw.filter_jit])
+@pytest.mark.parametrize("axis", [1, -2])
+def test_an_inner_axis_leaves_equal_numbers_shared(transform, axis):
+    batch = {"x": jnp.arange(6.0).reshape(3, 2), "n": 4, "dt": 0.5, "s": S(2, "s")}
+    both = transform(lambda batch: tree.stack([batch, batch], axis))(batch)
+    assert (both["x"].shape, both["n"], both["dt"], both["s"].x) == ((3, 2, 2), 4, 0.5, 2)
+    assert_equal(tree.take(both, 1, axis)["x"], batch["x"])
+
+
+def test_a_scalar_that_would_need_an_inner_axis_is_refused():
+    a, b = ({"x": jnp.zeros(3), "dt": dt} for dt in (0.5, 1.0))
+    for stack in (tree.stack, jax.jit(tree.stack, static_argnums=1)):
+        with pytest.raises(ValueError, match=r"\['dt'\]: a scalar can't .* Broadcast it"):
+            stack([a, b], 1)
+    with pytest.raises(ValueError, match="a scalar can't get an axis 1"):
+        tree.stack([1.0, 1.0], 1)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from leafwise._batch._columns import Column, map_columns
 from leafwise._batch._rule import Batch, row_shape, setting_test, stays_shared, with_axis
-from leafwise._core import describe
+from leafwise._core import describe, flatten, is_array
 
 T = TypeVar("T")
 
@@ -27,13 +27,16 @@ def stack(trees: Iterable[T], axis: int = 0) -> T:
 
     Arrays, Python numbers, enums and keys are stacked. All else must be equal. A Python
     int or bool that is equal in all trees stays as it is, unless it is a data field.
+    With an `axis` that a scalar can't get, such as 1, so does any equal Python number.
     """
     members, names = _named(trees, "stack")
-    join = functools.partial(_stack_leaf, operator.index(axis))
+    axis = operator.index(axis)
+    join = functools.partial(_stack_leaf, axis)
+    # A number can't get an inner axis, so there the rows go on sharing it.
+    is_inner = axis not in (0, -1) and any(map(is_array, flatten(members[0])[0]))
+    stays = stays_shared if is_inner else setting_test(members[0])
     # One call per leaf: those of equal shapes share their compilation.
-    return map_columns(
-        members, names, lambda columns: list(map(join, columns)), setting_test(members[0])
-    )
+    return map_columns(members, names, lambda columns: list(map(join, columns)), stays)
 
 
 def concatenate(trees: Iterable[T], axis: int = 0) -> T:
@@ -72,6 +75,12 @@ def _named(trees: Iterable[T], verb: str) -> tuple[list[T], list[str]]:
 def _stack_leaf(axis: int, column: Column) -> jax.Array:
     leaves = list(map(jnp.asarray, column))
     _check_rows(leaves, [leaf.shape for leaf in leaves])
+    if not leaves[0].ndim and axis not in (0, -1):
+        raise ValueError(
+            f"a scalar can't get an axis {axis}. Only an equal Python number stays shared, "
+            "and jax.jit or a loop hides whether two are equal. Broadcast it to the batch "
+            "axes in each tree, make it static, or use filter_jit."
+        )
     return jnp.stack(leaves, axis)
 
 
