@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from leafwise import LeafwiseWarning, lax, tree
 from leafwise.testing import assert_equal
 from tests.foreign import each_library, network
-from tests.support import P, S
+from tests.support import A, P, S
 
 
 def faster(net):
@@ -322,3 +322,9 @@ def test_integers_that_jax_wraps_around_are_told():
 def test_a_scan_over_a_list_of_numbers_names_the_repair():
     with pytest.raises(ValueError, match="make an array of it"):
         lax.scan(lambda c, x: (c + x, None), 0.0, [1.0, 2.0])
+
+
+@pytest.mark.parametrize("step", [lambda i: 0.5, lambda i: 0.5 * i])
+def test_a_loop_that_advances_a_static_number_has_a_repair(step):
+    with pytest.raises(TypeError, match=r"\.s is static.*lw\.array\(default=0\.0\)"):
+        lax.fori_loop(0, 2, lambda i, a: A(a.x, a.s + step(i)), A(1.0, 0.0))

@@ -17,7 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch import Batch, with_axis
-from leafwise._compare import Comparison, listing
+from leafwise._compare import Comparison, Difference, listing
 from leafwise._core import (
     CHILD,
     Filtered,
@@ -25,6 +25,7 @@ from leafwise._core import (
     flatten,
     is_array,
     is_numeric,
+    walk,
     warn_of_wrapping,
 )
 from leafwise._transforms import OwnStatics, Watch, is_eager, per_function
@@ -278,11 +279,25 @@ def _next_carry(carry: Filtered, result: Any) -> Filtered:
         heading = (
             "The carry must keep its structure, statics, shapes and dtypes (in != out):"
         )
-        message = listing(heading, list(_TYPES.differences(carry.tree(), result)))
+        found = list(_TYPES.differences(carry.tree(), result))
+        message = listing(heading, found) + _static_number(carry.tree(), found)
         pairs = zip(carry.dynamic, wrapped.dynamic, strict=False)
         grows = wrapped.aux == aux and any(jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs)
         raise TypeError(message + _GIVE_THE_AXIS * grows)
     return Filtered(carry.aux, wrapped.dynamic)
+
+
+def _static_number(carry: Any, found: list[Difference]) -> str:
+    """Give the repair if one of the differences is at a number in a static or auto field."""
+    changed = {difference.path for difference in found}
+    for path, value, role, _ in walk(carry):
+        name = jax.tree_util.keystr(path)
+        if role is False and type(value) in (bool, int, float, complex) and name in changed:
+            return (
+                f"\n{name} is static, as a Python number in an auto() or static() field is, "
+                f"so a loop can't change it. Declare it with lw.array(default={value!r})."
+            )
+    return ""
 
 
 def _can_follow(before: Any, after: Any) -> bool:

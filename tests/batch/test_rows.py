@@ -243,3 +243,25 @@ def test_sharded_batches(kind):
         assert (written.tolist(), joined.tolist()) == (expected, [*range(40), *expected])
         assert (last, speeds.tolist()[:3]) == (33, [0, 2, 0])
         assert written.sharding.is_equivalent_to(sharding, 1)
+
+
+@pytest.mark.parametrize(
+    "trip",
+    [
+        lambda batch: lw.pack(batch).unpack(),
+        lambda batch: lw.ravel(batch)[1].unravel(lw.ravel(batch)[0]),
+        lambda batch: jax.device_get(jax.jit(lambda batch: batch)(batch)),
+    ],
+)
+def test_a_shared_number_that_became_an_array_has_a_repair(trip):
+    batch = trip({"x": jnp.arange(3.0), "dt": 0.5})
+    with pytest.raises(ValueError, match=r"\['dt'\].*shared Python number.*\.item\(\)"):
+        tree.take(batch, 1)
+    assert tree.take(batch | {"dt": batch["dt"].item()}, 1) == {"x": 1, "dt": 0.5}
+
+
+def test_the_tuple_of_nonzero_has_a_repair():
+    x = jnp.arange(3.0)
+    with pytest.raises(TypeError, match=r"jnp\.flatnonzero"):
+        tree.take(x, jnp.nonzero(x))
+    assert tree.take(x, jnp.flatnonzero(x)).tolist() == [1, 2]

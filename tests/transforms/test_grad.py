@@ -114,3 +114,9 @@ def test_a_tracer_inside_a_plain_object_of_aux_is_told():
 def test_an_option_in_the_place_of_the_function_is_refused():
     with pytest.raises(TypeError, match="Give options by keyword"):
         lw.filter_grad(True)
+
+
+def test_a_python_int_that_free_names_is_told():
+    gradient = lw.filter_grad(lambda t: t[0] * t[1], free=lambda t: (t[0], t[1]))
+    with pytest.warns(lw.LeafwiseWarning, match=r"selects \[1\].*Write 3\.0 for 3"):
+        assert gradient([2.0, 3]) == [3, 0]

@@ -412,3 +412,11 @@ class TestLeavesOutsideTheVector:
         vector, structure = lw.ravel([1.0, jax.random.key(0)])
         with pytest.raises(ValueError, match=r"\[1\]: type differs"):
             structure.unravel(vector, like=[1.0, None])
+
+
+def test_a_python_int_that_free_names_is_told():
+    given = {"x": 1.0, "n": 3}
+    with pytest.warns(lw.LeafwiseWarning, match=r"selects \['n'\].*Write 3\.0 for 3"):
+        assert lw.ravel(given, free=lambda t: (t["x"], t["n"]))[0].tolist() == [1]
+    for free in (lambda t: t, {"x": True, "n": True}):
+        assert lw.ravel(given, free=free)[0].tolist() == [1]

@@ -127,9 +127,10 @@ def _check_kind(index: Any) -> None:
         )
     is_integer = is_array(index) and jnp.issubdtype(index.dtype, jnp.integer)
     if not (is_mask or is_integer) or isinstance(index, np.ma.MaskedArray):
+        repair = " For the tuple that jnp.nonzero(mask) gives, write jnp.flatnonzero(mask)."
         raise TypeError(
             "An index is an int, a slice, an integer array or list, or a mask with one "
-            f"axis, but got {brief(index)}."
+            f"axis, but got {brief(index)}.{repair * isinstance(index, tuple)}"
         )
 
 

@@ -26,6 +26,7 @@ from leafwise._core import (
     is_array,
     is_enum,
     is_jax_array,
+    is_key,
     is_shaped,
     steps_of,
     walk,
@@ -35,6 +36,10 @@ from leafwise._core import (
 _REPAIR = (
     "Give every array the batch axis, as tree.stack and filter_vmap do, or leave the "
     "shared arrays out."
+)
+_WAS_SHARED = (
+    " If it was a shared Python number, a call such as unravel, unpack or jax.device_get has "
+    "made an ordinary array of it. Restore it with .item(), or make it static."
 )
 
 
@@ -108,9 +113,10 @@ class Batch:
             leaf = self.leaves[index]
             check_narrowing(leaf, functools.partial(self.leaf_name, index))
             if not -leaf.ndim <= axis < leaf.ndim:
+                is_number = not leaf.ndim and not is_key(leaf)
                 raise ValueError(
                     f"{self.leaf_name(index)} is {describe(leaf)}, which has no axis "
-                    f"{axis}. {self._repair}"
+                    f"{axis}. {self._repair}{_WAS_SHARED * is_number}"
                 )
             if leaf.shape[axis] != self.size:
                 raise ValueError(

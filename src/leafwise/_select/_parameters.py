@@ -26,9 +26,9 @@ class Setting(NamedTuple):
     bounds: tuple[tuple[Any, Any], ...]
 
 
-def free_steps(tree: Any, free: Any) -> frozenset[Steps] | None:
+def free_steps(tree: Any, free: Any, *, tell_ints: bool = False) -> frozenset[Steps] | None:
     """Resolve a `free=` argument. `None` stays `None`, which means the default."""
-    return None if free is None else data_steps(tree, free)
+    return None if free is None else data_steps(tree, free, tell_ints=tell_ints)
 
 
 def _layout_behind(cls: Any, aux: Any) -> Layout | None:

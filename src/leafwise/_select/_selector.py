@@ -24,6 +24,7 @@ from leafwise._core import (
     step_of,
     steps_of,
     suggestion,
+    warn,
 )
 from leafwise._select._picks import picked_places
 from leafwise._select._places import Place, editable_parts, search
@@ -125,11 +126,22 @@ def select(tree: Any, selector: Any) -> list[Place]:
     return [place for group, _ in select_groups(tree, selector) for place in group]
 
 
-def data_steps(tree: Any, selector: Any) -> frozenset[Steps]:
-    """Give the selected places, for a use that needs their leaves."""
+def data_steps(tree: Any, selector: Any, *, tell_ints: bool = False) -> frozenset[Steps]:
+    """Give the selected places, for a use that needs their leaves.
+
+    With `tell_ints`, warn of a Python int that a function selects. A mask or a search may
+    cover one in passing.
+    """
     flatten(tree)
     groups = _groups(Place((), tree, True), selector, data_only=True)
-    return frozenset(steps_of(place.path) for group, _ in groups for place in group)
+    places = [place for group, _ in groups for place in group]
+    ints = [place for place in places if type(place.value) is int] if tell_ints else []
+    if ints and type(selector) is not Find and _is_function(selector):
+        warn(
+            f"free= selects {path_text(ints[0].path)}, but a Python int is no parameter, so "
+            f"it stays fixed. Write {ints[0].value}.0 for {ints[0].value}, or leave it out."
+        )
+    return frozenset(steps_of(place.path) for place in places)
 
 
 def _groups(root: Place, selector: Any, *, data_only: bool) -> Iterator[Group]:

@@ -38,7 +38,7 @@ def filter_value_and_grad(
     @functools.wraps(fun, updated=())
     def value_and_grad(tree: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         leaves, form = flatten(tree)
-        settings = settings_of(form, free_steps(tree, free))
+        settings = settings_of(form, free_steps(tree, free, tell_ints=True))
         chosen = {
             i: leaf
             for i, leaf in enumerate(leaves)

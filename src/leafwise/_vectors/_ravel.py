@@ -65,7 +65,7 @@ def ravel(tree: T, *, free: Any = None) -> "tuple[jax.Array, Structure[T]]":
             or a prefix tree of bools. The default is all but `trainable=False` fields.
     """
     flattened = Flattened.of(tree)
-    plan = plan_for(flattened, free_steps(tree, free))
+    plan = plan_for(flattened, free_steps(tree, free, tell_ints=True))
     return plan.vector(flattened), Structure(plan, [flattened.leaves[i] for i in plan.held])
 
 
