@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from jax.experimental.jet import jet
 from jax.sharding import AxisType
 
 import leafwise as lw
@@ -143,3 +144,18 @@ def test_layers_are_joined_by_the_same_few_kernels(leaves_per_layer):
         text = jax.jit(join).lower(leaves).compile().as_text()
         # The first group, those that repeat, any rest, and the join of the groups.
         assert len(set(re.findall(r"(\S+) concatenate\(", text))) in (3, 4)
+
+
+def test_a_series_in_the_vector_of_many_leaves():
+    vector, structure = lw.ravel([jnp.full(2, 2.0)] * 25)
+    direction = jnp.ones_like(vector)
+
+    def cubes(*leaves):
+        return sum((leaf * leaf * leaf).sum() for leaf in leaves)
+
+    def slope(x):
+        return jax.jvp(lambda x: cubes(*structure.unravel(x)), (x,), (direction,))[1]
+
+    terms = [structure.unravel(term) for term in (direction, 0 * direction)]
+    _, series = jet(cubes, structure.unravel(vector), list(zip(*terms, strict=True)))
+    assert list(series) == list(jax.jvp(slope, (vector,), (direction,))) == [600, 600]
