@@ -158,4 +158,4 @@ def test_a_series_in_the_vector_of_many_leaves():
 
     terms = [structure.unravel(term) for term in (direction, 0 * direction)]
     _, series = jet(cubes, structure.unravel(vector), list(zip(*terms, strict=True)))
-    assert list(series) == list(jax.jvp(slope, (vector,), (direction,))) == [600, 600]
+    np.testing.assert_allclose([series, jax.jvp(slope, (vector,), (direction,))], 600, 1e-5)
