@@ -1,3 +1,4 @@
+import astropy.units as u
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +6,9 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.optimize
+from astropy.nddata import CCDData
+from astropy.table import Column, MaskedColumn, QTable
+from astropy.utils.masked import Masked
 
 import leafwise as lw
 from leafwise.optimize import curve_fit, least_squares, minimize
@@ -88,6 +92,17 @@ BAD = np.isin(np.arange(30), [0, 7, 8])
         (T, np.ma.masked_invalid(np.where(BAD, np.nan, Y)), SIGMA, "raise"),
         (np.ma.array(T + 99 * BAD, mask=BAD), Y, SIGMA, "raise"),
         (T, Y, np.ma.array(SIGMA * ~BAD, mask=BAD), "raise"),
+        (T, Masked(Y + BAD, BAD), SIGMA, "raise"),
+        (T, Masked((Y + BAD) * u.Jy, BAD), SIGMA, "raise"),
+        (T, MaskedColumn(Y + BAD, mask=BAD), SIGMA, "raise"),
+        (T, CCDData(Y + BAD, mask=BAD, unit="adu"), SIGMA, "raise"),
+        (T, list(Masked((Y + BAD) * u.Jy, BAD)), SIGMA, "raise"),
+        (T, list(np.ma.array(Y + BAD, mask=BAD)), SIGMA, "raise"),
+        (Masked(T + 99 * BAD, BAD), Y, SIGMA, "raise"),
+        (MaskedColumn(T + 99 * BAD, mask=BAD), Y, SIGMA, "raise"),
+        (T, Y, Masked(SIGMA * ~BAD, BAD), "raise"),
+        (T, Y * u.Jy, MaskedColumn(1e3 * SIGMA, mask=BAD, unit="mJy"), "raise"),
+        (T, Y + BAD, Masked(np.diag(SIGMA**2), BAD | BAD[:, None]), "raise"),
         (T, Y + BAD, np.where(BAD, np.inf, SIGMA), "raise"),
         (T, np.where(BAD, np.nan, Y), SIGMA, "omit"),
         (np.where(BAD, np.nan, T), Y, SIGMA, "omit"),
@@ -179,6 +194,10 @@ def test_a_class_is_its_own_model():
         ((T, Y, {"a": 1}), {}, "one for each of its leaves"),
         ((T, Y[:, None]), {}, r"y has the shape \(30, 1\), but the model returns \(30,\)"),
         ((T, {"a": Y}), {}, r"returns one array, but y holds \['a'\]"),
+        ((T, Y, SIGMA + 1j), {}, "sigma is complex, but y is real"),
+        ((T, Y, COVARIANCE + 1j), {}, "sigma is a complex matrix"),
+        ((T, Y + 0j, SIGMA + 1j * ~BAD), {}, r"at \[0\].*positive in both parts"),
+        ((T, {"a": [1 * u.s, 1 * u.m]}), {}, r"items of y\['a'\] have no common unit"),
         ((T, Y, np.inf), {}, "No point is left"),
         ((T, np.array(["a"] * 30)), {}, "not numbers"),
         ((np.arange(30).astype("datetime64[s]"), Y), {}, "dates"),
@@ -271,6 +290,8 @@ def test_one_sigma_for_each_data_set_and_an_unused_column_of_dates():
 def test_slips_from_other_libraries():
     with pytest.raises(TypeError, match=r"takes x, a, b.*model\(params, x\)"):
         curve_fit(lambda x, a, b: a * x + b, [1.0, 1.0], T, Y)
+    with pytest.raises(ValueError, match=r"order.*model\(params, x\)"):
+        curve_fit(lambda x, p: p[0] * x + p[1], np.ones(2), T, Y)
     with pytest.raises(ValueError, match="give a dict"):
         curve_fit(decay, pd.Series(START), T, Y)
 
@@ -309,3 +330,137 @@ def test_a_small_sigma_in_half_precision():
     sigma = np.full(T.size, 1e-5, np.float16)
     half, double = (curve_fit(decay, START, T, Y, s) for s in (sigma, sigma.astype(float)))
     assert half.chi2 == pytest.approx(double.chi2, rel=1e-6)
+
+
+def twice(p, t):
+    return [decay(p, t[:12]), decay(p, t[12:])]
+
+
+class TestAstropy:
+    def test_an_empty_cell(self):
+        table = QTable.read("x,y\n0,1.0\n1,3.1\n2,\n,5\n4,9.0", format="ascii.csv")
+        table["y"] = Masked(table["y"].filled(0).data * u.Jy, table["y"].mask)
+        fit = curve_fit(lambda p, x: p[0] * x + p[1], (1.0, 0.0), table["x"], table["y"])
+        assert fit.x == pytest.approx(np.polyfit([0, 1, 4], [1, 3.1, 9], 1))
+        assert fit.dof == 1
+
+    def test_masks_and_units_in_a_batch(self):
+        y = Masked(np.stack([Y + BAD, Y], 1) * u.Jy, np.stack([BAD, BAD & False], 1))
+        options = {"absolute_sigma": True}
+        fits = curve_fit(decay, START, T, y, 30 * u.mJy, in_axes=(None, None, 1), **options)
+        for cov, kept in zip(fits.cov, (~BAD, ...), strict=True):
+            expected = scipys(T[kept], Y[kept], 0.03, **options)[1]
+            np.testing.assert_allclose(cov, expected, rtol=1e-4)
+
+    @pytest.mark.parametrize(
+        ("y", "sigma", "plain"),
+        [
+            (Y * u.Jy, 1e3 * SIGMA * u.mJy, SIGMA),
+            (Y * u.Jy, 30 * u.mJy, 0.03),
+            (Y * u.Jy, SIGMA, SIGMA),
+            (Y * u.Jy, 1e6 * COVARIANCE * u.mJy**2, COVARIANCE),
+            (Y * u.ABmag, 1e3 * SIGMA * u.mmag, SIGMA),
+            (Y * u.ABmag, SIGMA * u.ABmag, SIGMA),
+            (Y, 100 * SIGMA * u.percent, SIGMA),
+            (Column(Y, unit="Jy"), Column(1e3 * SIGMA, unit="mJy"), SIGMA),
+            ([Y[0] * u.Jy, *(1e3 * Y[1:] * u.mJy)], list(1e3 * SIGMA * u.mJy), SIGMA),
+        ],
+    )
+    def test_sigma_takes_the_unit_of_y(self, y, sigma, plain):
+        fit = curve_fit(decay, START, T, y, sigma, absolute_sigma=True)
+        assert_as_scipy(fit, T, Y, plain, absolute_sigma=True)
+
+    def test_several_data_sets_and_nested_lists(self):
+        y, options = [Y[:12] * u.Jy, Y[12:] * u.Jy], {"absolute_sigma": True}
+        for sigma, plain in [
+            (1e3 * SIGMA * u.mJy, SIGMA),
+            (1e6 * COVARIANCE * u.mJy**2, COVARIANCE),
+            ([30 * u.mJy, 0.03 * u.Jy], 0.03),
+        ]:
+            fit = curve_fit(twice, START, T, y, sigma, **options)
+            assert_as_scipy(fit, T, Y, plain, **options)
+        rows = [list(Y[:15] * u.Jy), list(1e3 * Y[15:] * u.mJy)]
+        assert_as_scipy(curve_fit(decay, START, T.reshape(2, 15), rows), T, Y)
+
+    @pytest.mark.parametrize(
+        ("x", "y", "sigma", "message"),
+        [
+            (T, Y, SIGMA * u.mJy, "sigma is in mJy, but y has no unit"),
+            (T, Y * u.Jy, SIGMA * u.s, "sigma is in s, but y is in Jy"),
+            (T, Y * u.Jy, SIGMA * u.ABmag, r"sigma is in mag\(AB\), but y is in Jy"),
+            (T * u.ms, Y, SIGMA, "x is a Quantity.*to_value"),
+            (list(T * u.ms), Y, SIGMA, "x is a Quantity"),
+            (Masked(T * u.ms), Y, SIGMA, "x is a MaskedQuantity"),
+        ],
+    )
+    def test_a_dropped_unit_is_told(self, x, y, sigma, message):
+        with pytest.warns(lw.LeafwiseWarning, match=message) as caught:
+            fit = curve_fit(decay, START, x, y, sigma, absolute_sigma=True)
+        assert [each.filename for each in caught] == [__file__]
+        assert_as_scipy(fit, T, Y, SIGMA, absolute_sigma=True)
+
+    def test_other_places_where_meaning_is_dropped(self):
+        with pytest.warns(lw.LeafwiseWarning, match=r"y\[0\] is in Jy and y\[1\] in mJy"):
+            curve_fit(twice, START, T, [Y[:12] * u.Jy, Y[12:] * u.mJy])
+        with pytest.warns(lw.LeafwiseWarning, match=r"params\[1\] is a Quantity"):
+            fit = curve_fit(decay, [1.0, 1 * u.kHz, 0.0], T, Y)
+        with pytest.warns(lw.LeafwiseWarning, match=r"args\[0\] is a Quantity"):
+            fit.propagate(decay, T * u.ms)
+        with pytest.warns(lw.LeafwiseWarning, match="x is a QTable with masked cells"):
+            curve_fit(
+                lambda p, x: decay(p, x["t"]), START, QTable({"t": Masked(T, BAD)}), Y
+            )
+
+    @pytest.mark.parametrize("masked", [np.ma.array, Masked])
+    def test_a_mask_is_refused_where_it_has_no_meaning(self, masked):
+        with pytest.raises(TypeError, match=r"args\[0\] is a masked array.*curve_fit"):
+            least_squares(lambda a, y: a - y, 1.0, (masked(Y, mask=BAD),))
+        with pytest.raises(TypeError, match=r"\['a'\] is a masked array"):
+            least_squares(lambda p: p["a"] - Y, {"a": masked(Y, mask=BAD)})
+        with pytest.raises(TypeError, match="is a masked array"):
+            curve_fit(decay, START, T, Y).propagate(decay, masked(np.arange(30), mask=BAD))
+
+
+@pytest.mark.parametrize("in_axes", [None, (None, None, 0)])
+def test_a_complex_sigma_weighs_each_part(in_axes):
+    z, sigma = Y + 1j * np.sin(T), np.where(BAD, np.inf, SIGMA + 1j * (1 + T))
+    y = z[None] if in_axes else z
+    fit = curve_fit(
+        lambda c, _: c, 0j, None, y, sigma, absolute_sigma=True, in_axes=in_axes
+    )
+    weights = np.array([SIGMA, 1 + T])[:, ~BAD] ** -2
+    means = np.average(np.array([z.real, z.imag])[:, ~BAD], 1, weights)
+    np.testing.assert_allclose(fit.x.ravel(), means)
+    np.testing.assert_allclose(np.diag(fit.cov.squeeze()), 1 / weights.sum(1))
+    assert fit.dof == 2 * 27 - 2
+
+
+def test_a_complex_sigma_without_imaginary_parts_holds_for_both():
+    fit = curve_fit(lambda c, _: c, 0j, None, Y + 1j * T, 2 + 0j, absolute_sigma=True)
+    assert np.diag(fit.cov) == pytest.approx(4 / 30)
+
+
+class TestPandas:
+    def test_a_covariance_matrix(self):
+        fit = curve_fit(decay, START, T, pd.Series(Y), pd.DataFrame(COVARIANCE))
+        assert_as_scipy(fit, T, Y, COVARIANCE)
+        blocks = COVARIANCE[:12, :12], COVARIANCE[12:, 12:]
+        fit = curve_fit(twice, START, T, [Y[:12], Y[12:]], list(map(pd.DataFrame, blocks)))
+        assert_as_scipy(fit, T, Y, scipy.linalg.block_diag(*blocks))
+
+    @pytest.mark.parametrize(
+        ("x", "sigma", "names"),
+        [
+            (pd.Series(T)[::-1], None, "x and y"),
+            (T, pd.Series(SIGMA)[::-1], "y and sigma"),
+            (T, pd.DataFrame(COVARIANCE).iloc[::-1, ::-1], "y and sigma"),
+        ],
+    )
+    def test_rows_in_different_orders_are_told(self, x, sigma, names):
+        with pytest.warns(lw.LeafwiseWarning, match=f"{names} have their rows.*loc"):
+            curve_fit(decay, START, x, pd.Series(Y), sigma)
+
+    def test_each_data_set_may_have_its_own_order(self):
+        x, y = ([pd.Series(a), pd.Series(a)[::-1]] for a in (T, Y))
+        fit = curve_fit(lambda p, x: [decay(p, t) for t in x], START, x, y)
+        assert_as_scipy(fit, np.r_[T, T], np.r_[Y, Y])

@@ -16,6 +16,7 @@ from leafwise.optimize._curves._missing import filled, omit_dependents
 from leafwise.optimize._curves._observations import (
     Observations,
     as_arrays,
+    check_pairing,
     observed,
 )
 from leafwise.optimize._least_squares import fit_residuals
@@ -76,7 +77,8 @@ def curve_fit(
         x: Any pytree. A DataFrame arrives as a dict of its columns.
         y: An array, or a pytree of arrays for several data sets at once.
         sigma: The errors of `y`: a number, one per point, or a covariance matrix. For a
-            pytree, it may be a tree of those.
+            pytree, it may be a tree of those. A quantity is converted to the unit of `y`.
+            Complex errors hold those of the real and the imaginary part.
         absolute_sigma: Whether `sigma` holds the true errors. By default it only weighs the
             points, and the errors are scaled to the scatter of the residuals, as in SciPy.
         nan_policy: `"omit"` leaves out the points at which `x`, `y` or `sigma` is NaN.
@@ -96,9 +98,10 @@ def curve_fit(
         )
     _check_signature(model)
     model, has_aux = unjitted(model), options.get("has_aux", False)
+    check_pairing(x, y, sigma)
     data = observed(y, sigma, axes[2], nan_policy == "omit")
     misfit = Misfit(data, has_aux)
-    x, alternatives = filled(as_arrays(x), axes[1], nan_policy == "omit")
+    x, alternatives = filled(as_arrays(x, "x"), axes[1], nan_policy == "omit")
 
     def omits_more(params: Any, axis: Any, tie: Any) -> bool:
         return bool(alternatives) and omit_dependents(

@@ -27,6 +27,12 @@ def check_parameters(
 ) -> None:
     """Refuse a tree with nothing to fit, and warn of likely slips."""
     refuse_tracers(jax.tree.leaves(template.leaves))
+    for index in plan.free:
+        if hasattr(leaf := template.leaves[index], "mask") and leaf.mask.any():
+            raise TypeError(
+                f"params{jax.tree_util.keystr(template.form.paths()[index])} is a masked "
+                "array, and a mask holds no entry fixed. Give each a start with .filled(value)."
+            )
     if len(plan.free) < len(template.leaves) or not plan.buffer.size:
         _check_integers(template, plan, selected)
     inner_nodes = template.form.treedef.num_nodes - len(template.leaves)

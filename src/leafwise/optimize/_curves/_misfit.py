@@ -46,7 +46,9 @@ class Misfit:
                 if (
                     factor is not None
                 ):  # The model may be NaN at a point that does not count.
-                    residuals[index] = jnp.where(factor == 0, 0, residuals[index] * factor)
+                    residuals[index] = jnp.where(
+                        factor == 0, 0, _weighed(residuals[index], factor)
+                    )
             for indices, matrix in zip(self._groups, weights[1], strict=True):
                 joined = jnp.concatenate([residuals[index].ravel() for index in indices])
                 for index in indices:
@@ -88,7 +90,8 @@ class Misfit:
             ):
                 raise ValueError(
                     f"{name} has the shape {shape}, but the model returns {own}. "
-                    "Reshape one of them."
+                    "Reshape one of them, or check the order of the model's arguments: it is "
+                    "called as model(params, x)."
                 )
             if np.iscomplexobj(each) and not is_complex:
                 raise TypeError(
@@ -108,6 +111,12 @@ def _minus(prediction: Any, data: Any) -> Any:
     return jax.lax.sub(prediction, data) if is_alike else prediction - data
 
 
+def _weighed(residuals: Any, factor: Any) -> Any:
+    if factor.dtype.kind != "c":
+        return residuals * factor
+    return jax.lax.complex(residuals.real * factor.real, residuals.imag * factor.imag)
+
+
 def _listed(paths: list[Any]) -> str:
     return "one array" if paths == [()] else ", ".join(map(path_text, paths)) or "nothing"
 
@@ -120,6 +129,8 @@ def weights_of(data: Observations) -> tuple[Any, Any]:
     for index, (valid, sigma) in enumerate(zip(data.valid, data.sigmas, strict=True)):
         if sigma is None or index in in_matrices:
             factors.append(None if valid.all() else valid.astype(float))
+        elif sigma.dtype.kind == "c":
+            factors.append(np.where(valid, 1 / sigma.real + 1j * (1 / sigma.imag), 0))
         else:
             # In half precision, the inverse of a small sigma would overflow.
             factors.append(np.where(valid, np.float32(1) / sigma, 0))

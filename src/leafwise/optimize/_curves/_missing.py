@@ -14,7 +14,7 @@ from leafwise.optimize._curves._observations import (
     Observations,
     refuse_not_finite,
 )
-from leafwise.optimize._tracing._data import Columns, explained
+from leafwise.optimize._tracing._data import Columns, check_plain, explained, mask_of
 from leafwise.optimize._tracing._lanes import Lanes, axes_of
 
 
@@ -23,27 +23,36 @@ def filled(x: Any, axes: Any, omits: bool) -> tuple[Any, list[Any]]:
     template, mapped = Template(x), axes_of(x, axes, "x")
     is_table = isinstance(x, Columns)  # The model may well ignore some columns.
     versions: dict[int, list[np.ndarray]] = {}
+    plain: dict[int, np.ndarray] = {}
+
+    def name(index: int) -> str:
+        return "x" + jax.tree_util.keystr(template.form.paths()[index])
+
+    check_plain(template.leaves, name)
     for index, leaf in enumerate(template.leaves):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "mM" and not is_table:
             raise TypeError(
-                f"x{jax.tree_util.keystr(template.form.paths()[index])} holds dates or durations. "
+                f"{name(index)} holds dates or durations. "
                 "Give it a unit, as in `(t - t[0]) / np.timedelta64(1, 's')`."
             )
-        if not is_array(leaf) or not (np.ma.isMaskedArray(leaf) or is_inexact(leaf)):
+        own = None
+        if type(leaf) is not np.ndarray and isinstance(leaf, np.ndarray):
+            own, plain[index] = mask_of(leaf), np.asarray(leaf)
+        if not is_array(leaf) or (own is None and not is_inexact(leaf)):
             continue
-        array, mask = np.asarray(np.ma.getdata(leaf)), np.ma.getmask(leaf)
+        array, mask = np.asarray(leaf), False if own is None else own
         if omits:
             mask = mask | ~np.isfinite(array)
         elif index not in mapped and not np.isfinite(array).all():
-            refuse_not_finite(
-                array, mask, "x" + jax.tree_util.keystr(template.form.paths()[index])
-            )
-        if np.ma.isMaskedArray(leaf) or np.any(mask):
+            refuse_not_finite(array, mask, name(index))
+        if own is not None or np.any(mask):
             known = array[~np.broadcast_to(mask, array.shape)]
             low, high = (known.min(), known.max()) if known.size else (0, 1)
             other = np.nan if array.dtype.kind in "fc" else low + 1
             fills = low, high, other, np.nan
             versions[index] = [np.where(mask, fill, array) for fill in fills]
+    if plain:
+        template = Template(x := template.tree(plain, plain.values()))
     if not versions:
         return x, []
     # Integers become NaN only in a version of their own, since the model may index with them.

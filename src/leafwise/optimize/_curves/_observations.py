@@ -9,10 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import is_array, is_node, path_text
+from leafwise._core import is_array, is_node, path_text, steps_of
 from leafwise._text import brief
 from leafwise.optimize._coordinates._embedding import Template
-from leafwise.optimize._tracing._data import first_not_finite, without_tables
+from leafwise.optimize._curves._units import check_same_units, sigma_factor, unit_of
+from leafwise.optimize._tracing._data import (
+    Columns,
+    check_rows,
+    first_not_finite,
+    has_tables,
+    mask_of,
+    without_tables,
+)
 from leafwise.optimize._tracing._lanes import axes_of, lanes_first
 
 
@@ -26,23 +34,59 @@ def _is_numbers(node: Any) -> bool:
         for each in known
     ):
         return True
-    return all(map(_is_numbers, node)) and len({np.shape(item) for item in node}) == 1
+    return all(map(_is_numbers, node)) and len(set(map(_shape, node))) == 1
 
 
-def as_arrays(tree: Any) -> Any:
+def _shape(node: Any) -> tuple[int, ...]:
+    """Give the shape of a rectangle of lists. `np.shape` fails if it holds quantities."""
+    return (len(node), *_shape(node[0])) if type(node) in (list, tuple, range) else ()
+
+
+def _stacked(node: Any, name: str) -> Any:
+    """Give a rectangle of lists as one array, with the masks and the unit of its items."""
+    items = [_stacked(each, name) for each in node] if len(_shape(node)) > 1 else node
+    kinds = {cls for cls in set(map(type, items)) if issubclass(cls, np.ndarray)}
+    if kinds <= {np.ndarray}:
+        array = np.array(items)
+        return array.astype(float) if array.dtype == object else array  # `None` is NaN.
+    is_ma = any(issubclass(cls, np.ma.MaskedArray) for cls in kinds)
+    try:
+        if is_ma and any(unit_of(each) is not None for each in items):
+            raise TypeError("np.ma has no units")
+        return (np.ma if is_ma else np).stack([np.nan if a is None else a for a in items])
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The items of {name} have no common unit: {error}. Give one array."
+        ) from None
+
+
+def as_arrays(tree: Any, name: str = "args") -> Any:
     """Turn the lists of numbers in `tree` into arrays, and its pandas objects too."""
     if _is_numbers(tree):
-        array = np.array(tree)
-        return (
-            array.astype(float) if array.dtype == object else array
-        )  # `None` becomes NaN.
+        return _stacked(tree, name)
     if isinstance(tree, np.ndarray | jax.Array):
         return tree
     if type(tree) is dict:
-        return {key: as_arrays(value) for key, value in tree.items()}
+        return {key: as_arrays(value, f"{name}[{key!r}]") for key, value in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(map(as_arrays, tree))
+        return type(tree)(as_arrays(each, f"{name}[{n}]") for n, each in enumerate(tree))
     return without_tables(tree)
+
+
+def check_pairing(x: Any, y: Any, sigma: Any) -> None:
+    """Warn if pandas would pair the rows of some data set in another way than the fit."""
+    if type(x) is type(y) is np.ndarray or not has_tables((x, y)):
+        return
+    trees = {"x": Template(x), "y": Template(y), "sigma": Template(sigma)}
+    # Each data set may have an order of its own.
+    for steps in map(steps_of, trees["y"].form.paths()[: 1 if _is_numbers(y) else None]):
+        group: dict[str, Any] = {}
+        for name, tree in trees.items():
+            pairs = list(zip(tree.form.paths(), tree.leaves, strict=True))
+            own = [pair for pair in pairs if steps_of(pair[0])[: len(steps)] == steps]
+            group |= {name + jax.tree_util.keystr(path): a for path, a in own or pairs}
+        if check_rows(list(group.values()), list(group).__getitem__):
+            return
 
 
 def measured(leaf: Any, where: Callable[[], str]) -> tuple[np.ndarray, np.ndarray]:
@@ -56,9 +100,9 @@ def measured(leaf: Any, where: Callable[[], str]) -> tuple[np.ndarray, np.ndarra
         raise TypeError(
             f"{where()} is {brief(leaf)}, and not numbers. Convert it to floats."
         ) from None
-    return array, np.ma.getmaskarray(leaf) if np.ma.isMaskedArray(leaf) else np.zeros(
-        array.shape, bool
-    )
+    if (mask := mask_of(leaf)) is None:
+        return array, np.zeros(array.shape, bool)
+    return array, np.broadcast_to(np.asarray(mask, bool), array.shape)
 
 
 def refuse_not_finite(array: np.ndarray, mask: Any, where: str) -> None:
@@ -100,7 +144,7 @@ class Observations:
 
 def observed(y: Any, sigma: Any, axes: Any, omits: bool) -> Observations:
     """Read and check `y` and `sigma`."""
-    template = Template(y := as_arrays(y))
+    template = Template(y := as_arrays(y, "y"))
     if not template.leaves:
         raise ValueError(f"y is {y!r}, which holds no data.")
     mapped = axes_of(y, axes, "y")
@@ -118,20 +162,28 @@ def observed(y: Any, sigma: Any, axes: Any, omits: bool) -> Observations:
         data.values.append(np.where(mask, 0, value) if mask.any() else value)
         data.valid.append(~mask)
         data.sigmas.append(None)
+    if len(template.leaves) > 1:
+        check_same_units(template.leaves, data.name)
     if type(y) in (list, tuple) and type(sigma) in (list, tuple) and len(sigma) == len(y):
-        sigma = list(
-            map(as_arrays, sigma)
-        )  # One for each data set, also if they are numbers.
+        # One for each data set, also if they are numbers.
+        sigma = [as_arrays(each, f"sigma[{n}]") for n, each in enumerate(sigma)]
     elif sigma is not None:
-        sigma = as_arrays(sigma)
+        sigma = as_arrays(sigma, "sigma")
     if sigma is not None:
         for index, each in _per_leaf(sigma, data):
             _add_sigma(data, index, each, mapped.get(index, 0), omits)
     return data
 
 
+def _square_as_matrix(node: Any) -> Any:
+    is_square = isinstance(node, Columns) and {len(a) for a in node.values()} == {len(node)}
+    return np.column_stack(list(node.values())) if is_square else node
+
+
 def _per_leaf(sigma: Any, data: Observations) -> list[tuple[int, Any]]:
     count = len(data.values)
+    if is_node(sigma) and Template(sigma).form.paths() != data.template.form.paths():
+        sigma = jax.tree.map(_square_as_matrix, sigma, is_leaf=lambda a: type(a) is Columns)
     if is_node(sigma):
         template = Template(sigma)
         if template.form.paths() != data.template.form.paths():
@@ -143,7 +195,7 @@ def _per_leaf(sigma: Any, data: Observations) -> list[tuple[int, Any]]:
     sizes = [value.size for value in data.values]
     if count > 1 and not any(data.is_mapped):
         if np.shape(sigma) == (sum(sizes),) * 2:
-            _add_matrix(data, tuple(range(count)), np.asarray(sigma, float), "sigma")
+            _add_matrix(data, tuple(range(count)), sigma, "sigma")
             return []
         if np.shape(sigma) == (sum(sizes),):
             parts = zip(np.split(sigma, np.cumsum(sizes)[:-1]), data.values, strict=True)
@@ -169,7 +221,7 @@ def _add_sigma(data: Observations, index: int, given: Any, axis: int, omits: boo
         and sigma.shape != points
         and sigma.shape in {(size, size), (*lanes, size, size)}
     ):
-        _add_matrix(data, (index,), sigma, name)
+        _add_matrix(data, (index,), given, name)
         return
     elif lanes and sigma.shape == lanes:
         if points[-1:] == lanes and size > 1:
@@ -187,20 +239,33 @@ def _add_sigma(data: Observations, index: int, given: Any, axis: int, omits: boo
             f"{name} has the shape {sigma.shape}, and {data.name(index)} has {shape}. Give a "
             f"number, one error per point, or a covariance matrix of shape {(size, size)}."
         ) from None
-    valid = data.valid[index] & ~mask & (sigma != np.inf) & ~(omits & np.isnan(sigma))
-    wrong = valid & ~(np.real(sigma) > 0)
+    if unit_of(given) is not None:
+        factor = sigma_factor(given, data.template.leaves[index], (name, data.name(index)))
+        sigma = sigma * np.float64(factor)
+    valid = data.valid[index] & ~mask & (sigma.real != np.inf) & ~(omits & np.isnan(sigma))
+    if sigma.dtype.kind == "c" and sigma.imag[valid].any():
+        if data.values[index].dtype.kind != "c":
+            raise TypeError(
+                f"{name} is complex, but {data.name(index)} is real. Give real errors."
+            )
+        valid &= sigma.imag != np.inf
+        wrong = valid & ~((sigma.real > 0) & (sigma.imag > 0))
+    else:
+        sigma = sigma.real
+        wrong = valid & ~(sigma > 0)
     if wrong.any():
         if not lanes or wrong.reshape(*lanes, -1).any(axis=1).all():
             raise ValueError(_refusal(name, sigma, wrong))
         for lane in np.unique(np.nonzero(wrong)[0]).tolist():
             data.refusals[lane] = _refusal(name, sigma[lane], wrong[lane])
-    data.valid[index], data.sigmas[index] = valid, np.where(wrong, np.nan, np.real(sigma))
+    data.valid[index], data.sigmas[index] = valid, np.where(wrong, np.nan, sigma)
 
 
 def _refusal(name: str, sigma: np.ndarray, wrong: np.ndarray) -> str:
     at = np.unravel_index(np.argmax(wrong), wrong.shape)
     return (
-        f"{name} is {sigma[at]} at [{','.join(map(str, at))}]. An error must be positive. "
+        f"{name} is {sigma[at]} at [{','.join(map(str, at))}]. An error must be positive"
+        f"{' in both parts' * (sigma.dtype.kind == 'c')}. "
         'To leave a point out, make its error infinite, or NaN with nan_policy="omit".'
     )
 
@@ -218,12 +283,27 @@ def _is_covariance(matrix: np.ndarray) -> bool:
 
 
 def _add_matrix(
-    data: Observations, indices: tuple[int, ...], matrix: np.ndarray, name: str
+    data: Observations, indices: tuple[int, ...], given: Any, name: str
 ) -> None:
     if any(data.values[index].dtype.kind == "c" for index in indices):
         raise TypeError(
             f"{name} is a matrix, which needs real data. Split y into its two parts."
         )
+    matrix, mask = measured(given, lambda: name)
+    if matrix.dtype.kind == "c" and matrix.imag.any():
+        raise TypeError(f"{name} is a complex matrix, but y is real. Give a real one.")
+    matrix = np.asarray(matrix.real, float)
+    if mask.any():  # A masked variance leaves its point out. Any other entry is unknown.
+        matrix = np.where(mask, np.where(np.eye(mask.shape[-1]), np.inf, np.nan), matrix)
+    if unit_of(given) is not None:
+        factors = np.repeat(
+            [
+                sigma_factor(given, data.template.leaves[i], (name, data.name(i)), 2)
+                for i in indices
+            ],
+            [int(np.prod(data.point_shape(i))) for i in indices],
+        )
+        matrix = matrix * np.outer(factors, factors)
     variances, start = np.diagonal(matrix, axis1=-2, axis2=-1), 0
     for index in indices:
         points = data.point_shape(index)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,6 +13,7 @@ from leafwise.optimize._coordinates._embedding import Embedding, Template
 from leafwise.optimize._errors._covariance import Deferred, Dense, Sparse
 from leafwise.optimize._modes import solver_modes, standard_promotion, unjitted
 from leafwise.optimize._tracing._call import Arguments, Call, Subject
+from leafwise.optimize._tracing._data import check_plain
 from leafwise.optimize._tracing._lanes import Lanes, derivatives
 from leafwise.optimize._tracing._objective import Objective
 from leafwise.optimize._tracing._precision import trace_precisely
@@ -117,6 +119,10 @@ def propagated(
         values, slopes = derivatives(objective, inputs, spread.values)
     else:
         slopes, values = objective.derivative(first), objective.value(first)
+    given = Template(args)
+    check_plain(
+        given.leaves, lambda n: "args" + jax.tree_util.keystr(given.form.paths()[n])
+    )
     outputs = Embedding(result.leaves, list(indices))
 
     def tree(vector: np.ndarray) -> Any:

@@ -27,6 +27,7 @@ from leafwise.optimize._modes import unjitted
 from leafwise.optimize._tracing._data import (
     as_input,
     check_plain,
+    check_rows,
     explained,
     has_tables,
     without_small_integers,
@@ -160,15 +161,12 @@ class Call:
         return ("args" if path[0].idx else "the function") + spell(path[1:])
 
     def check_arguments(self) -> None:
-        """Warn of an argument that means something else as a plain array."""
-        if self._labels:  # SciPy's `curve_fit` hands on plain arrays too.
-            return
-        template = self._with_tables or self._templates[1]
-        check_plain(
-            template.leaves,
-            functools.partial(self._name, template),
-            pairs_rows=self._with_tables is not None,
-        )
+        """Warn of a parameter or an argument that means something else as a plain array."""
+        # `curve_fit` has checked its own data.
+        for template in self._templates[: 1 if self._labels else 2]:
+            check_plain(template.leaves, functools.partial(self._name, template))
+        if tables := self._with_tables:
+            check_rows(tables.leaves, functools.partial(self._name, tables))
 
     def original(self, number: int) -> Any:
         """Give an input as the user gave it."""

@@ -20,15 +20,21 @@ _MASKED = (
 _CLOSE = "Data are not traced if the function closes over them, instead of taking them."
 
 
+def mask_of(leaf: Any) -> Any:
+    """Give the mask of an array from NumPy, astropy or elsewhere, or `None`."""
+    mask = getattr(leaf, "mask", None) if hasattr(leaf, "__array__") else None
+    return None if callable(mask) else mask  # pandas has a method of that name.
+
+
 def as_input(leaf: Any, widens: bool, name: Callable[[], str]) -> Any:
     """Give an array of the call as the fit's own, so that no later change reaches it."""
     if is_enum(leaf):
         return leaf
     refuse_tracers([leaf])
-    if isinstance(leaf, np.ma.MaskedArray):
-        raise TypeError(f"{name()} is a masked array, and JAX has no masks. {_MASKED}")
     if not is_array(leaf):
         return leaf
+    if hasattr(leaf, "mask"):
+        raise TypeError(f"{name()} is a masked array, and JAX has no masks. {_MASKED}")
     check_narrowing(leaf, name)
     dtype = leaf.dtype
     if widens and is_inexact(leaf):
@@ -80,26 +86,45 @@ def without_tables(tree: Any) -> Any:
     return template.tree(tables, [converted(template.leaves[index]) for index in tables])
 
 
-def check_plain(leaves: list[Any], name: Callable[[int], str], *, pairs_rows: bool) -> None:
-    """Warn of an argument whose arithmetic is not that of the plain array it arrives as."""
-    first: dict[int, int] = {}
+def check_plain(leaves: list[Any], name: Callable[[int], str]) -> None:
+    """Warn of a leaf that means something else as the plain array that JAX makes of it."""
     for n, leaf in enumerate(leaves):
-        if isinstance(leaf, np.ndarray) and type(leaf).__mul__ is not np.ndarray.__mul__:
+        cls = type(leaf)
+        if cls is np.ndarray:
+            continue
+        # A mask is honoured or refused elsewhere, and changes no other arithmetic.
+        if isinstance(leaf, np.ndarray) and any(
+            "__mul__" in vars(base) and base not in (np.ndarray, np.ma.MaskedArray)
+            for base in cls.__mro__
+        ):
             return warn(
-                f"{name(n)} is a {type(leaf).__name__}, but the function gets a plain array, "
+                f"{name(n)} is a {cls.__name__}, but the function gets a plain array, "
                 "which has no unit, and multiplies element by element. Convert it yourself, "
                 "with np.asarray or .to_value(unit)."
             )
-        if pairs_rows and _is_table(leaf) and hasattr(leaf, "reindex"):
+        if hasattr(cls, "has_masked_values") and leaf.has_masked_values:
+            return warn(
+                f"{name(n)} is a {cls.__name__} with masked cells, and JAX reads the values "
+                "under a mask. Drop those rows, or give curve_fit a dict of the columns."
+            )
+    return None
+
+
+def check_rows(leaves: list[Any], name: Callable[[int], str]) -> bool:
+    """Warn of pandas objects that have the same labels in different orders, and say if so."""
+    first: dict[int, int] = {}
+    for n, leaf in enumerate(leaves):
+        if _is_table(leaf) and hasattr(leaf, "reindex") and hasattr(type(leaf), "index"):
             other = first.setdefault(len(leaf), n)
             labels = leaves[other].index
             if not leaf.index.equals(labels) and set(leaf.index) == set(labels):
-                return warn(
+                warn(
                     f"{name(other)} and {name(n)} have their rows in different orders. "
-                    "pandas would pair the rows by label, but the function gets arrays, "
+                    "pandas would pair the rows by label, but the fit gets arrays, "
                     "which pair by position. Write b.loc[a.index], or call .to_numpy()."
                 )
-    return None
+                return True
+    return False
 
 
 def without_small_integers(tree: Any) -> Iterator[Any]:
@@ -111,7 +136,9 @@ def without_small_integers(tree: Any) -> Iterator[Any]:
     integers = {
         index: np.asarray(leaf)
         for index, leaf in enumerate(template.leaves)
-        if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+        if is_array(leaf)
+        and jnp.issubdtype(leaf.dtype, jnp.integer)
+        and not hasattr(leaf, "mask")
     }
     if floats := {
         n: a.astype(float) for n, a in integers.items() if np.all(abs(a * 1.0) <= exact)

@@ -1,0 +1,58 @@
+"""Data with physical units, such as astropy's. The fit works in the unit of `y`."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from leafwise._core import warn
+
+
+def unit_of(leaf: Any) -> Any:
+    """Give the unit of a quantity or of a table's column, or `None`."""
+    return getattr(leaf, "unit", getattr(leaf, "units", None))
+
+
+def _factor(unit: Any, target: Any, power: int = 1) -> float | None:
+    """Give what turns `unit` into that of an error in `target`, if a factor does."""
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
+        root = unit if power == 1 else unit ** (1 / power)
+        if root == target:
+            return 1.0
+        # The error of an AB magnitude is in plain magnitudes.
+        goal = "" if target is None else getattr(target, "function_unit", target)
+        zero, one = np.asarray((np.arange(2.0) * root).to(goal))
+        if zero == 0:
+            return float(one)
+    return None
+
+
+def sigma_factor(sigma: Any, y: Any, names: tuple[str, str], power: int = 1) -> float:
+    """Give what brings errors to the unit of `y`. For variances, `power` is 2."""
+    if (unit := unit_of(sigma)) is None:
+        return 1.0
+    target = unit_of(y)
+    if (factor := _factor(unit, target, power)) is None:
+        warn(
+            f"{names[0]} is in {unit}, but {names[1]} "
+            + ("has no unit" if target is None else f"is in {target}")
+            + f", so the numbers of {names[0]} are used unconverted. Give it the unit of "
+            f"{names[1]}{', squared' * (power == 2)}, or convert it with .to_value(unit)."
+        )
+    return factor or 1.0
+
+
+def check_same_units(leaves: list[Any], name: Callable[[int], str]) -> None:
+    """Warn of data sets that measure the same thing in different units."""
+    units = {
+        unit: n for n, each in enumerate(leaves) if (unit := unit_of(each)) is not None
+    }
+    for (a, first), (b, second) in itertools.combinations(units.items(), 2):
+        if _factor(a, b) not in (None, 1):
+            warn(
+                f"{name(first)} is in {a} and {name(second)} in {b}, but the model's result "
+                "is compared with their plain numbers. Give them one unit, or call .to_value()."
+            )
+            return
