@@ -8,6 +8,7 @@ import lmfit
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.sparse
 import scipy.stats
 
 import leafwise as lw
@@ -318,3 +319,16 @@ def test_a_sparse_covariance_of_strongly_correlated_parameters():
     values, covariance = np.polyfit(years - 2020, y, 2, cov=True)
     fit = curve_fit(jnp.polyval, np.ones(3), years, y, jac_sparsity=np.ones((10, 3)))
     assert (fit.x[0], fit.cov[0, 0]) == pytest.approx((values[0], covariance[0, 0]), 3e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("size", "parts"), [(20, 1), (700, 1), (600, 3)])
+def test_sparse_degrees_of_freedom_count_only_what_is_determined(size, parts, dtype):
+    # Differences leave one offset open in each connected part.
+    i = np.r_[: size - parts, : size - 2 * parts]
+    j = np.r_[parts:size, 2 * parts : size]
+    data, eye = np.sin(i * j), scipy.sparse.eye_array(size, format="csr")
+    fit = least_squares(
+        lambda u: u[j] - u[i] - data, np.zeros(size, dtype), jac_sparsity=eye[j] - eye[i]
+    )
+    assert fit.dof == i.size - (size - parts)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import scipy.sparse.linalg
 
 from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._verdict._landscape import Landscape
@@ -15,6 +16,8 @@ from leafwise.optimize._verdict._sparse import damped_solver, unit_columns
 
 _BLOCK = 128
 _RIDGE = 1e-14
+# Up to this many operations, a dense decomposition takes a few milliseconds.
+_MAX_DENSE_WORK = 1e7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +73,6 @@ class Sparse:
 
     jacobian: Any
     factor: float = 1.0
-
-    @property
-    def rank(self) -> int:
-        """The number of parameters that the residuals depend on."""
-        return int(np.count_nonzero(abs(self.jacobian).sum(axis=0)))
 
     def scaled(self, factor: Any) -> "Sparse":
         """Give the covariance times `factor`."""
@@ -154,6 +152,20 @@ def _from_jacobian(jacobian: np.ndarray, eps: float) -> Dense:
     return Dense(directions, along, np.fmin(eps, (1e4 * eps * singular[..., 0] / gap) ** 2))
 
 
+def _sparse_rank(jacobian: Any, eps: float) -> int:
+    """Count the directions that a sparse Jacobian determines."""
+    rows, columns = jacobian.shape
+    if max(rows, columns) * columns**2 <= _MAX_DENSE_WORK:
+        return int(_from_jacobian(jacobian.toarray(), eps).rank)
+    if not np.isfinite(jacobian.data).all():
+        return 0
+    scaled, least = unit_columns(jacobian)[0], max(_RIDGE, (10 * eps) ** 2)
+    shifted = scaled.T @ scaled - least * scipy.sparse.eye_array(columns)
+    # By Sylvester's law of inertia, each eigenvalue above the shift gives a positive pivot.
+    factors = scipy.sparse.linalg.splu(shifted.tocsc(), diag_pivot_thresh=0.0)
+    return int(np.count_nonzero(factors.U.diagonal() > 0))
+
+
 @solver_modes()
 def from_curvature(
     landscape: Landscape, x: np.ndarray, scale: np.ndarray, errordef: float
@@ -189,7 +201,7 @@ def errors_of(
         if scipy.sparse.issparse(jacobian)
         else _from_jacobian(jacobian, eps)
     )
-    dof = points - unit.rank
+    dof = points - (unit.rank if isinstance(unit, Dense) else _sparse_rank(jacobian, eps))
     is_known = np.greater(points, jacobian.shape[-1]) & np.isfinite(cost)
     variance = (
         np.ones_like(cost)
