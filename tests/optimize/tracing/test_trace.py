@@ -472,3 +472,24 @@ def test_the_warning_names_the_parameter_whose_rounding_raises_the_loss():
 
     with pytest.warns(lw.LeafwiseWarning, match=r"\['edge'\] was fitted as"):
         minimize(loss, {"edge": 0.0, "near": 0.300001}, bounds={"edge": (None, 0.1)})
+
+
+@pytest.mark.parametrize("how", ["array", "number", "jitted"])
+def test_closed_over_integers_that_wrap_are_told(how):
+    times = 1_700_000_000 * 10**9 + np.arange(5) * 10**17
+    times = times[0] if how == "number" else times
+
+    def residuals(a):
+        return a * (jnp.arange(5) + times) / 1e18 - 2e-18 * times
+
+    function = (lambda a: jax.jit(residuals)(a)) if how == "jitted" else residuals
+    for _ in range(2):
+        with pytest.warns(lw.LeafwiseWarning, match="1700000000000000000.*wraps.*x64=True"):
+            least_squares(function, np.float32(1))
+    assert least_squares(function, np.float32(1), x64=True).x == pytest.approx(2)
+
+
+def test_closed_over_integers_that_fit_are_not_told():
+    counts = np.arange(5) * 10**8
+    fit = least_squares(lambda a: a * counts / 1e8 - 2e-8 * counts, np.float32(1))
+    assert fit.x == pytest.approx(2)

@@ -1,8 +1,10 @@
 """Trace one call of a user's function on the tree, in one precision."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from leafwise._core import (
     is_key,
     is_numeric,
     path_text,
+    warn,
 )
 from leafwise._text import brief
 from leafwise._vectors import Buffer, concatenate
@@ -110,6 +113,7 @@ class Call:
 
     def _trace(self, subject: Subject, call: Any) -> None:
         embedding, widens = subject.embedding, subject.widens
+        self._subject = subject
         self._templates = templates = subject.template, Template(call)
         self.argument_leaves = len(templates[1].leaves)
         self.places = [
@@ -167,6 +171,33 @@ class Call:
             check_plain(template.leaves, functools.partial(self._name, template))
         if tables := self._with_tables:
             check_rows(tables.leaves, functools.partial(self._name, tables))
+
+    def check_wrapping(self) -> None:
+        """Warn if JAX has wrapped 64-bit integers that the function closes over.
+
+        The trace holds only what is left of them, so it is compared with one in x64 mode.
+        """
+        narrow = {each.tobytes() for each in self.trace.large_integers()}
+        if not narrow:
+            return
+        wide = copy.copy(self)
+        with (
+            contextlib.suppress(Exception),
+            jax.enable_x64(True),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            wide._trace(self._subject, self._templates[1].tree((), ()))
+        for each in wide.trace.large_integers():
+            wrapped = each.astype(f"{each.dtype.kind}4")
+            if np.any(wrapped != each) and wrapped.tobytes() in narrow:
+                warn(
+                    f"The function reads {describe(each)} with the value "
+                    f"{each[wrapped != each][0]}, which JAX wraps around to 32 bits in a fit in "
+                    "single precision. Pass x64=True, or subtract an offset in NumPy and "
+                    "convert it to floats."
+                )
+                return
 
     def original(self, number: int) -> Any:
         """Give an input as the user gave it."""

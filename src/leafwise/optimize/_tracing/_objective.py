@@ -221,6 +221,8 @@ class Objective:
     def check_data(self) -> None:
         """Warn of data that lose their meaning, or distinct values, on the way in."""
         self.call.check_arguments()
+        if not self.x64:
+            self.call.check_wrapping()
         for array, name in self._arrays(originals=True):
             rounded = not self.x64 or getattr(array, "dtype", None) == np.float32
             if rounded and check_resolution(array, name):

@@ -52,10 +52,12 @@ class Survey:
         wide_draws: Whether it draws 64-bit random numbers.
         may_overflow: Whether it takes a power of integers with fewer than 64 bits.
         conversions: Weak references to the NumPy constants that JAX may have narrowed.
+        integers: The NumPy constants that hold integers, also those of inner jaxprs.
     """
 
     def __init__(self, jaxpr: Any, varying: Sequence[bool], conversions: list[Any]) -> None:
         self.conversions = conversions
+        self.integers: list[np.ndarray] = []
         self.hides_rules = self.holds_objects = self.may_overflow = False
         self.loops = self.branches = self.kinked = self.wide_draws = False
         self.narrowest = 0.0
@@ -123,6 +125,8 @@ class Survey:
         ):
             value = jax.random.key_data(value)
         array = np.asarray(value)
+        if array.dtype.kind in "iu" and isinstance(value, np.ndarray):
+            self.integers.append(array.copy())
         content = array.tobytes()
         return array.dtype, content if array.size < 8 else hashlib.sha256(content).digest()
 

@@ -64,6 +64,15 @@ class Trace:
         pairs = zip([*self.constants[:-1], *inputs], self.jaxpr.invars, strict=False)
         return [array for array, var in pairs if id(var) in converted]
 
+    def large_integers(self) -> list[np.ndarray]:
+        """List the NumPy constants with integers beyond 16 bits, as wrapped ones have."""
+        own = [c for c in self.constants if type(c) is np.ndarray and c.dtype.kind in "iu"]
+        return [
+            each
+            for each in (*own, *self.survey.integers)
+            if each.size and max(int(each.max()), -int(each.min())) > 2**16
+        ]
+
     def __call__(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the computation, as part of another trace."""
         *arrays, numbers = constants
