@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 
 import leafwise as lw
 from leafwise.optimize import _batch, curve_fit, least_squares
@@ -302,3 +303,17 @@ def test_one_numpy_integer_is_the_axis_of_everything():
     targets = np.array([[1.0, 3.0], [4.0, 6.0]])
     fit = least_squares(lambda p, y: p - y, np.ones(2), (targets,), in_axes=np.int64(0))
     np.testing.assert_allclose(fit.params, [2, 5])
+
+
+def test_a_power_written_as_the_docs_advise_stays_in_compiled_code(monkeypatch):
+    monkeypatch.delattr(scipy.optimize, "least_squares")
+    t, truth = np.linspace(0, 4, 20), np.array([[1.5, 0.9], [2.5, 0.6]])
+    y = np.exp(-((t / truth[:, :1]) ** truth[:, 1:]))
+    fits = curve_fit(
+        lambda p, t: jnp.exp(-(t ** p[1]) / p[0] ** p[1]),
+        np.array([2, 0.8]),
+        t,
+        y,
+        in_axes=(None, None, 0),
+    )
+    np.testing.assert_allclose(fits.x, truth)
