@@ -87,3 +87,17 @@ def test_a_shape_that_starts_where_its_formula_cancels(start):
     fit = minimize(nll, np.array([start, 30.0, 8.0]))
     assert fit.success
     assert fit.x * [-1, 1, 1] == pytest.approx(scipy.stats.genextreme.fit(peaks), rel=1e-3)
+
+
+def test_a_loss_that_levels_off_as_two_parameters_grow_is_no_success():
+    x = np.linspace(1, 5, 20)
+    fit = curve_fit(lambda p, x: p[0] * x / (p[1] + x), np.ones(2), x, 2 * x + 0.1 * x**2)
+    assert not fit.success
+    assert "has grown a millionfold" in fit.message
+
+
+def test_a_product_of_two_parameters_that_grow_a_millionfold_is_a_success():
+    x = np.linspace(1, 5, 20)
+    fit = curve_fit(lambda p, x: p[0] * p[1] * x, np.ones(2), x, 1e16 * (x + np.sin(x)))
+    assert fit.success
+    assert fit.x.prod() == pytest.approx(1e16 * (x + np.sin(x)) @ x / (x @ x))

@@ -233,6 +233,14 @@ class Flats:
             alive[entry] = any(trials[way].loss < np.inf for way in beyond)
         return None, alive
 
+    def levels_off(self, far: np.ndarray, unit: np.ndarray) -> bool:
+        """Tell whether the loss is level as the `far` entries grow, but not as they shrink."""
+        outward = far * self._point.x
+        back = 1 / np.abs(outward / unit).max() - 1
+        beyond, within = (self._search.at(share * outward) for share in (2, back))
+        has_room = np.allclose(beyond.x, self._point.x + 2 * outward, 1e-6, 0)
+        return has_room and not self._differs(beyond) and self._differs(within)
+
     def _edge(self, step: np.ndarray) -> Trial:
         """Close in on where a plateau ends within `step`. The loss may dip before it rises."""
         inside, outside = 0.0, 1.0

@@ -256,7 +256,7 @@ class Judge:
             self._has_slid = True
             return _step(slid)
         notable = self._notable(search, model)
-        if better := notable.along_valleys(model) or notable.beyond_own_size():
+        if better := notable.along_valleys(model):
             return _step(better)
         size = np.maximum(abs(point.loss), self._progress(point))
         better, sides = flats.along_entries(weak_entries(point, size))
@@ -266,10 +266,13 @@ class Judge:
         bending = np.abs(point.hessian * point.scale * point.scale[:, None]).max()
         if at_start and dead.all() and bending <= 1e4 * rounding:
             return flat
-        if dead.any() and (far := np.abs(point.x) > 1e6 * self.unit).any():
+        far = np.abs(point.x) > 1e6 * self.unit
+        if far.any() and dead.any():
             return Verdict(point.x, _reasons.runaway(self._name(far), self._name(dead)))
+        if far.any() and flats.levels_off(far, self.unit):
+            return Verdict(point.x, _reasons.asymptote(self._name(far)))
         better, alive = flats.far_along(sides[0] | sides[1], self.start)
-        if better:
+        if better := better or notable.beyond_own_size():
             return _step(better)
         alive &= dead
         # A function without branches is constant on a region only through underflow.

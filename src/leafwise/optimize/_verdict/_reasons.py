@@ -51,6 +51,14 @@ def pole(name: str) -> str:
     )
 
 
+def asymptote(name: str) -> str:
+    """For a loss that only tends to a limit, as several entries grow together."""
+    return (
+        f"{name} has grown a millionfold, and the loss is no higher still further out. Start "
+        "nearer to the solution, or bound the parameter."
+    )
+
+
 def runaway(name: str, dead: str) -> str:
     """For a fit that levels off far away, where the model has degenerated."""
     return (
