@@ -52,6 +52,10 @@ class Template:
                 each[key] = each.pop(key)
         return tree
 
+    def name(self, root: str, index: int) -> str:
+        """Spell a leaf of the tree that the user knows as `root`."""
+        return root + jax.tree_util.keystr(self.form.paths()[index])
+
     def given_order(self) -> list[int] | None:
         """Give the leaves' positions as the caller wrote them, if JAX sorts them otherwise."""
         indices = range(len(self.leaves))

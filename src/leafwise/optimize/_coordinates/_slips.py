@@ -30,7 +30,7 @@ def check_parameters(
     for index in plan.free:
         if hasattr(leaf := template.leaves[index], "mask") and leaf.mask.any():
             raise TypeError(
-                f"params{jax.tree_util.keystr(template.form.paths()[index])} is a masked "
+                f"{template.name('params', index)} is a masked "
                 "array, and a mask holds no entry fixed. Give each a start with .filled(value)."
             )
     if len(plan.free) < len(template.leaves) or not plan.buffer.size:

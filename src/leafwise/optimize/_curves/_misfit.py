@@ -84,7 +84,7 @@ class Misfit:
         for path, each, shape, is_complex in zip(
             self._paths, predictions, self._shapes, self._is_complex, strict=True
         ):
-            own, name = np.shape(each), f"y{path_text(path) if path else ''}"
+            own, name = np.shape(each), "y" + jax.tree_util.keystr(path)
             if len(own) > len(shape) or any(
                 n not in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False)
             ):

@@ -1,6 +1,7 @@
 """Leave out the points whose `x` is missing."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -24,10 +25,7 @@ def filled(x: Any, axes: Any, omits: bool) -> tuple[Any, list[Any]]:
     is_table = isinstance(x, Columns)  # The model may well ignore some columns.
     versions: dict[int, list[np.ndarray]] = {}
     plain: dict[int, np.ndarray] = {}
-
-    def name(index: int) -> str:
-        return "x" + jax.tree_util.keystr(template.form.paths()[index])
-
+    name = functools.partial(template.name, "x")
     check_plain(template.leaves, name)
     for index, leaf in enumerate(template.leaves):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "mM" and not is_table:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import is_array, is_node, path_text, steps_of
+from leafwise._core import is_array, is_node, steps_of
 from leafwise._text import brief
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._curves._units import check_same_units, sigma_factor, unit_of
@@ -134,8 +134,7 @@ class Observations:
 
     def name(self, index: int, tree: str = "y") -> str:
         """Spell a leaf of `y`."""
-        path = self.template.form.paths()[index]
-        return tree + (path_text(path) if path else "")
+        return self.template.name(tree, index)
 
     def point_shape(self, index: int) -> tuple[int, ...]:
         """Give a leaf's shape in a single fit."""

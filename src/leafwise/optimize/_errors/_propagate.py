@@ -1,10 +1,10 @@
 """Carry the errors of the parameters over to any function of them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -120,9 +120,7 @@ def propagated(
     else:
         slopes, values = objective.derivative(first), objective.value(first)
     given = Template(args)
-    check_plain(
-        given.leaves, lambda n: "args" + jax.tree_util.keystr(given.form.paths()[n])
-    )
+    check_plain(given.leaves, functools.partial(given.name, "args"))
     outputs = Embedding(result.leaves, list(indices))
 
     def tree(vector: np.ndarray) -> Any:

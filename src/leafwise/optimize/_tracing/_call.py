@@ -157,9 +157,9 @@ class Call:
         return functools.partial(self._name, self._templates[which], index)
 
     def _name(self, template: Template, index: int) -> str:
-        path, spell = template.form.paths()[index], jax.tree_util.keystr
         if template is self._templates[0]:
-            return "params" + spell(path)
+            return template.name("params", index)
+        path, spell = template.form.paths()[index], jax.tree_util.keystr
         if self._labels:
             return self._labels[path[1].idx] + spell(path[2:])
         return ("args" if path[0].idx else "the function") + spell(path[1:])

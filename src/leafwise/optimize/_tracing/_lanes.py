@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._batch import is_axis
-from leafwise._core import flatten, is_array, is_enum, path_text, steps_of
+from leafwise._core import flatten, is_array, is_enum, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._text import brief
 from leafwise.optimize._coordinates._doubles import fitted
@@ -38,7 +38,7 @@ def axes_of(tree: Any, in_axes: Any, name: str) -> dict[int, int]:
         ndim = np.ndim(jax.tree.leaves(leaf)[0])
         if not -ndim <= axis < ndim:
             raise ValueError(
-                f"in_axes maps {name}{path_text(path) if path else ''} along axis {axis}, but "
+                f"in_axes maps {name}{jax.tree_util.keystr(path)} along axis {axis}, but "
                 f"it is {brief(leaf)}. Give one array with that axis, not a list or a "
                 "DataFrame, or give None in in_axes."
             )
@@ -82,19 +82,18 @@ class Lanes:
     ) -> None:
         self.first: list[Any] = []
         self.mapped: list[dict[int, Any]] = []
-        self._sizes = [len(flatten(tree, is_enum)[0]) for tree in trees]
+        self._sizes: list[int] = []
         counts: dict[int, str] = {}
         for tree, axes, name in zip(trees, in_axes, names, strict=True):
             template = Template(tree)
+            self._sizes.append(len(template.leaves))
             mapped = {
                 index: lanes_first(fitted(template.leaves[index]), axis)
                 for index, axis in axes_of(tree, axes, name).items()
             }
             for index, leaf in mapped.items():
                 if (count := len(jax.tree.leaves(leaf)[0])) not in counts:
-                    counts[count] = name + jax.tree_util.keystr(
-                        template.form.paths()[index]
-                    )
+                    counts[count] = template.name(name, index)
             if len(counts) > 1 or 0 in counts:
                 sizes = ", and ".join(f"{where} has {n}" for n, where in counts.items())
                 raise ValueError(
