@@ -143,22 +143,17 @@ def _check_rounded_loss(
     space = task.coordinates
     rounded = space.rounded(x)
     shares = np.nan_to_num(np.abs(rounded - x) / np.maximum(np.abs(x - start), 1e-300))
-    if shares.max() > 1e-3:
-        least, first, there = map(landscape.loss, (x, start, rounded))
-        if (
-            np.any(space.rounded(start) != rounded)
-            or not np.isfinite(rounded).all()
-            or not rounded.all()
-        ):
-            if there - least > max(1e-4 * abs(first - least), 1e-3 * abs(least)):
-                suspects = np.argsort(-shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
-                at = max(
-                    suspects[:8],
-                    key=lambda n: landscape.loss(
-                        np.where(np.arange(x.size) == n, rounded, x)
-                    ),
-                )
-                _warn_of_rounding(space.names[at], x[at], rounded[at], "")
+    is_lost = not (np.isfinite(rounded).all() and rounded.all())
+    if shares.max() <= 1e-3 or not (is_lost or np.any(space.rounded(start) != rounded)):
+        return
+    least, first, there = map(landscape.loss, (x, start, rounded))
+    if there - least > max(1e-4 * abs(first - least), 1e-3 * abs(least)):
+        suspects = np.argsort(-shares * (np.abs(x - start) > 1e-12 * np.abs(x)))
+        at = max(
+            suspects[:8],
+            key=lambda n: landscape.loss(np.where(np.arange(x.size) == n, rounded, x)),
+        )
+        _warn_of_rounding(space.names[at], x[at], rounded[at], "")
 
 
 def _warn_of_rounding(name: str, value: float, rounded: float, error: str) -> None:

@@ -30,10 +30,8 @@ def _factor(unit: Any, target: Any, power: int = 1) -> float | None:
 
 
 def sigma_factor(sigma: Any, y: Any, names: tuple[str, str], power: int = 1) -> float:
-    """Give what brings errors to the unit of `y`. For variances, `power` is 2."""
-    if (unit := unit_of(sigma)) is None:
-        return 1.0
-    target = unit_of(y)
+    """Give what brings errors with a unit to that of `y`. For variances, `power` is 2."""
+    unit, target = unit_of(sigma), unit_of(y)
     if (factor := _factor(unit, target, power)) is None:
         warn(
             f"{names[0]} is in {unit}, but {names[1]} "

@@ -112,12 +112,14 @@ class Judge:
             return Verdict(point.x)
         search = Search(landscape, point)
         verdict = self._examine(search, is_last)
-        if not verdict.reason and has_underflowed(search, self.start):
+        if verdict.reason:
+            return verdict
+        if has_underflowed(search, self.start):
             moved = np.abs(point.x - self.start) / self.unit
             return Verdict(point.x, _reasons.underflow(self._name(moved == moved.max())))
-        if not verdict.reason and (shrunk := self._collapsed(point)).any():
+        if (shrunk := self._collapsed(point)).any():
             return Verdict(point.x, _reasons.collapsed(self._name(shrunk)))
-        if not verdict.reason and (steep := at_pole(search)).any():
+        if (steep := at_pole(search)).any():
             return Verdict(point.x, _reasons.pole(self._name(steep)))
         return verdict
 
