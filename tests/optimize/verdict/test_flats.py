@@ -101,3 +101,11 @@ def test_a_product_of_two_parameters_that_grow_a_millionfold_is_a_success():
     fit = curve_fit(lambda p, x: p[0] * p[1] * x, np.ones(2), x, 1e16 * (x + np.sin(x)))
     assert fit.success
     assert fit.x.prod() == pytest.approx(1e16 * (x + np.sin(x)) @ x / (x @ x))
+
+
+@pytest.mark.parametrize("seed", [0, 4, 5])
+def test_a_pole_is_found_wherever_rounding_ends_the_fall(seed):
+    data = scipy.stats.genpareto.rvs(0.3, scale=2, size=300, random_state=seed)
+    fit = minimize(lambda a: jnp.sum(0.6 * jnp.log(data - a) + 0.01 * (data - a)), -1e-3)
+    assert not fit.success
+    assert "falls steeply" in fit.message

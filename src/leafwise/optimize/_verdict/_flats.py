@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.optimize._verdict._landscape import Point
+from leafwise.optimize._verdict._landscape import Point, resolution
 from leafwise.optimize._verdict._quadratic import Quadratic
 from leafwise.optimize._verdict._search import Search, Trial, lowest
 
@@ -53,7 +53,10 @@ def at_pole(search: Search) -> np.ndarray:
     """Tell along which entries the loss falls steeply, and then at once stops being finite."""
     point = search.point
     steep = point.movable & (np.abs(point.gradient * point.x) > abs(point.loss))
-    step = -np.sign(point.gradient) * np.abs(point.x) * 100 * search.landscape.eps
+    # Rounding ends the fall a few resolutions before the pole.
+    step = (
+        -np.sign(point.gradient) * np.abs(point.x) * 30 * resolution(search.landscape.eps)
+    )
     if (
         not steep.any()
         or search.landscape.constraints
