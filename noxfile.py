@@ -40,7 +40,7 @@ FULLY_TESTED, FETCHED = 12, 14
 
 def install(session: nox.Session, *groups: str) -> None:
     """Install the project with every extra but torch, and the dependency groups."""
-    extras = ".[optimize,export,plot,warp]"
+    extras = ".[optimize,checkpoint,export,plot,warp]"
     session.install("-e", extras, *nox.project.dependency_groups(PROJECT, *groups))
 
 

@@ -21,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import leafwise as lw
-from leafwise._core._static import freeze
+from leafwise._core.statics._static import freeze
 from leafwise._encoding import dumps, loads
 from tests.support import Lazy, P, S
 

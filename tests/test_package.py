@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 import leafwise
-from leafwise._core._extras import needs_extra
+from leafwise._core.support._extras import needs_extra
 from tests.support import ROOT, run_python
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import leafwise as lw
-from leafwise._core import _auto
+from leafwise._core.fields import _auto
 from tests.support import A, P, S, paths, round_trip
 
 THREADS = 8

@@ -2,7 +2,7 @@
 
 from leafwise import _released as _released
 from leafwise import lax, tree
-from leafwise._core import LeafwiseWarning, publish
+from leafwise._core.support import LeafwiseWarning, publish
 from leafwise._transforms import filter_grad, filter_jit, filter_value_and_grad, filter_vmap
 from leafwise.tree import (
     Enum,
@@ -27,7 +27,7 @@ from leafwise.tree import (
     static,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Enum",

@@ -2,7 +2,7 @@
 
 import sys
 
-from leafwise._core import Form as Form
+from leafwise._core.traversal import Form as Form
 from leafwise._text import Table as Table
 from leafwise._transforms import filter_grad as filter_grad
 from leafwise._transforms import filter_jit as filter_jit

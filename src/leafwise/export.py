@@ -10,18 +10,10 @@ import jax.export
 import jax.tree_util as jtu
 
 from leafwise._classes import CallableProxy
-from leafwise._core import (
-    CHILD,
-    FieldType,
-    Layout,
-    Mixed,
-    freeze,
-    layout_of,
-    needs_extra,
-    open_node,
-    stored_key,
-    thaw,
-)
+from leafwise._core.fields import CHILD, FieldType, Layout, Mixed, layout_of, stored_key
+from leafwise._core.leaves import open_node
+from leafwise._core.statics import freeze, thaw
+from leafwise._core.support import needs_extra
 from leafwise._encoding import (
     declare,
     declared_class,

@@ -18,16 +18,9 @@ from jax.typing import ArrayLike
 
 from leafwise._batch import Batch, with_axis
 from leafwise._compare import Comparison, Difference, listing
-from leafwise._core import (
-    CHILD,
-    Filtered,
-    Form,
-    flatten,
-    is_array,
-    is_numeric,
-    walk,
-    warn_of_wrapping,
-)
+from leafwise._core.fields import CHILD
+from leafwise._core.leaves import is_array, is_numeric, warn_of_wrapping
+from leafwise._core.traversal import Filtered, Form, flatten, walk
 from leafwise._transforms import OwnStatics, Watch, is_eager, per_function
 
 __all__ = ["cond", "first_true_index", "fori_loop", "scan", "switch", "while_loop"]

@@ -9,12 +9,9 @@ import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._compare import diff, listing, mismatch, same_static
-from leafwise._core import (
+from leafwise._core.fields import attributes
+from leafwise._core.leaves import (
     TreeDef,
-    Visit,
-    attributes,
-    flatten,
-    flatten_with_paths,
     is_array,
     is_container,
     is_enum,
@@ -22,8 +19,8 @@ from leafwise._core import (
     is_node,
     open_node,
     path_text,
-    walk,
 )
+from leafwise._core.traversal import Visit, flatten, flatten_with_paths, walk
 from leafwise._text import brief
 from leafwise._transforms import filter_jit
 

@@ -16,7 +16,7 @@ import pytest
 
 import leafwise as lw
 from leafwise import tree
-from leafwise._core import _defaults
+from leafwise._core.fields import _defaults
 from leafwise.testing import check_pytree
 from tests.support import COPIERS, A, Layer, Model, P, S, counted, model, paths, round_trip
 

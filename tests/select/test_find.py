@@ -7,7 +7,7 @@ import pytest
 
 import leafwise as lw
 from leafwise import tree
-from leafwise._core import path_text
+from leafwise._core.leaves import path_text
 from leafwise._select import prefix_places
 from leafwise.optimize import minimize
 from tests.foreign import each_library, network

@@ -11,7 +11,8 @@ import numpy as np
 
 from leafwise._batch._dtypes import check_promotion
 from leafwise._compare import mismatch, same_static
-from leafwise._core import JAX_TYPES, Form, check_narrowing, flatten, is_numeric, is_shaped
+from leafwise._core.leaves import JAX_TYPES, check_narrowing, is_numeric, is_shaped
+from leafwise._core.traversal import Form, flatten
 from leafwise._text import brief
 
 Column = tuple[Any, ...]

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import check_exact, dtype_name, is_array, is_traced, warn
+from leafwise._core.leaves import check_exact, dtype_name, is_array, is_traced
+from leafwise._core.support import warn
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 

@@ -13,15 +13,15 @@ from jax.typing import ArrayLike
 from leafwise._batch._columns import Column, map_columns, rebuild
 from leafwise._batch._dtypes import check_assignment
 from leafwise._batch._rule import Batch, row_shape, stays_shared, with_axis
-from leafwise._core import (
+from leafwise._core.leaves import (
     describe,
-    flatten,
     is_array,
     is_key,
     is_traced,
     replicated,
     why_unreadable,
 )
+from leafwise._core.traversal import flatten
 from leafwise._text import brief
 
 T = TypeVar("T")

@@ -15,23 +15,19 @@ import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._compare import same_static
-from leafwise._core import (
-    Path,
+from leafwise._core.fields import has_layout
+from leafwise._core.leaves import (
     check_narrowing,
     describe,
     dtype_name,
-    flatten,
-    flatten_with_paths,
-    has_layout,
     is_array,
     is_enum,
     is_jax_array,
     is_key,
     is_shaped,
-    steps_of,
-    walk,
-    warn,
 )
+from leafwise._core.support import warn
+from leafwise._core.traversal import Path, flatten, flatten_with_paths, steps_of, walk
 
 _REPAIR = (
     "Give every array the batch axis, as tree.stack and filter_vmap do, or leave the "

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from leafwise._batch._columns import Column, map_columns
 from leafwise._batch._rule import Batch, row_shape, setting_test, stays_shared, with_axis
-from leafwise._core import describe, flatten, is_array
+from leafwise._core.leaves import describe, is_array
+from leafwise._core.traversal import flatten
 
 T = TypeVar("T")
 

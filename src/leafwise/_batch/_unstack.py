@@ -13,7 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._batch._rule import Batch
-from leafwise._core import BARRIER_HOLDS, is_inexact, is_traced, replicated, why_unreadable
+from leafwise._core.leaves import (
+    BARRIER_HOLDS,
+    is_inexact,
+    is_traced,
+    replicated,
+    why_unreadable,
+)
 
 T = TypeVar("T")
 

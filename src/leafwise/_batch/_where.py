@@ -12,7 +12,9 @@ from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, map_columns
 from leafwise._batch._rule import lacks_the_axis, setting_test, stays_shared
-from leafwise._core import describe, flatten, is_array, is_enum, warn
+from leafwise._core.leaves import describe, is_array, is_enum
+from leafwise._core.support import warn
+from leafwise._core.traversal import flatten
 
 T = TypeVar("T")
 

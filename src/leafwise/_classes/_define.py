@@ -18,23 +18,23 @@ from leafwise._classes._slips import (
     warn_of_dropped_fields,
     warn_of_unused_hooks,
 )
-from leafwise._core import (
+from leafwise._core.fields import (
     ROLE,
     FieldType,
-    annotations_of,
     array,
     array_default,
     auto,
     declared_fields,
     declares_array,
     field,
-    freeze,
     has_layout,
     has_own_fields,
     inherited_metadata,
     static,
     unshared_default,
 )
+from leafwise._core.statics import freeze
+from leafwise._core.support import annotations_of
 
 T = TypeVar("T")
 

@@ -11,31 +11,24 @@ from typing import Any
 import attrs
 import jax.tree_util as jtu
 
-from leafwise._core import (
-    CACHED_HASH,
-    DATA_TYPES,
-    PLAIN,
+from leafwise._core.fields import (
     FieldType,
     Layout,
-    Static,
-    caches_hash,
-    compile_source,
     descriptor_of,
     disposable_names,
-    freeze,
     has_dict,
-    is_data,
     join,
     native_base,
     pins,
-    recent,
     refuse_extras,
     refuse_unset,
     slot_names,
     split,
-    thaw,
     unfrozen_twin,
 )
+from leafwise._core.leaves import DATA_TYPES, is_data
+from leafwise._core.statics import PLAIN, Static, freeze, recent, thaw
+from leafwise._core.support import CACHED_HASH, caches_hash, compile_source
 
 
 class Emitter:

@@ -18,7 +18,7 @@ from leafwise._batch import where as tree_where
 from leafwise._classes._enum_leaves import UNKNOWN, unresolved
 from leafwise._classes._enum_tables import ABSENT, lookup, switch
 from leafwise._classes._enum_type import EnumType, is_int
-from leafwise._core import (
+from leafwise._core.leaves import (
     describe,
     is_array,
     is_jax_array,

@@ -9,7 +9,7 @@ import jax
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._core import is_jax_array, is_traced, why_unreadable
+from leafwise._core.leaves import is_jax_array, is_traced, why_unreadable
 
 UNKNOWN = "<unknown>"
 

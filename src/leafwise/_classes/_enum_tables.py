@@ -11,7 +11,8 @@ import numpy as np
 from leafwise import lax
 from leafwise._batch import pick
 from leafwise._classes._enum_leaves import UNKNOWN
-from leafwise._core import describe, warn
+from leafwise._core.leaves import describe
+from leafwise._core.support import warn
 
 
 class _Absent:

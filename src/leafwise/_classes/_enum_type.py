@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._classes._enum_leaves import register_enum, unresolved
-from leafwise._core import describe, is_array, warn, why_unreadable
+from leafwise._core.leaves import describe, is_array, why_unreadable
+from leafwise._core.support import warn
 
 _INT32 = np.iinfo(np.int32)
 _NO_COMBINATIONS = (

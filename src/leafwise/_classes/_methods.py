@@ -8,17 +8,14 @@ from typing import Any
 
 import attrs
 
-from leafwise import _core
 from leafwise._compare import instance_eq, instance_hash
-from leafwise._core import (
-    PLAIN,
-    FieldType,
+from leafwise._core import fields as _fields
+from leafwise._core.fields import FieldType, is_immutable, read_field
+from leafwise._core.statics import PLAIN, freeze
+from leafwise._core.support import (
     cached,
     compile_source,
-    freeze,
     init_name,
-    is_immutable,
-    read_field,
     signature_of,
     with_globals,
 )
@@ -148,8 +145,8 @@ def _reset_roles_on_assignment(cls: Any) -> None:
     def __setattr__(self: Any, name: str, value: Any) -> None:  # noqa: N807
         store(self, name, value)
         # Through the module: cloudpickle would send a copy of a global table.
-        if _core.pins:
-            _core.forget_role(self, name)
+        if _fields.pins:
+            _fields.forget_role(self, name)
 
     vars(__setattr__)["without_roles"] = store
     cls.__setattr__ = __setattr__

@@ -7,20 +7,11 @@ from typing import Any, Generic, TypeVar
 import jax.tree_util as jtu
 
 from leafwise._compare import equal_parts, hash_parts
-from leafwise._core import (
-    CHILD,
-    Part,
-    Role,
-    Wrapper,
-    fits,
-    freeze,
-    from_child,
-    open_node,
-    role_of,
-    signature_of,
-    thaw,
-    to_child,
-)
+from leafwise._core.fields import CHILD, fits, from_child, to_child
+from leafwise._core.leaves import Role, open_node, role_of
+from leafwise._core.statics import freeze, thaw
+from leafwise._core.support import signature_of
+from leafwise._core.traversal import Part, Wrapper
 from leafwise._text import brief
 
 T_co = TypeVar("T_co", covariant=True)

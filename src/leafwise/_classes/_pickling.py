@@ -7,17 +7,9 @@ from typing import Any
 
 import attrs
 
-from leafwise._core import (
-    CACHED_HASH,
-    FieldType,
-    Layout,
-    Role,
-    cached,
-    caches_hash,
-    keep_role,
-    layout_of,
-    pinned_roles,
-)
+from leafwise._core.fields import FieldType, Layout, keep_role, layout_of, pinned_roles
+from leafwise._core.leaves import Role
+from leafwise._core.support import CACHED_HASH, cached, caches_hash
 from leafwise._select import replace
 
 

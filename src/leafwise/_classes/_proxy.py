@@ -9,30 +9,22 @@ from typing import Any
 import jax.tree_util as jtu
 import wrapt
 
-from leafwise._core import (
+from leafwise._core.fields import (
     CHILD,
-    Key,
-    Part,
-    Role,
     Rule,
-    Wrapper,
     attributes,
     build,
     current_role,
-    flatten,
     forget_role,
-    is_array,
-    is_node,
     is_plain_class,
     join,
     keep_role,
-    open_node,
     pinned_roles,
-    role_of,
     split,
-    step_of,
     stored_key,
 )
+from leafwise._core.leaves import Key, Role, is_array, is_node, open_node, role_of, step_of
+from leafwise._core.traversal import Part, Wrapper, flatten
 from leafwise._text import brief
 
 _WHOLE = "__wrapped__"

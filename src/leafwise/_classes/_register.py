@@ -9,18 +9,17 @@ import attrs
 
 from leafwise._classes._registry import detached, register
 from leafwise._classes._slips import warn_of_undecorated_fields
-from leafwise._core import (
+from leafwise._core.fields import (
     Layout,
-    Specifier,
     declared_fields,
     has_own_fields,
-    is_attrs_class,
-    is_data,
     listed_layout,
     overriding_roles,
     read_field,
-    suggestion,
 )
+from leafwise._core.leaves import is_data
+from leafwise._core.support import Specifier, is_attrs_class
+from leafwise._core.traversal import suggestion
 
 ClassT = TypeVar("ClassT", bound=type)
 

@@ -10,7 +10,7 @@ import jax.tree_util as jtu
 
 from leafwise._classes._emit import Emitter
 from leafwise._classes._pickling import prepare_copies
-from leafwise._core import (
+from leafwise._core.fields import (
     Layout,
     check_buildable,
     has_layout,

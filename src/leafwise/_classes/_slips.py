@@ -10,17 +10,9 @@ from typing import Any
 
 import attrs
 
-from leafwise._core import (
-    Specifier,
-    annotations_of,
-    array,
-    auto,
-    declared_fields,
-    field,
-    is_inexact,
-    static,
-    warn,
-)
+from leafwise._core.fields import array, auto, declared_fields, field, static
+from leafwise._core.leaves import is_inexact
+from leafwise._core.support import Specifier, annotations_of, warn
 
 _FOREIGN_HOOKS = {"__post_init__": "a dataclass", "__check_init__": "Equinox"}
 

@@ -17,20 +17,17 @@ from leafwise._compare._leaf_diff import (
     static_differences,
     type_detail,
 )
-from leafwise._core import (
+from leafwise._core.fields import has_layout
+from leafwise._core.leaves import (
     MAX_DEPTH,
-    Part,
-    Path,
     Role,
-    has_layout,
     is_enum,
     is_node,
     open_node,
-    parts_of,
     path_text,
-    refuse_endless,
     step_of,
 )
+from leafwise._core.traversal import Part, Path, parts_of, refuse_endless
 from leafwise._text import brief
 
 

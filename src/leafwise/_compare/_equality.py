@@ -11,26 +11,21 @@ import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._compare._diff import Comparison
-from leafwise._core import (
-    FieldType,
-    Part,
+from leafwise._core.fields import FieldType, current_role, read_field
+from leafwise._core.leaves import (
     Role,
-    StaticFieldError,
-    compared_fields,
-    current_role,
-    freeze,
     is_enum,
     is_key,
     is_node,
     is_numeric,
     is_shaped,
     is_traced,
-    parts_of,
-    read_field,
     role_of,
     step_of,
     why_unreadable,
 )
+from leafwise._core.statics import StaticFieldError, compared_fields, freeze
+from leafwise._core.traversal import Part, parts_of
 
 _HASHED_LEVELS = 8
 

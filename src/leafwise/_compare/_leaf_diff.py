@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import (
-    StaticFieldError,
+from leafwise._core.leaves import (
     describe,
-    freeze,
     is_array,
     is_jax_array,
     is_key,
@@ -20,6 +18,7 @@ from leafwise._core import (
     is_shaped,
     why_unreadable,
 )
+from leafwise._core.statics import StaticFieldError, freeze
 from leafwise._text import brief
 
 Kind = Literal["type", "structure", "static", "shape", "dtype", "value"]

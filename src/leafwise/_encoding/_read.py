@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core import build
+from leafwise._core.fields import build
 from leafwise._encoding._names import find
 from leafwise._encoding._records import record_fields, tuple_fields
 

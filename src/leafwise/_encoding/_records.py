@@ -4,7 +4,8 @@ import dataclasses
 
 import attrs
 
-from leafwise._core import has_layout, is_frozen, is_plain_class
+from leafwise._core.fields import has_layout, is_plain_class
+from leafwise._core.statics import is_frozen
 
 
 def record_fields(cls: type) -> list[str] | None:

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core import attributes, describe, is_jax_array
+from leafwise._core.fields import attributes
+from leafwise._core.leaves import describe, is_jax_array
 from leafwise._encoding._names import name_of
 from leafwise._encoding._records import record_fields, tuple_fields
 

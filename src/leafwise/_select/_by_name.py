@@ -10,7 +10,8 @@ from typing import Any
 import jax.tree_util as jtu
 import wrapt
 
-from leafwise._core import Steps, step_of, steps_of
+from leafwise._core.leaves import step_of
+from leafwise._core.traversal import Steps, steps_of
 from leafwise._select._places import Place, editable_parts, has_parts, is_listing, search
 from leafwise._select._rebuild import with_parts
 

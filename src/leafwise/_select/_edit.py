@@ -5,15 +5,9 @@ from typing import Any, TypeVar
 
 import attrs
 
-from leafwise._core import (
-    declared_fields,
-    flatten,
-    is_inexact,
-    path_text,
-    step_of,
-    steps_of,
-    suggestion,
-)
+from leafwise._core.fields import declared_fields
+from leafwise._core.leaves import is_inexact, path_text, step_of
+from leafwise._core.traversal import flatten, steps_of, suggestion
 from leafwise._select._parameters import settings_of
 from leafwise._select._places import Place, editable_parts
 from leafwise._select._rebuild import check_statics, with_fields, with_parts, with_places

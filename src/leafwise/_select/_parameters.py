@@ -3,18 +3,9 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from leafwise._core import (
-    Field,
-    Form,
-    Layout,
-    Mixed,
-    Path,
-    Steps,
-    TreeDef,
-    Wrapper,
-    layout_of,
-    step_of,
-)
+from leafwise._core.fields import Field, Layout, Mixed, layout_of
+from leafwise._core.leaves import TreeDef, step_of
+from leafwise._core.traversal import Form, Path, Steps, Wrapper
 from leafwise._select._selector import data_steps
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import jax
 
-from leafwise._core import is_node, path_text, steps_of
+from leafwise._core.leaves import is_node, path_text
+from leafwise._core.traversal import steps_of
 from leafwise._select._by_name import ByName
 from leafwise._select._places import Place, has_parts, is_listing, search
 from leafwise._select._recorder import (

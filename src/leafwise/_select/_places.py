@@ -7,20 +7,10 @@ from typing import Any
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._core import (
-    JAX_TYPES,
-    MAX_DEPTH,
-    PLAIN,
-    Part,
-    Path,
-    Role,
-    compared_fields,
-    declared_fields,
-    is_enum,
-    is_frozen,
-    is_node,
-    parts_of,
-)
+from leafwise._core.fields import declared_fields
+from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, Role, is_enum, is_node
+from leafwise._core.statics import PLAIN, compared_fields, is_frozen
+from leafwise._core.traversal import Part, Path, parts_of
 
 _ATOMS = PLAIN | {bool, float, np.ndarray}
 

@@ -4,23 +4,17 @@ import copy
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from leafwise._core import (
+from leafwise._core.fields import (
     FieldType,
-    Role,
-    Wrapper,
     attributes,
     build,
-    freeze,
-    is_container,
-    is_node,
     keep_role,
     layout_of,
-    open_node,
-    path_text,
     pinned_roles,
-    step_of,
-    steps_of,
 )
+from leafwise._core.leaves import Role, is_container, is_node, open_node, path_text, step_of
+from leafwise._core.statics import freeze
+from leafwise._core.traversal import Wrapper, steps_of
 from leafwise._select._places import Place, editable_parts
 
 

@@ -8,7 +8,8 @@ import enum
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from leafwise._core import Part, is_node, path_text, step_of, suggestion
+from leafwise._core.leaves import is_node, path_text, step_of
+from leafwise._core.traversal import Part, suggestion
 from leafwise._select._places import Place, editable_parts
 
 _READ_ONLY_METHODS = frozenset({"copy", "count", "get", "index"})

@@ -12,20 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core import (
-    MAX_DEPTH,
-    Steps,
-    declared_fields,
-    flatten,
-    freeze,
-    is_node,
-    path_text,
-    refuse_endless,
-    step_of,
-    steps_of,
-    suggestion,
-    warn,
-)
+from leafwise._core.fields import declared_fields
+from leafwise._core.leaves import MAX_DEPTH, is_node, path_text, step_of
+from leafwise._core.statics import freeze
+from leafwise._core.support import warn
+from leafwise._core.traversal import Steps, flatten, refuse_endless, steps_of, suggestion
 from leafwise._select._picks import picked_places
 from leafwise._select._places import Place, editable_parts, search
 from leafwise._text import brief

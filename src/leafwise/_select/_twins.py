@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from leafwise._core import Part, Role, has_layout, is_array, is_container, step_of, steps_of
+from leafwise._core.fields import has_layout
+from leafwise._core.leaves import Role, is_array, is_container, step_of
+from leafwise._core.traversal import Part, steps_of
 from leafwise._select._places import Place, editable_parts, has_parts
 from leafwise._select._rebuild import with_parts
 

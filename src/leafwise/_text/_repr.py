@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import (
-    declared_fields,
+from leafwise._core.fields import declared_fields
+from leafwise._core.leaves import (
     describe,
     is_array,
     is_container,

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from leafwise._core import (
+from leafwise._core.leaves import (
     describe,
     is_container,
     is_enum,
     is_numeric,
     is_shaped,
     path_text,
-    walk,
 )
+from leafwise._core.traversal import walk
 from leafwise._text._repr import brief
 from leafwise._text._table import table
 

@@ -14,18 +14,10 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from leafwise._core import (
-    CHILD,
-    Filtered,
-    Form,
-    Identity,
-    flatten,
-    is_array,
-    is_frozen,
-    is_jax_array,
-    is_node,
-    merge,
-)
+from leafwise._core.fields import CHILD
+from leafwise._core.leaves import is_array, is_jax_array, is_node
+from leafwise._core.statics import Identity, is_frozen
+from leafwise._core.traversal import Filtered, Form, flatten, merge
 from leafwise._transforms._explain import Explainer
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options

@@ -17,7 +17,8 @@ import jax.tree_util as jtu
 import numpy as np
 import wrapt
 
-from leafwise._core import Key, attributes, forget_role, is_jax_array, is_node, step_of
+from leafwise._core.fields import attributes, forget_role
+from leafwise._core.leaves import Key, is_jax_array, is_node, step_of
 
 ABSENT: Any = object()
 """The value at a key that an object does not have."""

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 
 from leafwise._compare import Comparison, Difference, listing, same_static
-from leafwise._core import flatten, flatten_with_paths, is_array, signature_of
+from leafwise._core.leaves import is_array
+from leafwise._core.support import signature_of
+from leafwise._core.traversal import flatten, flatten_with_paths
 from leafwise._text import brief
 
 _logger = logging.getLogger("leafwise")

@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, overload
 import jax
 import jax.numpy as jnp
 
-from leafwise._core import Filtered, flatten, is_array, is_inexact, is_key, is_numeric
+from leafwise._core.leaves import is_array, is_inexact, is_key, is_numeric
+from leafwise._core.traversal import Filtered, flatten
 from leafwise._select import free_steps, settings_of
 from leafwise._transforms._per_function import note_recipe
 from leafwise._transforms._transformed import check_callable

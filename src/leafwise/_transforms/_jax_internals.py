@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.extend.core
 
-from leafwise._core import is_traced
+from leafwise._core.leaves import is_traced
 
 
 def is_eager() -> bool:

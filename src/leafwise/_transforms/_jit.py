@@ -10,21 +10,10 @@ import jax
 import jax.tree_util as jtu
 
 from leafwise._compare import diff, listing
-from leafwise._core import (
-    CHILD,
-    JAX_TYPES,
-    Form,
-    Identity,
-    StaticFieldError,
-    entries_of,
-    flatten,
-    freeze,
-    is_array,
-    is_node,
-    is_traced,
-    merge,
-    warn_of_wrapping,
-)
+from leafwise._core.fields import CHILD
+from leafwise._core.leaves import JAX_TYPES, is_array, is_node, is_traced, warn_of_wrapping
+from leafwise._core.statics import Identity, StaticFieldError, freeze
+from leafwise._core.traversal import Form, entries_of, flatten, merge
 from leafwise._transforms._compiled import (
     Kind,
     Variant,

@@ -8,15 +8,10 @@ import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
 
-from leafwise._core import (
-    Form,
-    TreeDef,
-    flatten,
-    freeze,
-    is_jax_array,
-    signature_of,
-    suggestion,
-)
+from leafwise._core.leaves import TreeDef, is_jax_array
+from leafwise._core.statics import freeze
+from leafwise._core.support import signature_of
+from leafwise._core.traversal import Form, flatten, suggestion
 
 Donated = tuple[frozenset[int], frozenset[str]]
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from leafwise._core import step_of
+from leafwise._core.leaves import step_of
 from leafwise._transforms._contents import reader
 from leafwise._transforms._snapshot import Snapshot
 

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from leafwise._core import Form, entries_of, flatten, is_array, merge, warn_of_wrapping
+from leafwise._core.leaves import is_array, warn_of_wrapping
+from leafwise._core.traversal import Form, entries_of, flatten, merge
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._options import Options
 from leafwise._transforms._watch import NamedCall, Watch

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from leafwise._core import StaticFieldError, Wrapper, freeze, thaw
+from leafwise._core.statics import StaticFieldError, freeze, thaw
+from leafwise._core.traversal import Wrapper
 from leafwise._transforms._transformed import Transformed
 
 T = TypeVar("T")

@@ -7,17 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from leafwise._compare import same_static
-from leafwise._core import (
-    Key,
-    Path,
-    disposable_names,
-    flatten,
-    has_layout,
-    is_container,
-    is_jax_array,
-    is_node,
-    open_node,
-)
+from leafwise._core.fields import disposable_names, has_layout
+from leafwise._core.leaves import Key, is_container, is_jax_array, is_node, open_node
+from leafwise._core.traversal import Path, flatten
 from leafwise._transforms._contents import (
     ABSENT,
     bulk,

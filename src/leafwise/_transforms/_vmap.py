@@ -11,18 +11,9 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 
 from leafwise._batch import Batch, is_axis
-from leafwise._core import (
-    check_narrowing,
-    describe,
-    flatten,
-    flatten_with_paths,
-    freeze,
-    is_array,
-    is_node,
-    path_text,
-    steps_of,
-    thaw,
-)
+from leafwise._core.leaves import check_narrowing, describe, is_array, is_node, path_text
+from leafwise._core.statics import freeze, thaw
+from leafwise._core.traversal import flatten, flatten_with_paths, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._transforms._compiled import Kind, kind_of, owner_of, watch_on_copies
 from leafwise._transforms._per_function import is_function, note_recipe

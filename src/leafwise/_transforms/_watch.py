@@ -15,20 +15,10 @@ from typing import Any
 import jax
 import jax.tree_util as jtu
 
-from leafwise._core import (
-    Form,
-    Key,
-    Path,
-    disposable_names,
-    flatten,
-    is_jax_array,
-    is_node,
-    is_numeric,
-    is_traced,
-    signature_of,
-    steps_of,
-    warn,
-)
+from leafwise._core.fields import disposable_names
+from leafwise._core.leaves import Key, is_jax_array, is_node, is_numeric, is_traced
+from leafwise._core.support import signature_of, warn
+from leafwise._core.traversal import Form, Path, flatten, steps_of
 from leafwise._transforms._contents import ABSENT, is_atom
 from leafwise._transforms._jax_internals import ends_with_this_trace, origins
 from leafwise._transforms._snapshot import Change, Snapshot, Spot

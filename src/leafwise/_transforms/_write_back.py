@@ -10,24 +10,20 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise._core import (
+from leafwise._core.fields import cached_names, declared_fields
+from leafwise._core.leaves import (
     Key,
-    cached_names,
-    compared_fields,
-    declared_fields,
-    flatten,
-    freeze,
     is_array,
     is_container,
     is_enum,
-    is_frozen,
     is_jax_array,
     is_node,
     is_traced,
     open_node,
     step_of,
-    thaw,
 )
+from leafwise._core.statics import compared_fields, freeze, is_frozen, thaw
+from leafwise._core.traversal import flatten
 from leafwise._transforms._contents import (
     ABSENT,
     IMMUTABLE,

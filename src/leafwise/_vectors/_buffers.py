@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import check_narrowing, is_jax_array, is_traced, replicated
+from leafwise._core.leaves import check_narrowing, is_jax_array, is_traced, replicated
 from leafwise._vectors._cuts import FEW_KERNELS, chunked, concatenate, cut, slice_at
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._slots import Shape

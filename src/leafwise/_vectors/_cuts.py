@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from leafwise._core import BARRIER_HOLDS, replicated
+from leafwise._core.leaves import BARRIER_HOLDS, replicated
 from leafwise._vectors._slots import Shape
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import dtype_name, is_traced, warn
+from leafwise._core.leaves import dtype_name, is_traced
+from leafwise._core.support import warn
 from leafwise._vectors._buffers import Buffer
 
 # The steps that SciPy and MINPACK take in double precision, absolute or relative.

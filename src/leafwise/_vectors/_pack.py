@@ -9,17 +9,17 @@ import jax
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._core import (
+from leafwise._core.leaves import (
     check_narrowing,
     describe,
     dtype_name,
-    flatten,
     is_jax_array,
     is_shaped,
     is_traced,
-    warn,
     why_unreadable,
 )
+from leafwise._core.support import warn
+from leafwise._core.traversal import flatten
 from leafwise._vectors._buffers import Buffer, is_narrowed
 from leafwise._vectors._record import Record, restored, unpickle_aux
 from leafwise._vectors._slots import PackedSlot, array_slots, statics_of

@@ -9,16 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import (
-    Form,
-    Steps,
-    check_exact,
-    dtype_name,
-    flatten,
-    is_enum,
-    is_traced,
-    path_text,
-)
+from leafwise._core.leaves import check_exact, dtype_name, is_enum, is_traced, path_text
+from leafwise._core.traversal import Form, Steps, flatten
 from leafwise._select import Setting, settings_of
 from leafwise._vectors._buffers import Buffer, is_narrowed
 from leafwise._vectors._differences import DifferenceWatch

@@ -14,14 +14,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from leafwise._compare import equal_parts, mismatch
-from leafwise._core import (
+from leafwise._core.leaves import (
     JAX_TYPES,
-    Form,
-    Part,
     TreeDef,
     describe,
-    flatten,
-    freeze,
     is_array,
     is_enum,
     is_inexact,
@@ -30,8 +26,9 @@ from leafwise._core import (
     is_shaped,
     is_traced,
     path_text,
-    thaw,
 )
+from leafwise._core.statics import freeze, thaw
+from leafwise._core.traversal import Form, Part, flatten
 from leafwise._select import free_steps
 from leafwise._text import brief
 from leafwise._vectors._method import equal_by_owner

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from leafwise._core import Form, flatten, freeze, thaw
+from leafwise._core.statics import freeze, thaw
+from leafwise._core.traversal import Form, flatten
 
 
 class Record:

@@ -9,15 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from leafwise._core import (
-    CHILD,
-    Form,
-    entries_of,
-    is_array,
-    is_inexact,
-    is_jax_array,
-    is_traced,
-)
+from leafwise._core.fields import CHILD
+from leafwise._core.leaves import is_array, is_inexact, is_jax_array, is_traced
+from leafwise._core.traversal import Form, entries_of
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -1,6 +1,6 @@
 """Fit any pytree with SciPy, with exact derivatives from JAX."""
 
-from leafwise._core import needs_extra, publish
+from leafwise._core.support import needs_extra, publish
 
 with needs_extra("optimize", "leafwise.optimize"):
     from leafwise.optimize._curve_fit import curve_fit

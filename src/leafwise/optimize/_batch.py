@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy.optimize import OptimizeResult
 
-from leafwise._core import is_array, is_enum, is_inexact
+from leafwise._core.leaves import is_array, is_enum, is_inexact
 from leafwise.optimize._errors._covariance import Dense, errors_of
 from leafwise.optimize._errors._profile import Profile, profile_of
 from leafwise.optimize._finish import assembled, check_precision, term_sizes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeResult
 
-from leafwise._core import warn
+from leafwise._core.support import warn
 from leafwise.optimize._errors._covariance import Covariance, Deferred
 from leafwise.optimize._errors._profile import Profile
 from leafwise.optimize._errors._propagate import Spread

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise._core import suggestion
+from leafwise._core.traversal import suggestion
 from leafwise.optimize._verdict._landscape import MAX_DENSE
 
 # Any other option may be in the user's units.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import is_node, is_traced
+from leafwise._core.leaves import is_node, is_traced
 
 
 def x64_is_on() -> bool:

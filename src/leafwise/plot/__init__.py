@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from leafwise._core import needs_extra
+from leafwise._core.support import needs_extra
 
 with needs_extra("plot", "leafwise.plot"):
     from matplotlib.figure import Figure

@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from leafwise._core import flatten, is_array, steps_of, warn
+from leafwise._core.leaves import is_array
+from leafwise._core.support import warn
+from leafwise._core.traversal import flatten, steps_of
 
 _CURVE_POINTS = 400
 _MANY_POINTS = 300

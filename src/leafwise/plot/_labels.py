@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from leafwise._core import describe, is_array, is_node, is_shaped, path_text
+from leafwise._core.leaves import describe, is_array, is_node, is_shaped, path_text
 from leafwise._text import brief
 from leafwise.plot._fold import Row
 from leafwise.plot._outline import Place, Span, Totals, totals

@@ -10,22 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from leafwise._classes import PyTreeProxy
-from leafwise._core import (
-    Path,
-    Steps,
-    Visit,
-    Wrapper,
+from leafwise._core.fields import layout_of
+from leafwise._core.leaves import (
     dtype_name,
-    flatten,
     is_container,
     is_enum,
     is_node,
     is_shaped,
-    layout_of,
     open_node,
-    steps_of,
-    walk,
 )
+from leafwise._core.traversal import Path, Steps, Visit, Wrapper, flatten, steps_of, walk
 from leafwise._select import settings_of
 from leafwise._vectors import ArraySlot, Flattened, array_slot, plan_for
 from leafwise.plot._torch import TorchNode, with_torch_nodes

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise._core import MAX_DEPTH, Key, endless, flatten, is_enum, is_node
+from leafwise._core.leaves import MAX_DEPTH, Key, endless, is_enum, is_node
+from leafwise._core.traversal import flatten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Use the same classes with torch: `torch.export`, `torch.compile` and `torch.func`."""
 
-from leafwise._core import needs_extra, publish
+from leafwise._core.support import needs_extra, publish
 
 with needs_extra("torch", "leafwise.torch"):
     import torch as _torch  # noqa: F401

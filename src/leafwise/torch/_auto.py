@@ -7,20 +7,16 @@ import numpy as np
 import torch
 
 from leafwise._classes import Enum
-from leafwise._core import (
+from leafwise._core.fields import (
     CHILD,
-    MAX_DEPTH,
     Layout,
-    Role,
     Rule,
     checked_role,
-    endless,
     has_layout,
-    is_container,
-    is_data,
     keep_role,
     pinned_roles,
 )
+from leafwise._core.leaves import MAX_DEPTH, Role, endless, is_container, is_data
 from leafwise.torch._containers import places, refilled
 from leafwise.torch._statics import freeze, thaw
 from leafwise.torch._torch_internals import (

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from leafwise._classes import plain_setattr, with_static_check
-from leafwise._core import (
-    ArrayDefault,
+from leafwise._core.fields import ArrayDefault
+from leafwise._core.leaves import is_numeric
+from leafwise._core.support import (
     compile_source,
     init_name,
-    is_numeric,
     plain_init,
     setattr_hooks,
     store,

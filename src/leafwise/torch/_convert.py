@@ -11,10 +11,9 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from leafwise._classes import UNKNOWN, unresolved
-from leafwise._core import (
+from leafwise._core.fields import FieldType, current_role, keep_role, layout_of
+from leafwise._core.leaves import (
     MAX_DEPTH,
-    FieldType,
-    current_role,
     describe,
     endless,
     is_array,
@@ -23,8 +22,6 @@ from leafwise._core import (
     is_jax_array,
     is_key,
     is_node,
-    keep_role,
-    layout_of,
     open_node,
     why_unreadable,
 )

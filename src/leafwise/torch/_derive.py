@@ -8,14 +8,14 @@ from typing import Any
 import attrs
 
 from leafwise._classes import Enum
-from leafwise._core import (
+from leafwise._core.fields import (
     Layout,
     check_buildable,
     declared_fields,
     layout_of,
     read_field,
-    signature_of,
 )
+from leafwise._core.support import signature_of
 from leafwise._encoding import dumps, loads
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
 from leafwise.torch._dicts import dict_callbacks

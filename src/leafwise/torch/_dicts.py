@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from leafwise._core import disposable_names, has_dict, slot_names
+from leafwise._core.fields import disposable_names, has_dict, slot_names
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._codec import dump_entry, load_entry
 from leafwise.torch._statics import freeze, thaw

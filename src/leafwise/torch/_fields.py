@@ -3,7 +3,8 @@
 from typing import Any
 
 from leafwise._classes import Emitter
-from leafwise._core import CHILD, FieldType, Layout, store
+from leafwise._core.fields import CHILD, FieldType, Layout
+from leafwise._core.support import store
 from leafwise.torch import _auto, _statics
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._codec import dump_entry, load_entry

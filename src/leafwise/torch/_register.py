@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from leafwise._classes import Enum
-from leafwise._core import FieldType, is_attrs_class
+from leafwise._core.fields import FieldType
+from leafwise._core.support import is_attrs_class
 from leafwise.torch import _torch_internals
 from leafwise.torch._auto import Mixed
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten

@@ -14,22 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from leafwise._core import (
-    PLAIN,
-    Static,
-    StaticFieldError,
+from leafwise._core.fields import (
     build,
-    compared_fields,
     declared_fields,
-    describe,
     has_dict,
-    is_container,
     is_plain_class,
     layout_of,
     slot_names,
 )
-from leafwise._core import freeze as core_freeze
-from leafwise._core import thaw as core_thaw
+from leafwise._core.leaves import describe, is_container
+from leafwise._core.statics import PLAIN, Static, StaticFieldError, compared_fields
+from leafwise._core.statics import freeze as core_freeze
+from leafwise._core.statics import thaw as core_thaw
 from leafwise.torch._containers import places, refilled
 from leafwise.torch._torch_internals import (
     NODES,

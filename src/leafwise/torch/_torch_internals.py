@@ -18,7 +18,7 @@ import torch.fx._pytree
 import torch.utils._pytree as pytree
 import wrapt
 
-from leafwise._core import warn
+from leafwise._core.support import warn
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 

@@ -16,23 +16,16 @@ from leafwise._classes import (
     unpickle_with_roles,
 )
 from leafwise._compare import Difference, diff, equal
-from leafwise._core import (
+from leafwise._core.fields import FieldType, Mixed, array, auto, field, static
+from leafwise._core.leaves import is_data, is_leaf
+from leafwise._core.statics import StaticFieldError, unpickle_static
+from leafwise._core.support import publish
+from leafwise._core.traversal import (
     AuxData,
-    FieldType,
-    Mixed,
-    StaticFieldError,
-    array,
-    auto,
     combine,
     combine_leaves,
-    field,
-    is_data,
-    is_leaf,
     partition,
     partition_leaves,
-    publish,
-    static,
-    unpickle_static,
 )
 from leafwise._select import apply, find, mask, replace, update
 from leafwise._text import Table, summary

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from leafwise._classes import Emitter
-from leafwise._core import check_buildable, is_data, listed_layout
+from leafwise._core.fields import check_buildable, listed_layout
+from leafwise._core.leaves import is_data
 
 __all__ = ["PyTreeFunctions", "codegen_pytree_functions"]
 

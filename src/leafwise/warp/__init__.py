@@ -3,7 +3,7 @@
 This needs the extra `leafwise[warp]`.
 """
 
-from leafwise._core import needs_extra, publish
+from leafwise._core.support import needs_extra, publish
 
 with needs_extra("warp", "leafwise.warp"):
     import warp  # noqa: F401

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import warp as wp
 
-from leafwise._core import is_array, is_enum, suggestion
+from leafwise._core.leaves import is_array, is_enum
+from leafwise._core.traversal import suggestion
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 from leafwise.warp._call import GRID, Call, Signature, Target

@@ -9,20 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise._core import (
-    Steps,
+from leafwise._core.leaves import (
     describe,
     dtype_name,
-    flatten,
     is_array,
     is_enum,
     is_jax_array,
     is_key,
     is_traced,
     path_text,
-    steps_of,
     why_unreadable,
 )
+from leafwise._core.traversal import Steps, flatten, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._text import brief
 from leafwise.warp import _dtypes

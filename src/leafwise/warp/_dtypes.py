@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise._core import dtype_name
+from leafwise._core.leaves import dtype_name
 
 Shape = tuple[int, ...]
 

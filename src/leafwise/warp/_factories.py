@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import warp as wp
 
-from leafwise._core import signature_of
+from leafwise._core.support import signature_of
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 

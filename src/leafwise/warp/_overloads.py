@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise._core import describe, dtype_name, is_array, is_traced
+from leafwise._core.leaves import describe, dtype_name, is_array, is_traced
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 

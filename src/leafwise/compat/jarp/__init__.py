@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from leafwise import __version__ as __version__
 from leafwise import filter_jit
-from leafwise._core import publish
+from leafwise._core.support import publish
 from leafwise.compat.jarp import lax, tree
 from leafwise.compat.jarp._fallback import fallback_jit
 from leafwise.compat.jarp.lax import cond, first_true_index, fori_loop, switch, while_loop

@@ -11,7 +11,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 
 from leafwise import filter_jit
-from leafwise._core import flatten, is_array, is_traced, partition
+from leafwise._core.leaves import is_array, is_traced
+from leafwise._core.traversal import flatten, partition
 
 P = ParamSpec("P")
 R = TypeVar("R")

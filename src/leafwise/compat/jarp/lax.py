@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from leafwise import lax
-from leafwise._core import is_numeric
+from leafwise._core.leaves import is_numeric
 from leafwise.compat.jarp._fallback import with_fallback
 from leafwise.lax import first_true_index
 

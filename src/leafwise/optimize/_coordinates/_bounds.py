@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from leafwise._core import Steps, checked_bounds, is_numeric, path_text, steps_of, warn
+from leafwise._core.fields import checked_bounds
+from leafwise._core.leaves import is_numeric, path_text
+from leafwise._core.support import warn
+from leafwise._core.traversal import Steps, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._vectors import Plan
 from leafwise.optimize._coordinates._embedding import Embedding

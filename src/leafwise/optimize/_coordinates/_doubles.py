@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core import unrounded
+from leafwise._core.fields import unrounded
 
 _fitted: dict[int, np.ndarray] = {}
 """By `id` of a living array."""

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import flatten, is_enum, walk
+from leafwise._core.leaves import is_enum
+from leafwise._core.traversal import flatten, walk
 
 _SORTED = (dict, collections.defaultdict)
 

@@ -5,16 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from leafwise._core import (
-    Path,
-    Steps,
-    declared_fields,
-    is_array,
-    path_text,
-    steps_of,
-    walk,
-    warn,
-)
+from leafwise._core.fields import declared_fields
+from leafwise._core.leaves import is_array, path_text
+from leafwise._core.support import warn
+from leafwise._core.traversal import Path, Steps, steps_of, walk
 from leafwise._select import settings_of
 from leafwise._text import brief
 from leafwise._vectors import Plan

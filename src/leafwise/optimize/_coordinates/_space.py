@@ -9,15 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
-from leafwise._core import (
-    is_array,
-    is_inexact,
-    is_key,
-    is_numeric,
-    path_text,
-    steps_of,
-    warn,
-)
+from leafwise._core.leaves import is_array, is_inexact, is_key, is_numeric, path_text
+from leafwise._core.support import warn
+from leafwise._core.traversal import steps_of
 from leafwise._select import free_steps
 from leafwise._vectors import Flattened, Plan, plan_for
 from leafwise.optimize._coordinates._bounds import bounds_of, start_within

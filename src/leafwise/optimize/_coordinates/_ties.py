@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import flatten, is_enum, is_inexact, path_text
+from leafwise._core.leaves import is_enum, is_inexact, path_text
+from leafwise._core.traversal import flatten
 from leafwise._text import brief
 from leafwise.optimize._coordinates._embedding import Template
 

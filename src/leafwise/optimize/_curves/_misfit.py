@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import flatten, is_array, is_enum, path_text, steps_of
+from leafwise._core.leaves import is_array, is_enum, path_text
+from leafwise._core.traversal import flatten, steps_of
 from leafwise.optimize._curves._observations import (
     Observations,
     whitener,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import is_array, is_inexact
+from leafwise._core.leaves import is_array, is_inexact
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._curves._misfit import Misfit
 from leafwise.optimize._curves._observations import (

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import is_array, is_node, steps_of
+from leafwise._core.leaves import is_array, is_node
+from leafwise._core.traversal import steps_of
 from leafwise._text import brief
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._curves._units import check_same_units, sigma_factor, unit_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core import warn
+from leafwise._core.support import warn
 
 
 def unit_of(leaf: Any) -> Any:

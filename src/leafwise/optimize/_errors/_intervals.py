@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core import path_text, steps_of, warn
+from leafwise._core.leaves import path_text
+from leafwise._core.support import warn
+from leafwise._core.traversal import steps_of
 from leafwise._select import select_groups
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._coordinates._space import Coordinates

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import is_inexact, is_key, is_numeric
+from leafwise._core.leaves import is_inexact, is_key, is_numeric
 from leafwise.optimize._coordinates._embedding import Embedding, Template
 from leafwise.optimize._errors._covariance import Deferred, Dense, Sparse
 from leafwise.optimize._modes import solver_modes, standard_promotion, unjitted

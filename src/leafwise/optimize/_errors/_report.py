@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from leafwise._core import describe
+from leafwise._core.leaves import describe
 from leafwise._text import Table, table
 from leafwise.optimize._errors._propagate import Spread
 

@@ -12,7 +12,8 @@ import scipy.optimize
 import scipy.sparse
 from scipy.optimize import OptimizeResult
 
-from leafwise._core import suggestion, warn
+from leafwise._core.support import warn
+from leafwise._core.traversal import suggestion
 from leafwise.optimize._coordinates._space import Coordinates
 from leafwise.optimize._solvers._solve import (
     Budgets,

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core import flatten, is_enum
+from leafwise._core.leaves import is_enum
+from leafwise._core.traversal import flatten
 from leafwise.optimize._coordinates._space import Coordinates
 from leafwise.optimize._modes import x64_is_on
 from leafwise.optimize._tracing._call import Call, Subject

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeResult
 
-from leafwise._core import needs_extra, signature_of
+from leafwise._core.support import needs_extra, signature_of
 from leafwise.optimize._tracing._objective import Objective
 
 

@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import (
+from leafwise._core.leaves import (
     describe,
-    flatten_with_paths,
     is_array,
     is_enum,
     is_inexact,
     is_key,
     is_numeric,
     path_text,
-    warn,
 )
+from leafwise._core.support import warn
+from leafwise._core.traversal import flatten_with_paths
 from leafwise._text import brief
 from leafwise._vectors import Buffer, concatenate
 from leafwise.optimize._coordinates._embedding import Embedding, Template, paired

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import check_narrowing, is_array, is_enum, is_inexact, warn
+from leafwise._core.leaves import check_narrowing, is_array, is_enum, is_inexact
+from leafwise._core.support import warn
 from leafwise.optimize._coordinates._doubles import in_double
 from leafwise.optimize._coordinates._embedding import Template
 from leafwise.optimize._modes import refuse_tracers, x64_is_on

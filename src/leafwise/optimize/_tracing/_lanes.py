@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._batch import is_axis
-from leafwise._core import flatten, is_array, is_enum, steps_of
+from leafwise._core.leaves import is_array, is_enum
+from leafwise._core.traversal import flatten, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._text import brief
 from leafwise.optimize._coordinates._doubles import fitted

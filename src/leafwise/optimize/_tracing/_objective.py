@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core import describe
+from leafwise._core.leaves import describe
 from leafwise.optimize._modes import x64_is_on
 from leafwise.optimize._tracing._call import Call
 from leafwise.optimize._tracing._compiled import compiled

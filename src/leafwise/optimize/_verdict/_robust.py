@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise._core import suggestion
+from leafwise._core.traversal import suggestion
 
 
 def _huber(z: Any, xp: Any) -> tuple[Any, Any, Any]:

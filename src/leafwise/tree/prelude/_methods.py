@@ -5,7 +5,8 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise._core import Identity, is_node
+from leafwise._core.leaves import is_node
+from leafwise._core.statics import Identity
 
 _KEY = jtu.GetAttrKey("__self__")
 

@@ -5,7 +5,7 @@ import types
 import jax.tree_util as jtu
 import wrapt
 
-from leafwise._core import Identity
+from leafwise._core.statics import Identity
 
 
 def register_warp_on_import() -> None:

@@ -1,6 +1,6 @@
 """The names of `liblaf.jarp.tree`."""
 
-from leafwise._core import publish
+from leafwise._core.support import publish
 from leafwise.compat.jarp.tree import attrs, codegen, prelude
 from leafwise.compat.jarp.tree._enum import Enum
 from leafwise.compat.jarp.tree._filters import is_data, is_leaf, partition

@@ -7,7 +7,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import leafwise as lw
-from leafwise._core import flatten, is_array, is_enum
+from leafwise._core.leaves import is_array, is_enum
+from leafwise._core.traversal import flatten
 from leafwise._vectors import equal_by_owner
 
 T = TypeVar("T")

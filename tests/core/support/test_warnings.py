@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import leafwise as lw
-from leafwise._core import warn
+from leafwise._core.support import warn
 
 
 def test_a_warning_points_at_the_users_line_through_a_trace():

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_traced
-from leafwise._core._warnings import warn
+from leafwise._core.leaves._arrays import dtype_name, is_array, is_jax_array, is_traced
+from leafwise._core.support import warn
 
 _MAY_BE_WIDE = frozenset({np.ndarray, np.memmap, np.int64, np.uint64})
 _NARROWED = {

@@ -1,17 +1,18 @@
 """The one warning of leafwise."""
 
 import os
+import pathlib
 import sys
 import warnings
 
 import attr
 import jax
 
-from leafwise._core._attrs_internals import GENERATED_FILE
+from leafwise._core.support._attrs_internals import GENERATED_FILE
 
 _LIBRARIES = (
     *(os.path.dirname(package.__file__ or "") + os.sep for package in (attr, jax)),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    str(pathlib.Path(__file__).parents[2]) + os.sep,
     os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
     "<leafwise generated",
     GENERATED_FILE,

@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from leafwise._core._filters import Role
-from leafwise._core._mixed import CHILD, fits, from_child, to_child
-from leafwise._core._static import freeze, thaw
+from leafwise._core.fields._mixed import CHILD, fits, from_child, to_child
+from leafwise._core.leaves import Role
+from leafwise._core.statics import freeze, thaw
 
 Rule = Callable[[Any], Role]
 

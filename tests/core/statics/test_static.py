@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import leafwise as lw
-from leafwise._core import _static
+from leafwise._core.statics import _static
 from tests.support import P, S, counted, round_trip
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import leafwise as lw
-from leafwise._core import _auto
+from leafwise._core.fields import _auto
 from tests.support import COPIERS, A, counted, paths, round_trip
 
 ONES = np.ones(2, np.float32)

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax.tree_util as jtu
 
-from leafwise._core._auto import current_role
-from leafwise._core._filters import Role
-from leafwise._core._instances import refuse_unset
-from leafwise._core._layout import FieldType, layout_of
-from leafwise._core._nodes import (
+from leafwise._core.fields import FieldType, current_role, layout_of, refuse_unset
+from leafwise._core.leaves import (
     MAX_DEPTH,
     Key,
+    Role,
     endless,
     is_enum,
     is_node,

@@ -6,7 +6,7 @@ import pytest
 
 import leafwise as lw
 from leafwise import tree
-from leafwise._core._nodes import MAX_DEPTH
+from leafwise._core.leaves._nodes import MAX_DEPTH
 from tests.support import A, Layer, S
 
 WALKS = {

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from leafwise._core._filters import Role, is_data, role_of
+from leafwise._core.leaves import Role, is_data, role_of
 
 
 class FieldType(enum.StrEnum):

@@ -12,14 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core._arrays import dtype_name, is_array, is_jax_array, is_numeric, is_traced
-from leafwise._core._filters import is_data
-from leafwise._core._instances import attributes
-from leafwise._core._layout import FieldType, layout_of
-from leafwise._core._nodes import is_enum
-from leafwise._core._records import is_frozen
-from leafwise._core._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
-from leafwise._core._warnings import warn
+from leafwise._core.fields._instances import attributes
+from leafwise._core.fields._layout import FieldType, layout_of
+from leafwise._core.leaves import (
+    dtype_name,
+    is_array,
+    is_data,
+    is_enum,
+    is_jax_array,
+    is_numeric,
+    is_traced,
+)
+from leafwise._core.statics import SCALARS, builtin_base, is_frozen, needs_rebuild, rebuild
+from leafwise._core.support import warn
 
 _unrounded: dict[int, np.ndarray] = {}
 """By `id` of a living array: the default that was rounded to make it."""

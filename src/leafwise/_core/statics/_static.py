@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core._scan import PLAIN, Scan
-from leafwise._core._subclasses import rebuild
+from leafwise._core.statics._scan import PLAIN, Scan
+from leafwise._core.statics._subclasses import rebuild
 
 _MAX_RECENT = 4096
 _MAX_RECENT_SIZE = 256

@@ -14,11 +14,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise._core._arrays import describe, is_jax_array
-from leafwise._core._nodes import MAX_DEPTH, endless, is_container, is_node, open_node
-from leafwise._core._records import check_ignored, compared_fields, field_names, is_frozen
-from leafwise._core._settings import settings_key
-from leafwise._core._subclasses import (
+from leafwise._core.leaves import (
+    MAX_DEPTH,
+    describe,
+    endless,
+    is_container,
+    is_jax_array,
+    is_node,
+    open_node,
+)
+from leafwise._core.statics._records import (
+    check_ignored,
+    compared_fields,
+    field_names,
+    is_frozen,
+)
+from leafwise._core.statics._settings import settings_key
+from leafwise._core.statics._subclasses import (
     SCALARS,
     builtin_base,
     contents,

@@ -3,8 +3,14 @@
 import types
 from typing import Any, TypeAlias
 
-from leafwise._core._arrays import is_array, is_jax_array
-from leafwise._core._nodes import MAX_DEPTH, endless, is_container, is_node, open_node
+from leafwise._core.leaves._arrays import is_array, is_jax_array
+from leafwise._core.leaves._nodes import (
+    MAX_DEPTH,
+    endless,
+    is_container,
+    is_node,
+    open_node,
+)
 
 Role: TypeAlias = "bool | tuple[Role, ...]"
 """`True` for a child, `False` for a static value, or one role per item of a container."""

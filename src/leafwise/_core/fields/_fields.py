@@ -8,9 +8,9 @@ from typing import Any, TypedDict, Unpack
 import attrs
 import numpy as np
 
-from leafwise._core._attrs_internals import is_attrs_class
-from leafwise._core._defaults import array_default
-from leafwise._core._layout import Field, FieldType
+from leafwise._core.fields._defaults import array_default
+from leafwise._core.fields._layout import Field, FieldType
+from leafwise._core.support import is_attrs_class
 
 ROLE = "static"  # JAX's own key, as in `register_dataclass`.
 _TRAINABLE = "leafwise.trainable"

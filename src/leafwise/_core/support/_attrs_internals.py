@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from leafwise._core._source import with_globals
+from leafwise._core.support._source import with_globals
 
 GENERATED_FILE = "<attrs generated"
 """How the file name of a generated method starts."""

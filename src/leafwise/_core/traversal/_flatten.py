@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import jax.tree_util as jtu
 
-from leafwise._core._arrays import JAX_TYPES
-from leafwise._core._nodes import MAX_DEPTH, TreeDef, is_node, path_text
-from leafwise._core._paths import Path, refuse_endless
+from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, TreeDef, is_node, path_text
+from leafwise._core.traversal._paths import Path, refuse_endless
 
 _ALWAYS_TOLD_APART = frozenset({dict, list, tuple, type(None), str, int, float, bool})
 

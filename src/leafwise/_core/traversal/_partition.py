@@ -6,13 +6,10 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise._core._arrays import JAX_TYPES, is_array
-from leafwise._core._filters import is_leaf
-from leafwise._core._flatten import Form, flatten
-from leafwise._core._mixed import CHILD
-from leafwise._core._nodes import TreeDef, path_text
-from leafwise._core._scan import StaticFieldError
-from leafwise._core._static import freeze, thaw
+from leafwise._core.fields import CHILD
+from leafwise._core.leaves import JAX_TYPES, TreeDef, is_array, is_leaf, path_text
+from leafwise._core.statics import StaticFieldError, freeze, thaw
+from leafwise._core.traversal._flatten import Form, flatten
 
 
 @jtu.register_static

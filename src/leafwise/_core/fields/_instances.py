@@ -9,9 +9,9 @@ from typing import Any, Generic, NoReturn
 
 import attrs
 
-from leafwise._core._attrs_internals import CACHED_HASH, caches_hash, is_attrs_class
-from leafwise._core._layout import Layout
-from leafwise._core._records import is_frozen
+from leafwise._core.fields._layout import Layout
+from leafwise._core.statics import is_frozen
+from leafwise._core.support import CACHED_HASH, caches_hash, is_attrs_class
 
 # Python's and attrs' own bookkeeping, which no user would miss.
 _DISPOSABLE = frozenset({"__orig_class__", "__weakref__", "__dict__", CACHED_HASH})

@@ -2,7 +2,7 @@ import functools
 
 import attrs
 
-from leafwise._core import _attrs_internals
+from leafwise._core.support import _attrs_internals
 
 
 def test_the_hooks_of_assignment_are_where_we_expect():

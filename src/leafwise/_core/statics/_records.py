@@ -9,11 +9,8 @@ from typing import Any
 
 import attrs
 
-from leafwise._core._annotations import signature_of
-from leafwise._core._arrays import describe, is_jax_array
-from leafwise._core._attrs_internals import is_attrs_class, is_generated
-from leafwise._core._nodes import is_enum, is_node, open_node
-from leafwise._core._warnings import warn
+from leafwise._core.leaves import describe, is_enum, is_jax_array, is_node, open_node
+from leafwise._core.support import is_attrs_class, is_generated, signature_of, warn
 
 _MAX_SEARCHED = 256  # An ignored field may be a large cache, or have a cycle.
 

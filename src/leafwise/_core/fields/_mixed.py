@@ -5,9 +5,8 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from leafwise._core._filters import Role
-from leafwise._core._nodes import Key, is_node, open_node
-from leafwise._core._static import freeze, thaw
+from leafwise._core.leaves import Key, Role, is_node, open_node
+from leafwise._core.statics import freeze, thaw
 
 CHILD = ...
 """The treedef entry of a position that holds a child."""

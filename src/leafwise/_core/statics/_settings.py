@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core._records import check_ignored, compared_fields
+from leafwise._core.statics._records import check_ignored, compared_fields
 
 # Unlike a static list, such an object may hold anything: a whole data set, or a cycle.
 _MAX_PARTS = 1024

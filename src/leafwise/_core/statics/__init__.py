@@ -1,0 +1,23 @@
+"""The static key: when two values may share compiled code."""
+
+from leafwise._core.statics._records import compared_fields, is_frozen
+from leafwise._core.statics._scan import PLAIN, Identity, StaticFieldError
+from leafwise._core.statics._static import Static, freeze, recent, thaw, unpickle_static
+from leafwise._core.statics._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
+
+__all__ = [
+    "PLAIN",
+    "SCALARS",
+    "Identity",
+    "Static",
+    "StaticFieldError",
+    "builtin_base",
+    "compared_fields",
+    "freeze",
+    "is_frozen",
+    "needs_rebuild",
+    "rebuild",
+    "recent",
+    "thaw",
+    "unpickle_static",
+]
