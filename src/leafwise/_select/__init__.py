@@ -1,7 +1,7 @@
 """Point at parts of a tree, and edit them."""
 
 from leafwise._select._edit import apply, mask, replace, update
-from leafwise._select._parameters import Setting, free_steps, settings_of
+from leafwise._select._parameters import Selection, Setting, free_steps, settings_of
 from leafwise._select._selector import (
     covering,
     data_steps,
@@ -11,6 +11,7 @@ from leafwise._select._selector import (
 )
 
 __all__ = [
+    "Selection",
     "Setting",
     "apply",
     "covering",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
+import numpy as np
 
 from leafwise._core.fields import declared_fields
 from leafwise._core.leaves import is_inexact, path_text, step_of
@@ -124,6 +125,10 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
         pairs = zip(settings_of(form, None), leaves, strict=True)
         chosen = [setting.free and is_inexact(leaf) for setting, leaf in pairs]
     else:
-        roots = dict.fromkeys(data_steps(tree, selector), True)
+        masks = data_steps(tree, selector).items()
+        roots = {steps: True if entries is None else entries for steps, entries in masks}
         chosen = [covering(roots, steps_of(path)) for path in form.paths()]
-    return form.unflatten([selected if each else rest for each in chosen])
+    return form.unflatten(
+        np.where(each, selected, rest) if np.ndim(each) else selected if each else rest
+        for each in chosen
+    )

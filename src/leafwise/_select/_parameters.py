@@ -1,12 +1,16 @@
-"""Which leaves are parameters, and within which bounds."""
+"""Which leaves are parameters, and which values they may take."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from leafwise._core.fields import Field, Layout, Mixed, layout_of
-from leafwise._core.leaves import TreeDef, step_of
+from leafwise._core.leaves import step_of
 from leafwise._core.traversal import Form, Path, Steps, Wrapper
 from leafwise._select._selector import data_steps
+
+Selection: TypeAlias = frozenset[tuple[Steps, tuple[tuple[int, ...], bytes] | None]]
+"""A resolved `free=`, fit for a cache key: each place, and the shape and bytes of its mask."""
 
 
 class Setting(NamedTuple):
@@ -15,11 +19,21 @@ class Setting(NamedTuple):
     path: Path
     free: bool
     bounds: tuple[tuple[Any, Any], ...]
+    """The bounds of each field above the leaf, outermost first. All of them hold."""
+    domain: Any = None
+    """The domain of the innermost field that declares one."""
+    entries: np.ndarray | None = None
+    """If only some entries of a free leaf are free: a mask with the leaf's shape."""
 
 
-def free_steps(tree: Any, free: Any, *, tell_ints: bool = False) -> frozenset[Steps] | None:
+def free_steps(tree: Any, free: Any, *, tell_ints: bool = False) -> Selection | None:
     """Resolve a `free=` argument. `None` stays `None`, which means the default."""
-    return None if free is None else data_steps(tree, free, tell_ints=tell_ints)
+    if free is None:
+        return None
+    return frozenset(
+        (steps, None if entries is None else (entries.shape, entries.tobytes()))
+        for steps, entries in data_steps(tree, free, tell_ints=tell_ints).items()
+    )
 
 
 def _layout_behind(cls: Any, aux: Any) -> Layout | None:
@@ -31,23 +45,24 @@ def _layout_behind(cls: Any, aux: Any) -> Layout | None:
     return layout_of(cls)
 
 
-def settings_of(form: Form, selected: Collection[Steps] | None) -> list[Setting]:
+def settings_of(form: Form, selected: Selection | None) -> list[Setting]:
     """Give the setting of each leaf.
 
     The innermost choice wins: selecting a place frees it even if it is marked
     `trainable=False`, but leaves the marked fields below it fixed.
     """
     paths = form.paths()
+    chosen = {(): None} if selected is None else dict(selected)
     settings: list[Setting] = []
-    everything = selected is None or () in selected
-    pending: list[tuple[TreeDef, int, Steps, bool, tuple[Any, ...]]] = [
-        (form.treedef, 0, (), everything, ())
-    ]
+    pending: list[tuple[Any, ...]] = [(form.treedef, 0, (), False, (), None)]
     while pending:
-        node, first, steps, free, bounds = pending.pop()
+        node, first, steps, free, bounds, domain = pending.pop()
+        free = free or steps in chosen
         node_data = node.node_data()
         if node_data is None:
-            settings.append(Setting(paths[first], free, bounds))
+            mask = chosen.get(steps)
+            entries = np.frombuffer(mask[1], bool).reshape(mask[0]) if mask else None
+            settings.append(Setting(paths[first], free, bounds, domain, entries))
             continue
         layout = _layout_behind(*node_data)
         fields: dict[Any, Field] = {f.name: f for f in layout.fields} if layout else {}
@@ -58,9 +73,11 @@ def settings_of(form: Form, selected: Collection[Steps] | None) -> list[Setting]
             inner = (*steps, step_of(paths[first][len(steps)]))
             field = fields.get(inner[-1])
             is_free = free and (field is None or field.trainable)
-            is_free = is_free or (selected is not None and inner in selected)
             limits = (*bounds, field.bounds) if field and field.bounds else bounds
-            below.append((child, first, inner, is_free, limits))
+            own = getattr(field, "domain", None)
+            below.append(
+                (child, first, inner, is_free, limits, domain if own is None else own)
+            )
             first += child.num_leaves
         pending += reversed(below)
     return settings

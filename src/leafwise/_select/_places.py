@@ -22,6 +22,8 @@ class Place:
     path: Path
     value: Any
     role: Role
+    entries: np.ndarray | None = None
+    """A mask, if only some entries of the leaf are selected."""
 
     def below(self, part: Part) -> "Place":
         """Give the place of one of this value's parts."""

@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 
 from leafwise._core.fields import declared_fields
-from leafwise._core.leaves import MAX_DEPTH, is_node, path_text, step_of
+from leafwise._core.leaves import (
+    MAX_DEPTH,
+    is_array,
+    is_node,
+    is_traced,
+    path_text,
+    step_of,
+)
 from leafwise._core.statics import freeze
 from leafwise._core.support import warn
 from leafwise._core.traversal import Steps, flatten, refuse_endless, steps_of, suggestion
@@ -117,7 +124,9 @@ def select(tree: Any, selector: Any) -> list[Place]:
     return [place for group, _ in select_groups(tree, selector) for place in group]
 
 
-def data_steps(tree: Any, selector: Any, *, tell_ints: bool = False) -> frozenset[Steps]:
+def data_steps(
+    tree: Any, selector: Any, *, tell_ints: bool = False
+) -> dict[Steps, np.ndarray | None]:
     """Give the selected places, for a use that needs their leaves.
 
     With `tell_ints`, warn of a Python int that a function selects. A mask or a search may
@@ -132,7 +141,7 @@ def data_steps(tree: Any, selector: Any, *, tell_ints: bool = False) -> frozense
             f"free= selects {path_text(ints[0].path)}, but a Python int is no parameter, so "
             f"it stays fixed. Write {ints[0].value}.0 for {ints[0].value}, or leave it out."
         )
-    return frozenset(steps_of(place.path) for place in places)
+    return {steps_of(place.path): place.entries for place in places}
 
 
 def _groups(root: Place, selector: Any, *, data_only: bool) -> Iterator[Group]:
@@ -154,12 +163,36 @@ def _groups(root: Place, selector: Any, *, data_only: bool) -> Iterator[Group]:
                 )
         yield places, several
     else:
-        chosen = _prefix_places(root, selector, _is_bool, "bools", partial=False)
-        yield [place for place, wanted in chosen if wanted], False
+        marked = _prefix_places(root, selector, _is_bool, "bools", partial=False)
+        masks = [(place, _checked_mask(place, mask)) for place, mask in marked]
+        for place, mask in masks:
+            if mask.any() and not mask.all():
+                if not data_only:
+                    raise TypeError(
+                        f"The selector marks single entries of {path_text(place.path)}, as "
+                        "only free= may. Select the whole leaf, and use tree.apply."
+                    )
+                place.entries = mask
+        yield [place for place, mask in masks if mask.any()], False
 
 
 def _is_bool(value: Any) -> bool:
-    return isinstance(value, (bool, np.bool_))
+    return type(value) is bool or (is_array(value) and value.dtype == bool)
+
+
+def _checked_mask(place: Place, mask: Any) -> np.ndarray:
+    """Check a bool, which is for a whole part, or a mask, which is for a leaf's entries."""
+    if is_traced(mask):
+        raise TypeError(
+            f"The bools for {path_text(place.path)} are traced, but a selection must be "
+            "known while tracing. Close over Python bools or a NumPy array."
+        )
+    if np.ndim(mask) and mask.shape != getattr(place.value, "shape", None):
+        raise ValueError(
+            f"The mask for {path_text(place.path)} has the shape {mask.shape}, but the tree "
+            f"has {brief(place.value)} there. Give one bool, or one for each entry."
+        )
+    return np.asarray(mask)
 
 
 def _is_function(selector: Any) -> bool:
@@ -221,7 +254,7 @@ def _prefix_places(
         if settings and not is_node(place.value):
             raise TypeError(
                 f"The tree has one leaf at {where}, but the prefix tree has {brief(setting)}. "
-                f"It holds {of}, each for a whole leaf; a bound may be an array."
+                "For single entries of a leaf, give a NumPy array."
             )
         below = []
         for key, inner, role in settings:
