@@ -16,7 +16,7 @@ import pytest
 
 import leafwise as lw
 from leafwise import tree
-from leafwise._core.fields import _defaults
+from leafwise._core.fields import layout_of, with_exact_defaults
 from leafwise.testing import check_pytree
 from tests.support import COPIERS, A, Layer, Model, P, S, counted, model, paths, round_trip
 
@@ -465,14 +465,52 @@ class TestWideDefaults:
         ends = [-(2**31), 2**31 - 1]
         assert with_default(lw.array(default=ends))().x.tolist() == ends
 
-    def test_a_rounded_float_is_remembered_while_its_array_lives(self):
-        before = len(_defaults._unrounded)
-        epoch = with_default(lw.array(default=2460000.37))().x
-        assert epoch.item() == 2460000.25
-        assert _defaults.unrounded(epoch) == 2460000.37
-        assert _defaults.unrounded(epoch + 0).item() == 2460000.25
-        del epoch
-        assert len(_defaults._unrounded) <= before
+    @pytest.mark.parametrize("copier", [*COPIERS, jax.jit(lambda x: x)])
+    def test_the_double_is_read_from_the_field(self, copier):
+        start = {
+            "orbits": [Orbit(), Orbit(epoch=jnp.float32(1), nodes=jnp.array([0.1, 5]))]
+        }
+        first, second = with_exact_defaults(copier(start))["orbits"]
+        assert (first.epoch.item(), first.nodes.tolist()) == (2460000.37, [0.1, 0.2])
+        assert (second.epoch.dtype, second.nodes.tolist()) == (np.float32, [0.1, 5])
+        assert (first.whole.dtype, first.phase) == (np.float32, P.B)
+        batch = with_exact_defaults(Holder(jax.vmap(lambda _: Orbit())(jnp.ones(2))))
+        assert batch.x.epoch.tolist() == [2460000.37] * 2
+
+
+@lw.frozen
+class Orbit:
+    epoch: object = lw.array(default=2460000.37)
+    nodes: object = lw.array(default=[0.1, 0.2])
+    whole: object = lw.array(default=2.0)
+    phase: P = lw.array(default=P.B)
+
+
+@lw.frozen
+class Holder:
+    x: object
+
+
+def test_a_field_has_bounds_or_a_domain():
+    simplex = object()
+
+    @lw.frozen
+    class Child(Model):
+        rate: float = lw.array(default=1.0, domain=simplex)
+
+    @lw.frozen
+    class Same(Child):
+        rate: float = 2.0
+
+    @lw.frozen
+    class Bounded(Child):
+        rate: float = lw.array(default=1.0, bounds=(0, 1))
+
+    found = [layout_of(cls).fields[-1] for cls in (Child, Same, Bounded)]
+    assert [(f.bounds, f.domain) for f in found] == [(None, simplex)] * 2 + [((0, 1), None)]
+    assert Child([], rate=-3).rate == -3
+    with pytest.raises(TypeError, match="both bounds= and domain="):
+        lw.array(bounds=(0, 1), domain=simplex)
 
 
 class TestForeignHooks:
@@ -749,16 +787,16 @@ def test_a_read_only_mapping_as_a_default():
 
 
 @pytest.mark.parametrize(("value", "fate"), [(1.1e-68, "zero"), ([1.0, -2e45], "infinite")])
-def test_a_default_beyond_the_range_of_single_precision_is_told(value, fate):
+def test_a_default_beyond_the_range_of_single_precision_is_refused(value, fate):
     @lw.define
     class C:
         constant: jax.Array = lw.array(default=value)
         tail: jax.Array = lw.array(default=[1.0, 1e-80, np.inf])
         zero: jax.Array = lw.array(default=0.0)
 
-    with pytest.warns(lw.LeafwiseWarning, match=rf"C\.constant.*{fate} in f32") as told:
+    with pytest.raises(ValueError, match=rf"C\.constant.*{fate} in f32"):
         C()
-    assert [each.filename for each in told] == [__file__]
+    assert C(1.0).tail.tolist() == [1, 0, np.inf]
     with jax.enable_x64(True):
         assert C().constant.tolist() == value
 

@@ -17,6 +17,7 @@ from leafwise._core.fields._defaults import (
     is_immutable,
     unrounded,
     unshared_default,
+    with_exact_defaults,
 )
 from leafwise._core.fields._fields import (
     ROLE,
@@ -118,4 +119,5 @@ __all__ = [
     "unfrozen_twin",
     "unrounded",
     "unshared_default",
+    "with_exact_defaults",
 ]

@@ -4,7 +4,6 @@ import functools
 import io
 import pickle
 import types
-import weakref
 from typing import Any
 
 import attrs
@@ -13,29 +12,70 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._core.fields._instances import attributes
-from leafwise._core.fields._layout import FieldType, layout_of
+from leafwise._core.fields._layout import FieldType, has_layout, layout_of
 from leafwise._core.leaves import (
     dtype_name,
     is_array,
     is_data,
     is_enum,
+    is_inexact,
     is_jax_array,
     is_numeric,
-    is_traced,
+    open_node,
+    why_unreadable,
 )
 from leafwise._core.statics import SCALARS, builtin_base, is_frozen, needs_rebuild, rebuild
-from leafwise._core.support import warn
 
-_unrounded: dict[int, np.ndarray] = {}
-"""By `id` of a living array: the default that was rounded to make it."""
+_SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 
 
 def unrounded(leaf: Any) -> Any:
-    """Give the double-precision default that `leaf` was rounded from, or else `leaf`.
+    """Give `leaf`."""
+    return leaf
 
-    Only the very array that a constructor made is known, not a copy or a result of `jit`.
+
+def with_exact_defaults(tree: Any) -> Any:
+    """Put the doubles of `array()` defaults back where `tree` still holds them rounded.
+
+    They are read from the fields, so a copy of an instance is as exact as the instance.
     """
-    return _unrounded.get(id(leaf), leaf)
+
+    def visit(node: Any) -> Any:
+        if not _is_attrs_node(node):
+            return node
+        keys, children, treedef = open_node(node)
+        fields = attrs.fields_dict(type(node))
+        for index, key in enumerate(keys):
+            child = with_exact_defaults(children[index])
+            factory = (
+                getattr(fields[key.name].default, "factory", None)
+                if key.name in fields
+                else None
+            )
+            children[index] = (
+                factory.exact(child) if type(factory) is ArrayDefault else child
+            )
+        return treedef.unflatten(children)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda x: is_enum(x) or _is_attrs_node(x))
+
+
+def _is_attrs_node(value: Any) -> bool:
+    return has_layout(type(value)) and attrs.has(type(value))
+
+
+def _exact_leaf(leaf: Any, default: Any) -> Any:
+    if not is_jax_array(leaf) or why_unreadable(leaf) or not is_inexact(default):
+        return leaf
+    wide = np.asarray(default)
+    # A batch has the default in each row.
+    fits = leaf.shape[leaf.ndim - wide.ndim :] == wide.shape
+    if not fits or leaf.dtype != _SINGLE.get(wide.dtype, "V"):
+        return leaf
+    values = jax.device_get(leaf)
+    with np.errstate(over="ignore"):
+        rounded = (values == wide.astype(leaf.dtype)) & (values != wide)
+    return np.where(rounded, wide, values) if rounded.any() else leaf
 
 
 class ArrayDefault:
@@ -46,6 +86,14 @@ class ArrayDefault:
 
     def __call__(self) -> Any:
         return jax.tree.map(self._fresh, self.value, is_leaf=is_enum)
+
+    def exact(self, value: Any) -> Any:
+        """Undo the rounding in those entries of `value` that still equal this default."""
+        leaves, treedef = jax.tree.flatten(value, is_enum)
+        defaults, expected = jax.tree.flatten(self.value, is_enum)
+        if treedef != expected:  # type: ignore[operator]
+            return value
+        return treedef.unflatten(map(_exact_leaf, leaves, defaults))
 
     def _fresh(self, leaf: Any) -> Any:
         if is_jax_array(leaf) or not is_numeric(leaf):
@@ -60,23 +108,18 @@ class ArrayDefault:
                     "Enable x64, make it a float, or declare the field with static()."
                 )
         if narrowed and dtype.kind in "fc":
-            self._warn_if_out_of_range(wide, dtype)
+            self._refuse_if_out_of_range(wide, dtype)
         # `array()` asks for this transfer.
         with jax.transfer_guard_host_to_device("allow"), np.errstate(over="ignore"):
-            array = jnp.array(leaf, dtype=dtype)
-        if narrowed and dtype.kind in "fc" and not is_traced(array):
-            wide.flags.writeable = False
-            _unrounded[id(array)] = wide
-            weakref.finalize(array, _unrounded.pop, id(array), None).atexit = False
-        return array
+            return jnp.array(leaf, dtype=dtype)
 
-    def _warn_if_out_of_range(self, wide: np.ndarray, dtype: Any) -> None:
+    def _refuse_if_out_of_range(self, wide: np.ndarray, dtype: Any) -> None:
         # Small entries beside larger ones, as in the tail of a kernel, are only rounded.
         largest = float(abs(wide[np.isfinite(wide)]).max(initial=0))
         limits = np.finfo(dtype)
         if largest and not float(limits.tiny) <= largest <= float(limits.max):
             fate = "infinite" if largest > 1 else "zero"
-            warn(
+            raise ValueError(
                 f"{self.where} holds {largest:.3g}, which is {fate} "
                 f"in {dtype_name(dtype)}. Enable x64, or use other units."
             )

@@ -15,8 +15,9 @@ from leafwise._core.support import is_attrs_class
 ROLE = "static"  # JAX's own key, as in `register_dataclass`.
 _TRAINABLE = "leafwise.trainable"
 _BOUNDS = "leafwise.bounds"
+_DOMAIN = "leafwise.domain"
 _IS_ARRAY = "leafwise.array"
-_INHERITED = (ROLE, _TRAINABLE, _BOUNDS, _IS_ARRAY)
+_INHERITED = (ROLE, _TRAINABLE, _BOUNDS, _DOMAIN, _IS_ARRAY)
 _OVERRIDES = "__leafwise_roles__"
 
 
@@ -69,6 +70,7 @@ def array(
     *,
     trainable: bool | None = None,
     bounds: tuple[Any, Any] | None = None,
+    domain: Any = None,
     **options: Unpack[FieldOptions],
 ) -> Any:
     """Declare a field that is always a child.
@@ -93,13 +95,23 @@ def array(
             field's whole subtree out. `None` means true, or what a base class says.
         bounds: `(low, high)` for the field's whole subtree. Each is a number, an
             array that broadcasts to the leaves, or `None` for no limit.
+        domain: The valid values, such as `leafwise.domains.simplex`, for fits and for
+            `ravel(unconstrained=True)`. A field has bounds or a domain, never both, so
+            either one replaces the other from a base class.
         **options: Any option of `attrs.field`.
     """
     metadata: dict[str, Any] = {ROLE: False, _IS_ARRAY: True}
     if trainable is not None:
         metadata[_TRAINABLE] = bool(trainable)
+    if bounds is not None and domain is not None:
+        raise TypeError(
+            "array() got both bounds= and domain=, which each say what values are valid. "
+            "Give one of them, or write a domain that includes the bounds."
+        )
     if bounds is not None:
-        metadata[_BOUNDS] = checked_bounds(bounds, "array(bounds=...)")
+        metadata |= {_BOUNDS: checked_bounds(bounds, "array(bounds=...)"), _DOMAIN: None}
+    if domain is not None:
+        metadata |= {_BOUNDS: None, _DOMAIN: domain}
     if "default" in options:
         options["default"] = array_default(options["default"], "array(default=...)")
     return _specifier(metadata, options)
@@ -245,4 +257,7 @@ def read_field(cls: type, declared: Any) -> Field:
         role = FieldType(metadata.get(ROLE, False))
     except ValueError as error:
         raise ValueError(f"{cls.__name__}.{declared.name}: {error}") from None
-    return Field(declared.name, role, metadata.get(_TRAINABLE, True), metadata.get(_BOUNDS))
+    trainable = metadata.get(_TRAINABLE, True)
+    return Field(
+        declared.name, role, trainable, metadata.get(_BOUNDS), metadata.get(_DOMAIN)
+    )

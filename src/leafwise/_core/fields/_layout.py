@@ -40,6 +40,7 @@ class Field:
     type: FieldType
     trainable: bool = True
     bounds: tuple[Any, Any] | None = None
+    domain: Any = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
