@@ -13,7 +13,7 @@ import leafwise as lw
 from leafwise import tree
 
 
-class Phase(lw.Enum, compare="array"):
+class Phase(lw.Enum):
     """Where an episode stands. It is over from `LANDED` on."""
 
     CRUISING = enum.auto()

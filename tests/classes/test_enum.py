@@ -47,7 +47,7 @@ def test_a_scalar_resolves_to_the_member():
 
 def test_resolve_false_keeps_the_array():
     result = identity(Lazy.B)
-    assert result.name == "<unknown>"
+    assert result.name == "B"
     assert isinstance(result.value, jax.Array)
     assert result == Lazy.B
     assert result.tolist() is Lazy.B
@@ -82,8 +82,10 @@ def test_auto_never_repeats_a_value():
         B = 1
         C = enum.auto()
         ALIAS = 1
+        FIRST = Z
+        D = enum.auto()
 
-    assert [member.value for member in E] == [0, 5, 1, 6]
+    assert [member.value for member in E] == [0, 5, 1, 6, 7]
     assert E.ALIAS is E.B
     assert [member.value for member in lw.Enum("F", "X Y")] == [0, 1]
 
@@ -145,10 +147,66 @@ def test_batches():
         == phases.isin({P.A, P.B}).tolist()
         == [True, False, True]
     )
-    assert P.A.isin([P.A]) is True
-    assert P.A.isin() is False
-    with pytest.raises(IndexError, match="batch of 3"):
-        phases[3]
+    assert P.A.isin([P.A]) is np.True_
+    assert P.A.isin() is np.False_
+    assert (phases.shape, phases.ndim, P.A.shape, P.A.ndim) == ((3,), 1, (), 0)
+
+
+INDICES = [0, -2, 2, -3, (1, 0), (2, 0), (0, -3), (..., 2), (slice(None), 1), [1, 0], [2]]
+INDICES += [np.array([0, 2]), (jnp.array(2), 0), (0, 0, 0), np.array([True, False]), None]
+
+
+@pytest.mark.parametrize("index", INDICES, ids=repr)
+def test_a_batch_is_indexed_as_numpy_is(index):
+    values = np.array([[0, 1], [2, 0]])
+    for grid in (P(values), jax.device_get(P(values))):
+        try:
+            expected = P(values[index]).tolist()
+        except IndexError:
+            with pytest.raises(IndexError):
+                grid[index]
+        else:
+            assert grid[index].tolist() == expected
+
+
+def test_a_traced_index_beside_a_concrete_one():
+    grid = P([[0, 1], [2, 0]])
+    assert jax.jit(lambda i: grid[i, 0])(1) is P.C
+    with pytest.raises(IndexError):
+        jax.jit(lambda i: grid[i, 2])(1)
+
+
+def test_a_name_is_never_wrong():
+    with pytest.raises(TypeError, match=r"no name.*Compare"):
+        jax.jit(lambda p: p.name == "A")(P.A)
+    assert jax.jit(lambda p: len(p.name))(batch()) == len(batch().name)
+    assert jax.eval_shape(identity, P.A).name == "<unknown>"
+    fields = lw.Enum("Fields", "name shape ndim")
+    assert (fields.shape.name, fields.name.shape, fields.ndim.value) == ("shape", (), 2)
+
+
+def test_lists_and_object_arrays_are_batches():
+    members = [P.A, P.B]
+    for given in ([0, 1], (P.A, 1), np.array(members), [jnp.array(0), np.int8(1)]):
+        assert P(given).tolist() == members
+    assert jax.jit(lambda n: P([0, n]))(1).tolist() == members
+    for equal in (np.array(members) == P.A, np.array(members) == P.A, P([0, 0]) == members):
+        assert equal.tolist() == [True, False]
+
+
+def test_a_class_has_its_own_missing():
+    class E(lw.Enum):
+        OTHER = 0
+        KNOWN = 1
+
+        @classmethod
+        def _missing_(cls, value):
+            return cls.__members__.get(value.upper()) if type(value) is str else cls.OTHER
+
+    assert (E(7), E("known")) == (E.OTHER, E.KNOWN)
+    assert E(np.array([1, 7])).tolist() == [E.KNOWN, E.OTHER]
+    with pytest.raises(ValueError, match="not a valid E"):
+        E("neither")
 
 
 @pytest.mark.parametrize("copier", COPIERS)
@@ -208,7 +266,7 @@ def test_first_use_inside_a_trace_leaks_no_tracer():
     assert identity(E.A) is E.A
 
 
-class Level(lw.Enum, compare="array"):
+class Level(lw.Enum):
     HIGH = 7
     LOW = -3
     MID = 2
@@ -218,14 +276,14 @@ COMPARISONS = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt"
 
 
 @pytest.mark.parametrize("compare", COMPARISONS)
-@pytest.mark.parametrize(("cls", "kind"), [(P, bool), (Level, np.bool_)])
-def test_members_compare_by_value(compare, cls, kind):
+@pytest.mark.parametrize("cls", [P, Level])
+def test_members_compare_by_value(compare, cls):
     values = np.array([member.value for member in cls], np.int32)
     jitted = jax.jit(compare)
     for a in cls:
         expected = compare(a.value, values).tolist()
         assert [compare(a, b) for b in cls] == [jitted(a, b) for b in cls] == expected
-        assert {type(compare(a, b)) for b in cls} == {kind}
+        assert {type(compare(a, b)) for b in cls} == {np.bool_}
         for many in (cls(values), values, jnp.asarray(values)):
             assert compare(a, many).tolist() == expected
             assert compare(many, a).tolist() == compare(values, a.value).tolist()
@@ -243,42 +301,29 @@ def test_a_dict_keyed_by_members_crosses_jit():
     assert list(result.items()) == [(Level.LOW, 2), (Level.MID, 3), (Level.HIGH, 1)]
 
 
-def test_compare_array_means_the_same_in_and_out_of_jit():
+def test_a_comparison_means_the_same_in_and_out_of_jit():
     def flags(level):
         found = level == Level.LOW, level > Level.LOW, level.isin(Level.MID), level.isin()
+        found += level != P.A, level != None  # noqa: E711
         return [(~flag).astype(jnp.int32) for flag in found]
 
-    assert flags(Level.LOW) == jax.jit(flags)(Level.LOW) == [0, 1, 1, 1]
+    assert flags(Level.LOW) == jax.jit(flags)(Level.LOW) == [0, 1, 1, 1, 0, 0]
     assert (S(Level.LOW, Level.MID) == S(Level.LOW, Level.MID)) is True
 
 
-def test_options_are_inherited_and_checked():
-    class Base(lw.Enum, compare="array"):
+def test_resolve_is_inherited():
+    class Base(lw.Enum, resolve=False):
         pass
 
-    assert type(Base("E", "A").A.isin()) is np.bool_
-    with pytest.raises(ValueError, match="E has compare='numpy'"):
-
-        class E(lw.Enum, compare="numpy"):
-            A = 0
+    member = Base("E", "A").A
+    assert identity(member) is not member
 
 
 @pytest.mark.parametrize("bases", [(lw.Enum, enum.Flag), (enum.Flag, lw.Enum)])
-def test_a_flag_is_told(bases):
-    with pytest.warns(lw.LeafwiseWarning, match=r"F mixes in enum\.Flag") as caught:
+def test_a_flag_is_refused(bases):
+    with pytest.raises(TypeError, match=r"F mixes in enum\.Flag.*isin"):
 
         class F(*bases):
-            A = 1
-            B = 2
-
-    assert [warning.filename for warning in caught] == [__file__]
-    assert identity(F.B) is F.B
-    with pytest.raises(ValueError, match=r"Drop enum\.Flag"):
-        F.A | F.B
-    with pytest.raises(TypeError, match=r"G mixes in enum\.Flag"):
-
-        class G(*bases):
-            NONE = 0
             A = 1
 
 
@@ -295,7 +340,7 @@ def test_cloudpickle_takes_an_enum_from_main_to_a_fresh_process(tmp_path):
             def twice(self):
                 return 2 * self.value
 
-        class Mode(lw.Enum, resolve=False, compare="array"):
+        class Mode(lw.Enum, resolve=False):
             A = 0
 
         stored = cloudpickle.dumps((Phase.B, Phase(np.array([5, 3])), Mode.A))

@@ -97,25 +97,19 @@ def test_branches_that_disagree_are_named():
 
 @pytest.mark.parametrize("index", [np.int64(3), jnp.array(3), np.array([0, -4])])
 def test_no_concrete_index_of_a_batch_is_clamped(index):
-    with pytest.raises(IndexError, match="outside"):
+    with pytest.raises(IndexError, match="out of bounds"):
         P(jnp.arange(3))[index]
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
-def test_a_batch_as_its_own_entry_is_told(transform):
+def test_a_batch_as_its_own_entry_stands_for_each_row(transform):
     def advance(e):
-        return e.lookup({E.UP: E.DOWN}, default=e)
+        return e.lookup({E.UP: [E.DOWN, 1.0]}, default=[e, 0.0])
 
-    batch = tree.stack([E.UP, E.STOP])
-    with pytest.warns(lw.LeafwiseWarning, match="a row gets all of it.*filter_vmap"):
-        transform(advance)(batch)
-    assert transform(lw.filter_vmap(advance))(batch).tolist() == [E.DOWN, E.STOP]
-    assert transform(advance)(E.STOP) is E.STOP
-
-
-def test_a_list_of_members_is_sent_to_stack():
-    with pytest.raises(ValueError, match=r"use tree\.stack"):
-        E([E.UP, E.STOP])
+    rows = [[E.UP, E.STOP], [E.DOWN, E.UP]]
+    expected = tree.stack(tree.stack(map(advance, row)) for row in rows)
+    assert_equal(transform(advance)(E(rows)), expected)
+    assert expected[0].tolist() == [[E.DOWN, E.STOP], [E.DOWN, E.DOWN]]
 
 
 def test_an_entry_is_rounded_only_to_the_common_dtype():

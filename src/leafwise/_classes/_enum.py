@@ -17,7 +17,7 @@ from leafwise._batch import take, unstack
 from leafwise._batch import where as tree_where
 from leafwise._classes._enum_leaves import UNKNOWN, unresolved
 from leafwise._classes._enum_tables import ABSENT, lookup, switch
-from leafwise._classes._enum_type import EnumType, is_int
+from leafwise._classes._enum_type import EnumType, is_int, next_value
 from leafwise._core.leaves import (
     describe,
     is_array,
@@ -29,17 +29,28 @@ from leafwise._core.leaves import (
 
 T = TypeVar("T")
 
-_SHOWN_LANES = 64
-_MIRRORED: dict[Any, Any] = {
-    operator.lt: operator.gt,
-    operator.le: operator.ge,
-    operator.gt: operator.lt,
-    operator.ge: operator.le,
-}
+_SHOWN_ROWS = 64
+_BOOLS = np.False_, np.True_
+_NEVER_EQUAL = enum.Enum, int, float, str, type(None)
 
 
-def _is_int_array(index: Any) -> bool:
-    return is_array(index) and jnp.issubdtype(index.dtype, jnp.integer)
+def _is_int_array(value: Any) -> bool:
+    return is_array(value) and jnp.issubdtype(value.dtype, jnp.integer)
+
+
+def _on_host(index: Any) -> Any:
+    """Give an index that NumPy can check. A traced one counts as zeros."""
+    return np.zeros(index.shape, index.dtype) if is_traced(index) else jax.device_get(index)
+
+
+def _nested(function: Callable[[Any], Any], rows: Any) -> Any:
+    return (
+        [_nested(function, row) for row in rows] if type(rows) is list else function(rows)
+    )
+
+
+class _Unquoted(str):
+    __repr__ = str.__str__
 
 
 class Enum(enum.Enum, metaclass=EnumType):
@@ -62,23 +73,25 @@ class Enum(enum.Enum, metaclass=EnumType):
 
     A concrete scalar resolves to the member, which waits for its value. With
     `class Phase(Enum, resolve=False)` it does not. A traced, batched or unresolved enum
-    is an instance named `"<unknown>"`, whose `value` is the array.
+    is an instance whose `value` is the array. It can't be a dict key.
 
-    Members are ordered by value. Comparing two members gives a Python bool. With
-    `class Phase(Enum, compare="array")` it gives a NumPy bool, on which `~` and
-    `.astype` work as they do on a traced comparison.
+    Members are ordered by value. A comparison gives a NumPy bool or an array, so `~` and
+    `&` mean the same in and out of `jit`. A member never equals a Python int, and
+    comparing a traced enum with one is refused.
+
+    `Phase(x)` takes a valid int, a list or an array of them, or a tracer. Any other
+    concrete value goes to `_missing_`. A traced value can't be checked.
+
+    Each value must fit an `int32`. Mixing in `enum.Flag`, `int` or `str` is refused.
+    Each flatten gives a new array, so change a member with `tree.update`, and not with
+    `equinox.tree_at`, which goes by the identity of leaves.
     """
 
     # NumPy must leave `array == member` to `__eq__` below.
     __array_ufunc__ = None
     __resolve__ = True
-    __compare__ = "bool"
 
-    @staticmethod
-    def _generate_next_value_(
-        name: str, start: int, count: int, last_values: list[Any]
-    ) -> int:
-        return max((int(value) for value in last_values if is_int(value)), default=-1) + 1
+    _generate_next_value_ = staticmethod(next_value)
 
     if TYPE_CHECKING:
         _value_: Any
@@ -87,17 +100,47 @@ class Enum(enum.Enum, metaclass=EnumType):
         def value(self) -> Any:
             """An int for a member, and otherwise the leaf."""
 
+    # Unlike `property`, this lets an enum have a member of the same name.
+    @enum.property
+    def name(self) -> str:
+        """The member's name, or `"<unknown>"` for a batch. A traced scalar refuses."""
+        value = self._value_
+        if self._name_ is not UNKNOWN or not _is_int_array(value) or value.ndim:
+            return self._name_
+        if is_traced(value):
+            raise self._refusal("has no name yet. Compare it with a member instead.")
+        member = None if why_unreadable(value) else self._value2member_map_.get(int(value))
+        return UNKNOWN if member is None else member._name_
+
+    @enum.property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a batch, or `()`."""
+        return tuple(getattr(self._value_, "shape", ()))
+
+    @enum.property
+    def ndim(self) -> int:
+        """The number of batch axes."""
+        return getattr(self._value_, "ndim", 0)
+
     @classmethod
-    def where(cls, condition: ArrayLike, x: Self, y: Self) -> Self:
-        """Give `x` where `condition` holds, and `y` elsewhere."""
-        return tree_where(condition, cls._own(x), cls._own(y))
+    def where(
+        cls, condition: ArrayLike, x: Self, y: Self, *, axis: int | None = None
+    ) -> Self:
+        """Give `x` where `condition` holds, and `y` elsewhere, as `tree.where` does."""
+        return tree_where(condition, cls._own(x), cls._own(y), axis=axis)
 
     @classmethod
     def select(
-        cls, condlist: Sequence[ArrayLike], choicelist: Sequence[Self], default: Self
+        cls,
+        condlist: Sequence[ArrayLike],
+        choicelist: Sequence[Self],
+        default: Self,
+        *,
+        axis: int | None = None,
     ) -> Self:
         """Give the first choice whose condition holds, or else `default`."""
-        return tree_select(condlist, list(map(cls._own, choicelist)), cls._own(default))
+        choices = list(map(cls._own, choicelist))
+        return tree_select(condlist, choices, cls._own(default), axis=axis)
 
     def isin(self, *members: Self | Iterable[Self]) -> Any:
         """Tell whether this is one of `members`, given one by one or in a collection."""
@@ -122,7 +165,11 @@ class Enum(enum.Enum, metaclass=EnumType):
 
         The entries are numbers, arrays or trees with the same structure and statics.
         Their numbers become arrays of a common shape and dtype, behind the axes of a
-        batch. Without `default`, every member needs an entry.
+        batch. Each entry is the value for one row, except that this batch itself stands
+        for the row's own member, as in `phases.lookup(successors, default=phases)`.
+
+        Without `default`, every member needs an entry, and a traced value that belongs
+        to no member gets the first member's.
         """
         return lookup(self, table, default)
 
@@ -140,13 +187,7 @@ class Enum(enum.Enum, metaclass=EnumType):
 
     def tolist(self) -> Any:
         """Give the members of a batch in nested lists, or the member of a scalar."""
-
-        def members(values: Any) -> Any:
-            return (
-                list(map(members, values)) if type(values) is list else type(self)(values)
-            )
-
-        return members(np.asarray(jax.device_get(self._value_)).tolist())
+        return _nested(type(self), np.asarray(jax.device_get(self._value_)).tolist())
 
     @classmethod
     def _own(cls, value: Any) -> Self:
@@ -163,12 +204,13 @@ class Enum(enum.Enum, metaclass=EnumType):
         return self._value_
 
     def __getitem__(self, index: Any) -> Self:
-        if is_int(index) and not -len(self) <= index < len(self):  # JAX would clamp.
-            raise IndexError(f"Index {index} is outside a batch of {len(self)}.")
+        values = self._batch()
+        # JAX would clamp an index that is out of range, so NumPy tries it first.
+        np.broadcast_to(0, values.shape)[jax.tree.map(_on_host, index)]
         picks_rows = is_int(index) or type(index) is slice or _is_int_array(index)
-        if picks_rows and is_jax_array(self._batch()):
+        if picks_rows and is_jax_array(values):
             return take(self, index)
-        leaf = self._batch()[index]
+        leaf = values[np.array(index) if type(index) is list else index]
         return jax.tree.map(lambda _: leaf, self)
 
     def __len__(self) -> int:
@@ -180,17 +222,24 @@ class Enum(enum.Enum, metaclass=EnumType):
         return map(self.__getitem__, range(len(self)))
 
     def _compare(self, other: Any, compare: Callable[[Any, Any], Any]) -> Any:
-        if type(other) is type(self):
-            result = compare(self._value_, other._value_)
-            as_array = type(result) is bool and self.__compare__ == "array"
-            return np.bool_(result) if as_array else result
+        cls, value = type(self), self._value_
+        if type(other) is cls:
+            result = compare(value, other._value_)
+            # `~True` is -2, which is true.
+            return _BOOLS[result] if type(result) is bool else result
         if is_shaped(other):
-            return _MIRRORED.get(compare, compare)(other, self._value_)
+            if other.dtype == object:  # NumPy and pandas hold members as objects.
+                return compare(self, cls(other.tolist()))
+            return compare(value, other)
+        if type(other) in (list, tuple) and getattr(value, "ndim", 0):
+            return compare(self, cls(other))
         if type(other) is int and self._name_ is UNKNOWN:
             # A member never equals an int, and its traced twin must not either.
             raise TypeError(
                 f"Compare {self!r} with a member, or its `.value` with {other}."
             )
+        if compare in (operator.eq, operator.ne) and isinstance(other, _NEVER_EQUAL):
+            return _BOOLS[compare is operator.ne]
         return NotImplemented
 
     def __eq__(self, other: object) -> Any:
@@ -239,18 +288,11 @@ class Enum(enum.Enum, metaclass=EnumType):
         if not is_shaped(value):
             return f"{cls.__name__}({value!r})"
         reason = why_unreadable(value)
-        if reason or value.dtype != np.int32:
+        if reason or value.dtype != np.int32 or value.size > _SHOWN_ROWS:
             return f"{cls.__name__}({describe(value)}{f' <{reason}>' if reason else ''})"
-        if value.size > _SHOWN_LANES:
-            return f"{cls.__name__}({describe(value)})"
-        names = {member.value: member.name for member in cls}
-
-        def lanes(values: Any) -> str:
-            if type(values) is list:
-                return f"[{', '.join(map(lanes, values))}]"
-            return names.get(values, str(values))
-
-        return f"{cls.__name__}({lanes(np.asarray(value).tolist())})"
+        names = {member.value: _Unquoted(member.name) for member in cls}
+        rows = _nested(lambda row: names.get(row, row), np.asarray(value).tolist())
+        return f"{cls.__name__}({rows!r})"
 
     __str__ = __repr__
 

@@ -11,8 +11,8 @@ import numpy as np
 from leafwise import lax
 from leafwise._batch import pick
 from leafwise._classes._enum_leaves import UNKNOWN
-from leafwise._core.leaves import describe
-from leafwise._core.support import warn
+from leafwise._core.leaves import describe, is_enum
+from leafwise._transforms import filter_vmap
 
 
 class _Absent:
@@ -26,13 +26,21 @@ ABSENT: Any = _Absent()
 def lookup(value: Any, table: Mapping[Any, Any], default: Any) -> Any:
     """Do the work of `Enum.lookup`."""
     keys, entries = _entries(value, table, default, "lookup", "entry")
-    if any(entry is value for entry in entries.values()) and np.ndim(value.value):
-        warn(
-            f"lookup has the batch {value!r} as an entry, so a row gets all of it, and not "
-            "its own value. Look up under filter_vmap, or use .where() or .select()."
-        )
-    position = _position(value, keys, default is not ABSENT)
-    return pick(position, list(entries.values()), list(entries))
+    names, trees = list(entries), list(entries.values())
+
+    def look_up(batch: Any, trees: list[Any]) -> Any:
+        def look_up_row(row: Any) -> Any:
+            own = jax.tree.map(lambda x: row if x is batch else x, trees, is_leaf=is_enum)
+            return look_up(row, own)
+
+        # As an entry, the batch stands for each row's own member.
+        if np.ndim(batch.value) and any(
+            x is batch for x in jax.tree.leaves(trees, is_enum)
+        ):
+            return filter_vmap(look_up_row)(batch)
+        return pick(_position(batch, keys, default is not ABSENT), trees, names)
+
+    return look_up(value, trees)
 
 
 def switch(value: Any, table: Mapping[Any, Any], operands: Any, default: Any) -> Any:
@@ -90,7 +98,7 @@ def _position(value: Any, keys: tuple[int, ...], has_default: bool) -> jax.Array
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _search(leaf: Any, keys: tuple[int, ...], fallback: int) -> jax.Array:
     # Equal ranks and dtypes, so that JAX's strict modes have nothing to promote.
-    lanes = jnp.asarray(leaf).astype(jnp.int32)[..., None]
-    hits = lanes == np.array(keys, np.int32).reshape((1,) * (lanes.ndim - 1) + (len(keys),))
+    rows = jnp.asarray(leaf).astype(jnp.int32)[..., None]
+    hits = rows == np.array(keys, np.int32).reshape((1,) * (rows.ndim - 1) + (len(keys),))
     steps = np.arange(len(keys), dtype=np.int32) - np.int32(fallback)
     return fallback + jnp.where(hits, steps, 0).sum(-1, dtype=jnp.int32)

@@ -1,7 +1,7 @@
 """The metaclass of `leafwise.Enum`: checks a definition, and finds members by value."""
 
 import enum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,12 @@ import numpy as np
 
 from leafwise._classes._enum_leaves import register_enum, unresolved
 from leafwise._core.leaves import describe, is_array, why_unreadable
-from leafwise._core.support import warn
 
 _INT32 = np.iinfo(np.int32)
-_NO_COMBINATIONS = (
-    "a leafwise.Enum holds one member, and no combination such as A | B. Drop enum.Flag "
-    "and test with .isin(A, B), or keep each flag in a bool array."
-)
 
 
 class EnumType(enum.EnumType):
-    """Takes the class options `resolve` and `compare`."""
+    """Takes the class option `resolve`."""
 
     def __new__(
         mcs,
@@ -28,11 +23,14 @@ class EnumType(enum.EnumType):
         body: Any,
         *,
         resolve: bool | None = None,
-        compare: Literal["bool", "array"] | None = None,
         **options: Any,
     ) -> "EnumType":
-        if compare not in (None, "bool", "array"):
-            raise ValueError(f'{name} has compare={compare!r}. Give "bool" or "array".')
+        if any(issubclass(base, enum.Flag) for base in bases):
+            raise TypeError(
+                f"{name} mixes in enum.Flag, but a leafwise.Enum holds one member, and no "
+                "combination such as A | B. Drop enum.Flag and test with .isin(A, B), or "
+                "keep each flag in a bool array."
+            )
         cls: Any = super().__new__(mcs, name, bases, body, **options)
         if cls._member_type_ is not object:
             raise TypeError(
@@ -41,8 +39,6 @@ class EnumType(enum.EnumType):
             )
         if resolve is not None:
             cls.__resolve__ = resolve
-        if compare is not None:
-            cls.__compare__ = compare
         for member_name, member in cls.__members__.items():
             if not is_int(member._value_) or not _INT32.min <= member._value_ <= _INT32.max:
                 raise ValueError(
@@ -50,8 +46,6 @@ class EnumType(enum.EnumType):
                     "int32. Give it a small int, or enum.auto()."
                 )
             member._value_ = int(member._value_)
-        if issubclass(cls, enum.Flag):
-            _check_flag(cls)
         if cls.__members__:
             register_enum(cls)
         return cls
@@ -71,45 +65,54 @@ class EnumType(enum.EnumType):
             return _from_value(cls, value)
 
 
-def _check_flag(cls: Any) -> None:
-    problem = f"{cls.__name__} mixes in enum.Flag, but {_NO_COMBINATIONS}"
-    # A Flag hides its zero and its composite members, so those would never resolve.
-    if any(member not in list(cls) for member in cls.__members__.values()):
-        raise TypeError(problem)
-    if cls.__members__:
-        warn(problem)
-
-
 def is_int(value: object) -> bool:
     """Tell whether `value` is a Python or NumPy int, and no bool."""
     return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
 
 
+class _Automatic(int):
+    """A value from `enum.auto()`, which exceeds all values before its `position`."""
+
+    position: int
+
+
+def next_value(name: str, start: int, count: int, last_values: list[Any]) -> int:
+    """Give one more than the largest value so far, or 0."""
+    seen = []
+    for position in reversed(range(len(last_values))):
+        value = last_values[position]
+        if is_int(value):
+            seen.append(int(value))
+        # Stopping here keeps a definition linear. An alias has another position.
+        if getattr(value, "position", None) == position:
+            break
+    result = _Automatic(max(seen, default=-1) + 1)
+    result.position = len(last_values)
+    return result
+
+
 def _from_value(cls: Any, value: Any) -> Any:
     if isinstance(value, cls):
         return value
-    members = {member.value: member for member in cls}
-    wrong = value
-    if is_int(value):
-        if value in members:
-            return members[value]
-    elif is_array(value) and jnp.issubdtype(value.dtype, jnp.integer):
+    if is_array(value) and jnp.issubdtype(value.dtype, jnp.integer):
         if why_unreadable(value):
             return unresolved(cls, value.astype(jnp.int32))
         values = np.asarray(jax.device_get(value))
-        invalid = values[~np.isin(values, list(members))]
-        if not invalid.size:
-            if value.ndim == 0:
-                return members[values.item()]
+        if values.ndim and np.isin(values, list(cls._value2member_map_)).all():
             return unresolved(cls, jnp.asarray(value, jnp.int32))
-        wrong = invalid[0].item()
-    if issubclass(cls, enum.Flag) and is_int(wrong):
-        raise ValueError(f"{wrong} is no member of {cls.__name__}: {_NO_COMBINATIONS}")
-    valid = ", ".join(f"{member.name}={member.value}" for member in cls)
-    hint = f" For a name, write {cls.__name__}[{value!r}]." if type(value) is str else ""
-    if type(value) in (list, tuple) and any(isinstance(each, cls) for each in value):
-        hint = " For a batch of members, use tree.stack."
-    raise ValueError(
-        f"{describe(wrong) if is_array(wrong) and wrong.ndim else repr(wrong)} is not a valid "
-        f"{cls.__name__}. Give one of the ints {valid}, or an array of them.{hint}"
-    )
+        return _from_value(cls, values.tolist())
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return _from_value(cls, value.tolist())
+    if type(value) in (list, tuple):
+        rows = [_from_value(cls, row)._value_ for row in value]
+        return unresolved(cls, jnp.array(rows, jnp.int32))
+    # `True` and `1.0` would pass for 1 in the dict.
+    member = cls._value2member_map_.get(value) if is_int(value) else None
+    if member is None and not isinstance(member := cls._missing_(value), cls):
+        valid = ", ".join(f"{member.name}={member.value}" for member in cls)
+        hint = f" For a name, use {cls.__name__}[{value!r}]." if type(value) is str else ""
+        raise ValueError(
+            f"{describe(value) if is_array(value) and value.ndim else repr(value)} is not a "
+            f"valid {cls.__name__}. Give one of the ints {valid}, or an array of them.{hint}"
+        )
+    return member

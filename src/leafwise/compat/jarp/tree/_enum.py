@@ -8,7 +8,7 @@ from leafwise import tree
 T = TypeVar("T")
 
 
-class Enum(tree.Enum, compare="array"):
+class Enum(tree.Enum):
     """A [`leafwise.Enum`][leafwise.tree.Enum] whose comparisons always give arrays."""
 
     @classmethod

@@ -6,7 +6,7 @@ import pytest
 
 import leafwise as lw
 from leafwise import tree
-from tests.support import P, S
+from tests.support import Lazy, P, S
 
 
 @pytest.fixture(params=[jax.jit, lw.filter_jit])
@@ -53,19 +53,21 @@ def test_threads_donate_at_once(advance):
         assert list(pool.map(work, range(4))) == [{P.B}] * 4
 
 
-def test_an_array_that_nobody_holds_is_used_again():
-    class E(lw.Enum):
-        A = 0
+def test_each_flatten_gives_a_leaf_of_its_own():
+    leaves = jax.tree.leaves([P.B] * 50)
+    assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == 50
+    for leaf in leaves:
+        leaf.delete()
+    assert jax.tree.leaves(P.B) == [1]
 
-    pointers = {tree.partition(E.A)[0][0].unsafe_buffer_pointer() for _ in range(3)}
-    held = tree.partition([E.A, E.A])[0]
-    assert [leaf.unsafe_buffer_pointer() in pointers for leaf in held] == [True, False]
+
+def test_equinox_donates_a_member_twice():
+    eqx = pytest.importorskip("equinox")
+    assert eqx.filter_jit(lambda a, b: (b, a), donate="all")(P.A, P.A) == (P.A, P.A)
 
 
-def test_jax_tree_shows_one_leaf_that_no_transform_donates(advance):
-    (leaf,) = jax.tree.leaves(P.A)
-    placed = jax.device_put(leaf, jax.devices()[0])
-    for _ in range(3):
-        advance(S(P.A, "s"))
-    assert jax.tree.leaves(P.A)[0] is leaf is jax.tree.leaves_with_path(P.A)[0][1]
-    assert leaf == placed == P.A.value
+def test_a_placed_member_is_donated(advance):
+    for cls in (P, Lazy):
+        placed, kept = jax.device_put(cls.A), jax.device_put(cls.A)
+        assert advance(placed) == cls.B
+        assert kept == advance(advance(advance(cls.A))) == cls.A
