@@ -16,7 +16,13 @@ from leafwise._core.leaves._arrays import (
     why_unreadable,
 )
 from leafwise._core.leaves._filters import DATA_TYPES, Role, is_data, is_leaf, role_of
-from leafwise._core.leaves._narrowing import check_exact, check_narrowing, warn_of_wrapping
+from leafwise._core.leaves._narrowing import (
+    check_exact,
+    check_narrowing,
+    refuse_lossy,
+    refuse_wrapping,
+    warn_of_wrapping,
+)
 from leafwise._core.leaves._nodes import (
     MAX_DEPTH,
     Key,
@@ -57,6 +63,8 @@ __all__ = [
     "is_traced",
     "open_node",
     "path_text",
+    "refuse_lossy",
+    "refuse_wrapping",
     "replicated",
     "role_of",
     "step_of",

@@ -1,5 +1,6 @@
-"""Tell of integers that a conversion would change."""
+"""Refuse numbers that would lose more than their last digits in another dtype."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves._arrays import dtype_name, is_array, is_jax_array, is_traced
+from leafwise._core.leaves._arrays import (
+    dtype_name,
+    is_array,
+    is_jax_array,
+    is_key,
+    is_numeric,
+    is_traced,
+    why_unreadable,
+)
 from leafwise._core.support import warn
 
 _MAY_BE_WIDE = frozenset({np.ndarray, np.memmap, np.int64, np.uint64})
@@ -15,6 +24,70 @@ _NARROWED = {
     np.dtype(np.int64): np.iinfo(np.int32),
     np.dtype(np.uint64): np.iinfo(np.uint32),
 }
+
+
+def refuse_lossy(leaf: Any, where: Callable[[], str], dtype: Any = None) -> None:
+    """Refuse numbers that `dtype` can't hold. By default, it is the one that JAX picks.
+
+    A float may round, but not to zero or infinity. An integer must stay exact.
+    Whatever is not a number, or can't be read, passes.
+    """
+    if not is_numeric(leaf) or is_key(leaf) or why_unreadable(leaf):
+        return
+    if hasattr(leaf, "mask"):
+        raise TypeError(
+            f"{where()} is a masked array, and JAX has no masks. Use .filled()."
+        )
+    # A placed array is tested on its devices, so that one bool reaches the host.
+    xp: Any = jnp if is_jax_array(leaf) and leaf.committed else np
+    source = (leaf if is_array(leaf) else np.asarray(leaf)).dtype.newbyteorder("=")
+    is_huge = source.hasobject  # A Python int beyond 64 bits.
+    if dtype is None:
+        dtype = jax.dtypes.canonicalize_dtype(int if type(leaf) is int else source)
+    if not is_huge and (_always_fits(source, dtype) or _fits(xp.asarray(leaf), dtype, xp)):
+        return
+    lost = (
+        "a number that {} can't hold: it would become zero, infinite or another number"
+        if jnp.issubdtype(source, jnp.inexact)
+        else "an integer that {} can't hold exactly"
+    )
+    raise ValueError(
+        f"{where()} holds {lost.format(dtype_name(np.dtype(dtype)))}. Enable x64, choose "
+        "another unit or offset, or convert it yourself with .astype()."
+    )
+
+
+def refuse_wrapping(leaves: Sequence[Any], name: Callable[[int], str]) -> None:
+    """Refuse NumPy integers that JAX would wrap around. It is quick enough for each call."""
+    if _MAY_BE_WIDE.isdisjoint(map(type, leaves)):
+        return
+    for index, leaf in enumerate(leaves):
+        if type(leaf) in _MAY_BE_WIDE and leaf.dtype.kind in "iu":
+            refuse_lossy(leaf, functools.partial(name, index))
+
+
+def _always_fits(source: Any, target: Any) -> bool:
+    if source.kind in "iu" and jnp.issubdtype(target, jnp.inexact):
+        # NumPy calls the cast from int64 to float64 safe.
+        return bool(8 * source.itemsize <= jnp.finfo(target).nmant + 1)
+    return bool(np.can_cast(source, target))
+
+
+def _fits(values: Any, dtype: Any, xp: Any) -> bool:
+    with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+        if values.dtype.kind == "c":
+            if jnp.issubdtype(dtype, jnp.complexfloating):
+                return _fits(xp.stack([values.real, values.imag]), dtype, xp)
+            return not values.imag.any() and _fits(values.real, dtype, xp)
+        cast, to_float = values.astype(dtype).real, jnp.issubdtype(dtype, jnp.inexact)
+        if to_float and values.dtype.kind not in "iu":
+            kept = (cast == 0) == (values == 0)
+            return bool((kept & (xp.isfinite(cast) == xp.isfinite(values))).all())
+        # A cast that wraps or saturates could come back to the same number.
+        kept = (cast.astype(values.dtype) == values) & ((cast < 0) == (values < 0))
+        if to_float:
+            kept &= xp.isfinite(cast) & (cast / 2 != (np.iinfo(values.dtype).max + 1) / 2)
+        return bool(kept.all())
 
 
 def warn_of_wrapping(
@@ -61,29 +134,10 @@ def check_exact(leaf: Any, dtypes: Sequence[Any], where: Callable[[], str]) -> N
         or not leaf.size
     ):
         return
+    xp: Any = jnp if is_jax_array(leaf) and leaf.committed else np
     for dtype in dtypes:
-        if not _always_fits(leaf.dtype, dtype) and not _fits(leaf, dtype):
+        if not _always_fits(leaf.dtype, dtype) and not _fits(xp.asarray(leaf), dtype, xp):
             raise ValueError(
                 f"{where()} holds an integer that {dtype_name(dtype)} can't hold exactly. "
                 "Enable x64 and use wider dtypes, or keep it out, as ravel's free= does."
             )
-
-
-def _always_fits(source: Any, target: Any) -> bool:
-    limits = np.iinfo(source)
-    if jnp.issubdtype(target, jnp.inexact):
-        return bool(limits.bits <= jnp.finfo(target).nmant + 1)
-    return bool(np.can_cast(source, target))
-
-
-def _fits(leaf: Any, dtype: Any) -> bool:
-    # A placed array is tested on its devices, so that one bool reaches the host.
-    xp: Any = jnp if is_jax_array(leaf) and leaf.committed else np
-    values = xp.asarray(leaf)
-    with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
-        cast = values.astype(dtype).real
-        # A cast that saturates or wraps could come back to the same integer.
-        in_range = (cast < 0) == (values < 0)
-        if jnp.issubdtype(dtype, jnp.inexact):
-            in_range &= xp.isfinite(cast) & (cast / 2 != (np.iinfo(leaf.dtype).max + 1) / 2)
-        return bool((in_range & (cast.astype(leaf.dtype) == values)).all())
