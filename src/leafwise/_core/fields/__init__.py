@@ -65,10 +65,12 @@ from leafwise._core.fields._mixed import (
     stored_key,
     to_child,
 )
+from leafwise._core.fields._typechecks import TYPECHECKER, check_annotations
 
 __all__ = [
     "CHILD",
     "ROLE",
+    "TYPECHECKER",
     "ArrayDefault",
     "Field",
     "FieldType",
@@ -81,6 +83,7 @@ __all__ = [
     "auto",
     "build",
     "cached_names",
+    "check_annotations",
     "check_buildable",
     "checked_bounds",
     "checked_role",

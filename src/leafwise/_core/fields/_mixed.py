@@ -18,11 +18,13 @@ class Mixed:
     Stored treedefs name it `leafwise.tree.Mixed`, and hold its aux data.
     """
 
-    __slots__ = ("aux", "children")
+    __slots__ = ("aux", "children", "order")
 
     def __init__(self, aux: tuple[Any, ...], children: Iterable[Any]) -> None:
         self.aux = aux
         self.children = tuple(children)
+        # A dict's keys as the caller had them. JAX sorts them, and `filter_jit` does not.
+        self.order: tuple[Any, ...] | None = None
 
     def __repr__(self) -> str:
         return repr(from_child(self)[0])
@@ -57,7 +59,9 @@ def to_child(value: Any, role: Role, where: str) -> Any:
             shown.append(stored_key(key))
     named = Entries(entries)
     named.where = where
-    return Mixed((treedef, named, tuple(shown)), children)
+    mixed = Mixed((treedef, named, tuple(shown)), children)
+    mixed.order = tuple(value) if isinstance(value, dict) else None
+    return mixed
 
 
 def from_child(child: Any) -> tuple[Any, Role]:
@@ -71,7 +75,10 @@ def from_child(child: Any) -> tuple[Any, Role]:
         item, role = from_child(next(children)) if entry is CHILD else (thaw(entry), False)
         items.append(item)
         roles.append(role)
-    return treedef.unflatten(items), tuple(roles)
+    value = treedef.unflatten(items)
+    for key in child.order or ():
+        value[key] = value.pop(key)
+    return value, tuple(roles)
 
 
 def fits(value: Any, role: Role) -> bool:
