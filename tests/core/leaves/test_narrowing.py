@@ -56,11 +56,15 @@ def test_rounding_passes(value):
 
 def test_the_target_decides():
     with jax.enable_x64(True):
-        assert not is_refused(1e-50) and not is_refused(np.int64(2**40))
+        assert not is_refused(1e-50)
+        assert not is_refused(np.int64(2**40))
     placed = jax.device_put(np.float32(1e30), jax.devices()[0])
-    assert is_refused(placed, jnp.float16) and not is_refused(placed, jnp.bfloat16)
-    assert is_refused(2.5, jnp.int32) and not is_refused(2.0, jnp.int32)
-    assert is_refused(1j, jnp.float32) and not is_refused(1 + 0j, jnp.float32)
+    assert is_refused(placed, jnp.float16)
+    assert not is_refused(placed, jnp.bfloat16)
+    assert is_refused(2.5, jnp.int32)
+    assert not is_refused(2.0, jnp.int32)
+    assert is_refused(1j, jnp.float32)
+    assert not is_refused(1 + 0j, jnp.float32)
     assert not is_refused(jax.random.key(0))
 
 

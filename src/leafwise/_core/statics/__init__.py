@@ -2,7 +2,14 @@
 
 from leafwise._core.statics._records import compared_fields, is_frozen
 from leafwise._core.statics._scan import PLAIN, Identity, StaticFieldError
-from leafwise._core.statics._static import Static, freeze, recent, thaw, unpickle_static
+from leafwise._core.statics._static import (
+    Static,
+    copy_static,
+    freeze,
+    recent,
+    thaw,
+    unpickle_static,
+)
 from leafwise._core.statics._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
 
 __all__ = [
@@ -13,6 +20,7 @@ __all__ = [
     "StaticFieldError",
     "builtin_base",
     "compared_fields",
+    "copy_static",
     "freeze",
     "is_frozen",
     "needs_rebuild",

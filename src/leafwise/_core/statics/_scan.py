@@ -1,57 +1,39 @@
-"""Read a static value into a key. Equal keys mean the same types and contents."""
+"""Read everything that a value holds into a key.
+
+The key is a table with one row for each distinct part, in which a part refers to another by
+its number. So the key is flat, shared parts are read once, and cycles end.
+"""
 
 import collections
 import enum
-import functools
-import numbers
-import pathlib
 import struct
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from leafwise._core.leaves import (
-    MAX_DEPTH,
-    describe,
-    endless,
-    is_container,
-    is_jax_array,
-    is_node,
-    open_node,
-)
-from leafwise._core.statics._records import (
-    check_ignored,
-    compared_fields,
-    field_names,
-    is_frozen,
-)
-from leafwise._core.statics._settings import settings_key
-from leafwise._core.statics._subclasses import (
-    SCALARS,
-    builtin_base,
-    contents,
-    needs_rebuild,
-    own_attributes,
-)
+from leafwise._core.leaves import MAX_DEPTH, is_node
+from leafwise._core.statics._contents import Node, attributes, contents, is_read_only
+from leafwise._core.statics._kinds import KNOWN_BASES, traits_of
 
 PLAIN = frozenset({str, int, types.NoneType, types.FunctionType, type})
 """Types whose own `==` is exact, so that their values are their own entries."""
 
-_DOUBLES = struct.Struct("dd")
-_BYTES_PER_PART = 64
-_CALL_PARTIAL = functools.partial.__call__
-_CONSTANTS = (
-    *(type, types.ModuleType, enum.Enum, np.dtype, numbers.Number, pathlib.PurePath),
-    *(jax.custom_jvp, jax.custom_vjp),  # Such as `jax.nn.relu`.
+MAX_SIZE = 1_000_000
+"""The most values in one static. Each KiB of a writable array counts as one."""
+
+_SMALL = 256
+_bits = struct.Struct("d").pack
+_REPAIR = (
+    "Keep that part outside the static, or give the class that holds it an __eq__ and "
+    "a __hash__ of your own, which say what compiled code depends on."
 )
 
 
 class StaticFieldError(TypeError):
-    """A value that must be static holds a JAX array or a tracer."""
+    """A value that must be static holds a JAX array, a tracer or a running generator."""
 
 
 class Identity:
@@ -72,232 +54,162 @@ class Identity:
         return f"<{type(self.value).__name__} at {id(self.value):#x}>"
 
 
-class _Opaque:
-    """Compares by the value's own `==`, which may raise or give no bool."""
-
-    __slots__ = ("value",)
+class _OwnEq:
+    """Takes a value at its word. Its hash of now shows a change, which `is` would not."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._value, self._hash = value, hash(value)
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is not _Opaque:
+        if type(other) is not _OwnEq or self._hash != other._hash:
             return False
-        if self.value is other.value:
-            return True
+        ours, theirs = self._value, other._value
         try:
-            return bool(self.value == other.value)
+            return ours is theirs or (type(ours) is type(theirs) and bool(ours == theirs))
         except Exception:  # Calling them unequal costs a retrace, never a wrong result.
             return False
 
     def __hash__(self) -> int:
-        try:
-            return hash(self.value)
-        except TypeError:
-            return 0
+        return self._hash
 
 
 class Scan:
-    """One pass over a value, which builds its key and notes how to copy it."""
+    """One pass over a value. `where` names it in errors."""
 
-    mutable = 0
-    """How many parts can change. If any can, the value must be copied."""
-    opaque = False
-    """The key may change although nothing is copied, so it must not be remembered."""
+    is_constant = True
+    """The value is small, can't change, and holds no closure: its key may be remembered."""
+    has_arrays = False
     has_data = False
-    """An auto field would show some part to JAX."""
-    local = False
-    """It holds a function or class that no module does, and with it any closed-over array."""
-    size = 0
-    """Roughly the number of parts."""
+    """An auto field might show some part to JAX."""
+    _size = 0
+    _is_reduced = False
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, value: Any, where: str) -> None:
         self._where = where
-        self.borrowed: dict[int, Any] = {}
-        """By `id`: the parts that a copy shares with the value."""
-        self.rebuilt: list[Any] = []
-        """The parts that `deepcopy` can't be trusted with, innermost first."""
-        self._unread: list[Any] = []  # The parts with state that the key does not show.
-        self._open_scalars: set[int] = set()
+        self.nodes: dict[int, Node] = {}  # It holds each value, so that no `id` is reused.
+        self._known: dict[int, Hashable] = {}
+        self._labels: dict[int, int] = {}
+        self._rows: dict[Hashable, int] = {}
+        self._objects: list[tuple[Node, bool]] = []
+        (self.root,) = self._keys((value,), 0)
+        # Objects come back as they are, so what lies inside them is not among these.
+        self.kinds = {node.traits.kind for node in self.nodes.values()}
+        for (
+            node,
+            is_reduced,
+        ) in self._objects:  # The list grows, so chains need no recursion.
+            self._is_reduced = is_reduced or node.traits.base not in KNOWN_BASES
+            # A reduction may make new objects each time, so their identity means nothing.
+            is_new = is_reduced and (node.contents or node.attributes)
+            self._row(node, 0, None if is_new else self._own_key(node.value))
+        self.key = self.root, *self._rows
 
-    def key(self, value: Any, depth: int) -> Any:
-        """Give the key of `value`, which is nested `depth` levels deep."""
+    def _keys(self, values: Sequence[Any], depth: int) -> tuple[Hashable, ...]:
+        self._grow(len(values))
+        keys: list[Hashable] = []
+        for value in values:
+            cls = type(value)
+            if cls is str or cls is bytes:
+                if len(value) > _SMALL:
+                    self.is_constant = False
+                keys.append(value if cls is str else (cls, value))
+            elif cls is float:
+                keys.append(_bits(value))  # NaN equals NaN, and 0.0 is not -0.0.
+            elif cls is int or value is None:
+                keys.append(value)
+            elif cls is bool or value is ...:
+                keys.append((cls, value))
+            elif cls in PLAIN:
+                self.is_constant = self.is_constant and _is_global(value)
+                keys.append(value)
+            else:
+                keys.append(self._key(value, depth))
+        return tuple(keys)
+
+    def _key(self, value: Any, depth: int) -> Hashable:
+        if id(value) in self.nodes:
+            return self._known.get(id(value)) or self._label(value)
         cls = type(value)
-        self.size += 1
-        if cls in PLAIN:
-            if cls is str:
-                self.size += len(value) // _BYTES_PER_PART
-            elif cls is not int and value is not None:
-                self.local = self.local or _is_local(value)
-            return value
-        if cls is bool or value is ...:
-            return cls, value
-        if cls is float:
-            return cls, _DOUBLES.pack(value, 0.0)
-        if depth > MAX_DEPTH:
-            raise endless(self._where)
-        if cls is tuple:
-            parts: Iterable[Any] | None = value
-        elif is_jax_array(value):
-            raise StaticFieldError(
-                f"{self._where} is static() but holds a JAX array {describe(value)}.\n"
-                "Static values are compared on every jit call. "
-                "Declare it with array(), or auto() if it varies."
-            )
-        elif issubclass(cls, enum.Enum):
-            if value.name not in cls.__members__:
-                return self._opaque_key(value, depth)
+        traits = traits_of(cls)
+        if traits.kind == "jax":
+            self.has_arrays, self.is_constant = True, False
+            return Identity(value)
+        if traits.kind == "opaque" and (key := self._own_key(value, None)) is not None:
+            return key
+        if issubclass(cls, enum.Enum) and (not is_node(value) or _is_member(value)):
             self.has_data |= is_node(value)
             return Identity(value)
-        elif issubclass(cls, (np.ndarray, np.generic)):
-            return self._numpy_key(value, depth)
-        elif base := builtin_base(cls):
-            try:
-                return self._builtin_key(value, base, depth)
-            except StaticFieldError:
-                if is_node(value):
-                    raise
-                raise StaticFieldError(
-                    f"{self._where} is static, but holds a JAX array: JAX does not look into a "
-                    f"{cls.__name__}.\nKeep the arrays in a plain list, tuple or dict, and not "
-                    "in a static() field."
-                ) from None
-        elif (parts := self._parts(value)) is None:
-            return self._partial_key(value, depth) or self._opaque_key(value, depth)
-        keys = []
-        for part in parts or ():  # A comprehension would cost a second frame per level.
-            keys.append(self.key(part, depth + 1))  # noqa: PERF401
-        return cls, tuple(keys)
-
-    def _numpy_key(self, value: Any, depth: int) -> Any:
-        cls, array = type(value), np.asarray(value)
-        if cls is not np.ndarray and issubclass(cls, np.ndarray) and value is np.ma.masked:
-            self.borrowed[id(value)] = value
-            return Identity(value)
-        self.mutable += issubclass(cls, (np.ndarray, np.void))
-        self.size += array.nbytes // _BYTES_PER_PART
-        if array.dtype.hasobject:
-            items = self.key(tuple(array.ravel().tolist()), depth + 1)
-        else:
-            self.has_data, items = True, array.tobytes()
-        base = np.ndarray if issubclass(cls, np.ndarray) else cls
-        return cls, array.dtype, array.shape, items, self._added_key(value, base, depth)
-
-    def _builtin_key(self, value: Any, base: Any, depth: int) -> Any:
-        cls = type(value)
-        if base is float or base is complex:
-            items: Any = _DOUBLES.pack(base.real.__get__(value), base.imag.__get__(value))
-        elif base in SCALARS:
-            (items,) = base.__getnewargs__(value)
-            self.size += sys.getsizeof(items) // _BYTES_PER_PART
-        else:
-            self.mutable += base is not tuple and base is not frozenset
-            self.has_data |= base is tuple and is_node(value) and not is_container(value)
-            keys = []
-            for part in contents(value, base):
-                keys.append(self.key(part, depth + 1))  # noqa: PERF401
-            # Counted, because two NaNs in a set have one key.
-            unordered = base is set or base is frozenset
-            items = frozenset(collections.Counter(keys).items()) if unordered else (*keys,)
-        if cls is base:
-            return cls, items
-        if base not in SCALARS:
-            return cls, items, self._added_key(value, base, depth)
-        # Such constants are tested with `is`, and may refer to each other.
-        self.borrowed[id(value)] = value
-        if id(value) in self._open_scalars:
-            return Identity(value)
-        self._open_scalars.add(id(value))
-        added = self._added_key(value, base, depth)
-        self._open_scalars.remove(id(value))
-        return cls, items, added
-
-    def _added_key(self, value: Any, base: Any, depth: int) -> Any:
-        """Give the key of the attributes that a subclass adds to `base`."""
-        cls = type(value)
-        if cls is base:
-            return None
-        attributes, key = own_attributes(value), None
-        if attributes is not None:
-            self.opaque = True
-            if base is np.ndarray and issubclass(cls, np.ma.MaskedArray):
-                # NumPy sets these two when the array is merely printed or sliced.
-                attributes |= {"_fill_value": value.fill_value, "_sharedmask": None}
-            if attributes:
-                key = self.key(
-                    {n: attributes[n] for n in sorted(attributes, key=str)}, depth + 1
-                )
-        if base not in SCALARS and needs_rebuild(cls, base):
-            self.rebuilt.append(value)
+        if issubclass(cls, np.generic) and not value.dtype.hasobject:
+            self.has_data = True
+            self.is_constant &= value.nbytes <= _SMALL and cls is not np.void
+            return cls, value.dtype, value.tobytes()
+        if traits.base is np.ndarray and not is_read_only(value):
+            self._grow(value.nbytes >> 10)
+        held = contents(value, traits.base)
+        if held is None:
+            raise StaticFieldError(
+                f"{self._where} is static, but holds a {cls.__name__}, whose position can't "
+                f"be read. Compiled code would repeat the items that it first drew. {_REPAIR}"
+            )
+        if isinstance(held, str):
+            return self._own_key(value)
+        node = self.nodes[id(value)] = Node(value, traits, held, attributes(value, traits))
+        if traits.kind in ("object", "opaque"):
+            self._objects.append((node, self._is_reduced))
+            return self._label(value)
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"{self._where} nests deeper than {MAX_DEPTH} levels. {_REPAIR}"
+            )
+        key = self._known[id(value)] = self._row(node, depth + 1, None)
         return key
 
-    def _parts(self, value: Any) -> Iterable[Any] | None:
-        """List the contents of a slice, a range or a record."""
+    def _own_key(self, value: Any, unhashable: Any = Identity) -> Hashable:
+        self.is_constant = False
         cls = type(value)
-        if cls is slice or cls is range:
-            return value.start, value.stop, value.step
-        fields = compared_fields(cls)
-        if fields is None or not (is_frozen(cls) or is_node(value)):
-            return None
-        self.mutable += not is_frozen(cls)
-        self.opaque = True
-        compared = dict(fields)
-        check_ignored(value, compared, self._where)
-        for name in field_names(cls):
-            if name not in compared or compared[name] is not None:
-                self._borrow(getattr(value, name, None))
-                self._unread.append(value)
-        values = [(getattr(value, name, ...), key) for name, key in fields]
-        return [part if key is None else key(part) for part, key in values]
-
-    def _partial_key(self, value: Any, depth: int) -> Any:
-        """Give a key for a `functools.partial` that binds only constants, else `None`.
-
-        Any other keeps its identity: its function may write to a list that it binds.
-        """
-        cls = type(value)
-        if not issubclass(cls, functools.partial) or cls.__call__ is not _CALL_PARTIAL:
-            return None
-        search = Scan(self._where)
-        named = *value.keywords.items(), *vars(value).items()
+        if cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__:  # type: ignore[comparison-overlap]
+            return value  # type: ignore[no-any-return]
         try:
-            key = search.key(
-                (value.func, value.args, len(value.keywords), named), depth + 1
-            )
-        except (StaticFieldError, ValueError):
-            return None
-        if search.mutable or not all(map(_is_constant, search._unread)):
-            return None
-        self._borrow(value)
-        return cls, key
+            return _OwnEq(value)
+        except Exception:  # It may hold an array, say.
+            return unhashable and unhashable(value)  # type: ignore[no-any-return]
 
-    def _opaque_key(self, value: Any, depth: int) -> Any:
-        cls = type(value)
-        self._borrow(value)
-        self._unread.append(value)
-        if is_node(value):
-            search = Scan(self._where)
-            for child in open_node(value)[1]:
-                search.key(child, depth + 1)
-        elif cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__:  # type: ignore[comparison-overlap]
-            return value
-        return cls, settings_key(value, _Opaque, self._where), _Opaque(value)
+    def _label(self, value: Any) -> Hashable:
+        """Refer to a value that has no row yet: an object, or the start of a cycle."""
+        return None, self._labels.setdefault(id(value), len(self._labels))
 
-    def _borrow(self, value: Any) -> None:
-        self.opaque = True
-        self.borrowed[id(value)] = value
+    def _row(self, node: Node, depth: int, own: Hashable) -> Hashable:
+        """Add the row of `node`, unless an equal one is there, and refer to it."""
+        value, traits, held, named = node
+        items: Hashable
+        if traits.base is set or traits.base is frozenset:
+            # Sorted, so that rows get the same numbers. Counted, as two NaNs have one key.
+            keys = self._keys(sorted(held, key=hash), depth)
+            items = frozenset(collections.Counter(keys).items())
+        else:
+            items = self._keys(held, depth)
+        added = self._keys((*named, *named.values()), depth) if named else ()
+        row = type(value), own, items, added, self._labels.get(id(value))
+        return (self._rows.setdefault(row, len(self._rows)),)
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > _SMALL:
+            self.is_constant = False
+            if self._size > MAX_SIZE:
+                raise ValueError(
+                    f"{self._where} is static, and holds over {MAX_SIZE:,} values, or a GiB "
+                    "of writable arrays, which each call would have to read. Make a table a "
+                    f"read-only NumPy array, with .setflags(write=False). {_REPAIR}"
+                )
 
 
-def _is_local(value: Any) -> bool:
+def _is_member(value: Any) -> bool:
+    """Tell a member of an enum from a batch of members, or a traced one."""
+    return type(value).__members__.get(value._name_) is value
+
+
+def _is_global(value: Any) -> bool:
+    """Tell whether a module holds this function or class, and so all that it closes over."""
     module = sys.modules.get(value.__module__)
-    return module is None or vars(module).get(value.__name__) is not value
-
-
-def _is_constant(value: Any) -> bool:
-    """Tell whether `value` has no state that changes: a dtype, say, or `jnp.tanh`."""
-    if issubclass(type(value), _CONSTANTS):
-        return True
-    if not callable(value) or is_node(value) or hasattr(type(value), "__getattr__"):
-        return False
-    owner = getattr(value, "__self__", None)
-    return hasattr(value, "__name__") and (owner is None or type(owner) is types.ModuleType)
+    return module is not None and vars(module).get(value.__name__) is value

@@ -1,84 +1,63 @@
-"""The static key: when two static values may share compiled code.
+"""`freeze` turns a static value into an entry for a treedef, and `thaw` turns it back.
 
-`freeze` turns a value into an entry for a treedef, and `thaw` turns it back.
-Entries are equal only if the values have the same types and contents.
+Two entries are equal only if everything that their values hold is the same.
 """
 
-import collections
-import copy
-from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
-from leafwise._core.statics._scan import PLAIN, Scan
-from leafwise._core.statics._subclasses import rebuild
+from leafwise._core.leaves import describe, is_jax_array, is_node, open_node
+from leafwise._core.statics._contents import Node
+from leafwise._core.statics._records import compared_fields, is_frozen
+from leafwise._core.statics._scan import PLAIN, Scan, StaticFieldError
 
 _MAX_RECENT = 4096
-_MAX_RECENT_SIZE = 256
-_MAX_RECENT_LOCAL = 4
-_SHALLOW_COPIED = frozenset({list, dict, set, np.ndarray})
 
 
 class Static:
-    """The entry for a value whose own `==` is too loose, or that can be mutated."""
+    """The entry for a value whose own `==` is too loose, or that can change."""
 
-    __slots__ = (
-        "_borrowed",
-        "_flat",
-        "_hash",
-        "_key",
-        "_rebuilt",
-        "inert",
-        "shared",
-        "value",
-    )
+    __slots__ = ("_key", "_kinds", "_nodes", "inert", "shared", "value")
 
-    def __init__(self, value: Any, key: Hashable, scan: Scan) -> None:
-        self._key = key
-        self._hash = hash(key)
-        self.shared = not scan.mutable
-        self.inert = not scan.has_data
+    def __init__(self, value: Any, scan: Scan) -> None:
         self.value = value
-        self._flat = scan.mutable == 1 and type(value) in _SHALLOW_COPIED
-        if self._flat:
-            self.value = copy.copy(value)
-        elif scan.mutable:
-            self._borrowed, self._rebuilt = scan.borrowed, scan.rebuilt
-            self.value, copies = self._copy()
-            self._rebuilt = [copies[id(part)] for part in scan.rebuilt]
+        self._key, self._kinds = scan.key, scan.kinds
+        self.inert = not scan.has_data  # An auto field keeps all of it static.
+        self.shared = scan.kinds.isdisjoint(("container", "record"))  # It thaws as itself.
+        self._nodes = {} if self.shared else scan.nodes
 
     def thaw(self) -> Any:
-        """Give the value; a mutable one as a copy that nobody else holds."""
+        """Give the value as it was when it was frozen."""
         if self.shared:
             return self.value
-        return copy.copy(self.value) if self._flat else self._copy()[0]
+        # Compiled code hands the first caller's record to each caller with an equal one.
+        kinds = {"constant", "container"}
+        if "record" in self._kinds and self._has_changed():
+            kinds.add("record")
+        return _restore(self.value, self._nodes, {}, kinds)
 
-    def _copy(self) -> tuple[Any, dict[int, Any]]:
-        copies = dict(self._borrowed)
-        for part in self._rebuilt:
-            if id(part) not in copies:
-                copies[id(part)] = rebuild(part, lambda item: copy.deepcopy(item, copies))
-        return copy.deepcopy(self.value, copies), copies
+    def _has_changed(self) -> bool:
+        try:
+            return Scan(self.value, "").key != self._key
+        except (StaticFieldError, ValueError):
+            return True
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Static and self._key == other._key
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._key)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        # JAX prints two unequal entries side by side, and both may show the same object.
+        is_old = "object" in self._kinds and self._has_changed()
+        return repr(self.thaw()) + (" (before it was changed)" if is_old else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle_static, (self.value,)
+        return unpickle_static, (self.thaw(),)
 
 
 recent: dict[int, Static] = {}
 """Entries of small immutable values by `id`, which stays valid as each holds its value."""
-
-# A closure may hold arrays that its user has dropped, so few such entries are kept.
-_recent_local: collections.deque[int] = collections.deque()
 
 
 def freeze(value: Any, where: str = "A static value") -> Any:
@@ -87,26 +66,22 @@ def freeze(value: Any, where: str = "A static value") -> Any:
         return value
     if (known := recent.get(id(value))) is not None:
         return known
-    scan = Scan(where)
-    key = scan.key(value, 0)
-    if key is value:
+    scan = Scan(value, where)
+    if scan.root is value:
         return value
-    entry = Static(value, key, scan)
-    if not (scan.mutable or scan.opaque) and scan.size <= _MAX_RECENT_SIZE:
-        _remember(entry, local=scan.local)
+    if scan.has_arrays:
+        _refuse_arrays(value, scan.nodes, where)
+    entry = Static(value, scan)
+    if scan.is_constant and scan.kinds <= {"constant"}:
+        if len(recent) >= _MAX_RECENT:
+            recent.clear()
+        recent[id(value)] = entry
     return entry
 
 
-def _remember(entry: Static, *, local: bool) -> None:
-    if len(recent) >= _MAX_RECENT:
-        recent.clear()
-    recent[id(entry.value)] = entry
-    if local:
-        _recent_local.append(id(entry.value))
-        if (
-            len(_recent_local) > _MAX_RECENT_LOCAL
-        ):  # Each thread adds one before it takes one.
-            recent.pop(_recent_local.popleft(), None)
+def thaw(entry: Any) -> Any:
+    """Give back the value that `freeze` was given."""
+    return entry.thaw() if type(entry) is Static else entry
 
 
 def unpickle_static(value: Any) -> Any:
@@ -114,6 +89,36 @@ def unpickle_static(value: Any) -> Any:
     return freeze(value)
 
 
-def thaw(entry: Any) -> Any:
-    """Give back the value that `freeze` was given."""
-    return entry.thaw() if type(entry) is Static else entry
+def _restore(value: Any, nodes: dict[int, Node], made: dict[int, Any], kinds: set[str]) -> Any:
+    """Build the parts of `value` that are of these `kinds` from what they held."""
+    node = nodes.get(id(value))
+    if node is None or node.traits.kind not in kinds:
+        return value
+    if id(value) not in made:
+        node.rebuild(lambda part: _restore(part, nodes, made, kinds), made)
+    return made[id(value)]
+
+
+def _refuse_arrays(root: Any, nodes: dict[int, Node], where: str) -> None:
+    """Refuse a JAX array that was surely meant as data: in a container, a tree or a constant.
+
+    Inside any other object, an array counts by identity, as one in a closure does.
+    """
+    pending, seen = [root], set()
+    for value in pending:
+        if is_jax_array(value):
+            raise StaticFieldError(
+                f"{where} is static() but holds a JAX array {describe(value)}.\n"
+                "Static values are compared on every jit call. Declare it with array(), or "
+                "auto() if it varies. JAX looks only into pytrees, such as a plain dict."
+            )
+        if id(value) in seen or (node := nodes.get(id(value))) is None:
+            continue
+        seen.add(id(value))
+        if node.traits.base in (tuple, frozenset) or node.traits.kind == "container":
+            pending += node.contents
+        elif is_frozen(type(value)) or is_node(value):
+            if (fields := compared_fields(type(value))) is not None:
+                pending += [node.attributes.get(name) for name, key in fields if not key]
+            elif is_node(value):
+                pending += open_node(value)[1]

@@ -1,0 +1,187 @@
+"""Take a value apart by one level, and build one from such parts.
+
+This goes through the built-in base, and not through the class's own hooks. A `__getstate__`
+may leave something out, and a dict with attribute access trips `pickle` and `copy`.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leafwise._core.statics._kinds import KNOWN_BASES, MAPPINGS, MUTABLE, SCALARS, Traits, traits_of
+from leafwise._core.support import CACHED_HASH
+
+_SMALL_ARRAY = 1 << 16  # In bytes. Reading this much costs about as much as a jitted call.
+
+
+class Node(NamedTuple):
+    """What a value held when it was read, one level deep."""
+
+    value: Any
+    traits: Traits
+    contents: Sequence[Any]
+    attributes: dict[str, Any]
+
+    def rebuild(self, copy: Callable[[Any], Any], made: dict[int, Any]) -> Any:
+        """Build the value from a `copy` of each part, and enter it in `made` by its `id`."""
+        value, (kind, base, slots, _), held, named = self
+        empty = None
+        if base is object or (kind == "container" and base is not np.ndarray):
+            empty = made[id(value)] = base.__new__(type(value))  # First, for a cycle's sake.
+        parts = list(map(copy, held))
+        if kind == "constant" and all(map(operator.is_, parts, held)):
+            return made.setdefault(id(value), value)
+        new = made.setdefault(id(value), _build(type(value), base, parts, empty))
+        by_name = {slot.__name__: slot for slot in slots}
+        for name, part in named.items():
+            if name in by_name:
+                by_name[name].__set__(new, copy(part))
+            elif name == "__dict__":
+                object.__setattr__(new, name, new)
+            else:
+                object.__getattribute__(new, "__dict__")[name] = copy(part)
+        return new
+
+
+def copy_container(value: Any, copy: Callable[[Any], Any]) -> Any:
+    """Copy a built-in container or an array, of any subclass, with a `copy` of each part.
+
+    Gives `NotImplemented` for any other value.
+    """
+    traits = traits_of(type(value))
+    if traits.base not in MUTABLE | {tuple, frozenset, types.MappingProxyType}:
+        return NotImplemented
+    held: Any = contents(value, traits.base)
+    return Node(value, traits, held, attributes(value, traits)).rebuild(copy, {})
+
+
+class Buffer:
+    """The bytes of a large array, or the array itself if nothing can write to it."""
+
+    def __init__(self, array: Any) -> None:
+        self.table = array if is_read_only(array) else None
+        self.data = array.tobytes() if self.table is None else b""
+        self._memory = array.__array_interface__["data"], array.strides
+
+    def __eq__(self, other: Any) -> bool:
+        tables = [each.table for each in (self, other) if each.table is not None]
+        if not all(map(is_read_only, tables)):  # One may have changed since it was read.
+            return False
+        if len(tables) == 2 and self._memory == other._memory:
+            return True
+        return (self.data or self.table.tobytes()) == (other.data or other.table.tobytes())
+
+    def __hash__(self) -> int:
+        return 0  # The shape and the dtype stand beside it.
+
+
+def is_read_only(array: Any) -> bool:
+    """Tell whether neither `array` nor the owner of its memory is writable."""
+    while issubclass(type(array), np.ndarray) and not array.flags.writeable:
+        array = array.base
+    return array is None or type(array) is bytes
+
+
+def contents(value: Any, base: Any) -> Sequence[Any] | str | None:
+    """List what `value` holds as an instance of `base`.
+
+    Gives a name for a global object such as `np.tanh`, and `None` if it can't be read.
+    """
+    if base is object or base is types.SimpleNamespace:
+        return ()
+    if base not in KNOWN_BASES:
+        return _reduced(value, base)
+    if base is np.ndarray:
+        if type(value) is not base and value is np.ma.masked:
+            return "masked"
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return array.dtype, array.shape, *array.ravel().tolist()
+        data = Buffer(array) if array.nbytes > _SMALL_ARRAY else array.tobytes()
+        return array.dtype, array.shape, data
+    if base in MAPPINGS or base is types.MappingProxyType:
+        factory = base.default_factory.__get__(value) if base is collections.defaultdict else None
+        return factory, *itertools.chain.from_iterable(base.items(value))
+    if base in SCALARS:
+        return base.__getnewargs__(value)  # type: ignore[no-any-return]
+    if base is functools.partial:
+        return base.func.__get__(value), value.args, value.keywords
+    if base is types.MethodType:
+        return value.__func__, value.__self__
+    if base is collections.deque:
+        return value.maxlen, *base.__iter__(value)
+    return [*base.__iter__(value)]
+
+
+def _reduced(value: Any, base: Any) -> Sequence[Any] | str | None:
+    """Ask pickle's protocol for state that is kept in C, as that of a random generator is."""
+    if base is weakref.ref:
+        return (value(),)
+    if base.__module__ == "itertools":  # They warn when reduced, or fail, by version.
+        return (repr(value),) if base is itertools.count else None
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # A lock, for example. Only an iterator changes by being used.
+        return None if issubclass(base, Iterator) else ()
+    if isinstance(reduced, str):
+        return reduced
+    return *reduced[1:3], *(tuple(items or ()) for items in reduced[3:5])
+
+
+def attributes(value: Any, traits: Traits) -> dict[str, Any]:
+    """Give what `value` holds in its `__dict__` and its slots."""
+    found = {}
+    if type(value).__dictoffset__:
+        stored = object.__getattribute__(value, "__dict__")
+        # Some dicts with attribute access are their own `__dict__`.
+        found = {"__dict__": None} if stored is value else dict(stored)
+    for slot in traits.slots:
+        with contextlib.suppress(AttributeError):
+            found[slot.__name__] = slot.__get__(value)
+    if CACHED_HASH in found:
+        found[CACHED_HASH] = None
+    for name in traits.derived:
+        found.pop(name, None)
+    if traits.base is np.ndarray and found and isinstance(value, np.ma.MaskedArray):
+        # NumPy sets these two when the array is merely printed or sliced.
+        found |= {"_fill_value": np.array(value.fill_value), "_sharedmask": False}
+    return found
+
+
+def _build(cls: Any, base: Any, parts: list[Any], empty: Any) -> Any:
+    """Undo `contents`. A mutable container is made by filling `empty`."""
+    if base is np.ndarray:
+        return _array(*parts) if cls is base else _array(*parts).view(cls)
+    if base is types.MappingProxyType:
+        return base(dict(zip(parts[1::2], parts[2::2], strict=True)))
+    if base is functools.partial:
+        return base.__new__(cls, parts[0], *parts[1], **parts[2])
+    if empty is None:
+        return base.__new__(cls, *([parts] if base in (tuple, frozenset) else parts))
+    if base in MAPPINGS:
+        if base is collections.defaultdict:
+            base.default_factory.__set__(empty, parts[0])
+        for key, item in zip(parts[1::2], parts[2::2], strict=True):
+            base.__setitem__(empty, key, item)
+    elif base is collections.deque:
+        base.__init__(empty, parts[1:], parts[0])
+    elif parts:
+        base.__init__(empty, parts)
+    return empty
+
+
+def _array(dtype: Any, shape: tuple[int, ...], *items: Any) -> Any:
+    if dtype.hasobject:
+        return np.fromiter(items, dtype).reshape(shape)
+    (data,) = items
+    if type(data) is Buffer and data.table is not None:
+        return data.table
+    return np.ndarray(shape, dtype, getattr(data, "data", data)).copy()

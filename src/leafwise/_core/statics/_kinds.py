@@ -1,0 +1,104 @@
+"""How the instances of a class are compared, and how they come back."""
+
+import collections
+import enum
+import functools
+import io
+import types
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import jax
+import numpy as np
+
+from leafwise._core.statics._records import is_by_fields, is_frozen
+from leafwise._core.support import CACHED_HASH, is_attrs_class
+
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+SCALARS = (str, bytes, int, float, complex)
+MUTABLE = frozenset({*MAPPINGS, list, set, bytearray, collections.deque, np.ndarray})
+_BOUND = (functools.partial, types.MethodType)  # Their own `==` goes by identity.
+_RECORDS = (object, types.SimpleNamespace, types.MappingProxyType, tuple, frozenset)
+KNOWN_BASES = MUTABLE.union(SCALARS, _RECORDS, _BOUND)
+
+# These stand for code, or for something outside the program's values, such as a device.
+_OPAQUE_CLASSES = (type, types.ModuleType, io.IOBase, np.dtype)
+_OPAQUE_LIBRARIES = frozenset({"jax", "jaxlib", "warp", "logging", "threading"})
+_IMMUTABLE_TYPE = 1 << 8  # The flag of most classes that are written in C.
+
+
+class Traits(NamedTuple):
+    """What is decided once for each class.
+
+    | kind | compared by | comes back |
+    | --- | --- | --- |
+    | constant | contents | itself, or around copies of its parts |
+    | container | contents | as a copy |
+    | record | contents | itself, or rebuilt if it has changed |
+    | object | its own `==`, which is mostly identity, and contents | itself |
+    | opaque | its own `==` and `hash` | itself |
+    | jax | identity | itself |
+    """
+
+    kind: Literal["constant", "container", "record", "object", "opaque", "jax"]
+    base: Any
+    """The nearest base that is written in C."""
+    slots: tuple[Any, ...]
+    derived: frozenset[str]
+    """The cached properties of a frozen class. They follow from its fields."""
+
+
+@functools.lru_cache(maxsize=1024)
+def traits_of(cls: Any) -> Traits:
+    """Decide how to treat the instances of `cls`."""
+    base = next(filter(_is_native, cls.__mro__))
+    members = [(owner, *item) for owner in cls.__mro__ for item in vars(owner).items()]
+    slots = tuple(
+        member
+        for owner, _, member in members
+        if type(member) is types.MemberDescriptorType and "__slots__" in vars(owner)
+    )
+    derived = [name for owner, name, member in members if _is_cached(owner, name, member)]
+    return Traits(
+        _kind(cls, base), base, slots, frozenset(derived if is_frozen(cls) else ())
+    )
+
+
+def _kind(cls: Any, base: Any) -> Any:
+    if issubclass(cls, (jax.Array, jax.core.Tracer)):
+        return "jax"
+    if cls.__hash__ is not None and _is_opaque(cls):
+        return "opaque"
+    if base not in KNOWN_BASES or (cls.__eq__ is object.__eq__ and base not in _BOUND):
+        return "object"
+    is_named_tuple = base is tuple and hasattr(cls, "_fields") and not cls.__dictoffset__
+    if is_named_tuple or cls in (tuple, frozenset, complex):
+        return "constant"
+    return "container" if base in MUTABLE else "record"
+
+
+def _is_opaque(cls: Any) -> bool:
+    library = str(cls.__module__).partition(".")[0]
+    # JAX's own pytrees, such as `Partial`, hold the user's values.
+    is_tree = library == "jax" and jax.tree_util.is_tree_node(cls)
+    if issubclass(cls, _OPAQUE_CLASSES) or (library in _OPAQUE_LIBRARIES and not is_tree):
+        return True
+    methods = cls.__eq__, cls.__hash__
+    return (
+        any(type(method) is types.FunctionType for method in methods)
+        and not any(map(is_by_fields, methods))
+        and cls.__eq__ is not object.__eq__
+        and not issubclass(cls, enum.Enum)  # A batch of members holds an array.
+    )
+
+
+def _is_native(cls: type) -> bool:
+    made_by = getattr(vars(cls).get("__new__"), "__self__", None)
+    return made_by is cls or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def _is_cached(owner: Any, name: str, member: Any) -> bool:
+    if is_attrs_class(owner) and type(member) is types.MemberDescriptorType:
+        # attrs turns each into a slot.
+        return name != CACHED_HASH and name not in attrs.fields_dict(owner)
+    return type(member) is functools.cached_property
