@@ -36,7 +36,7 @@ def test_an_integer_passes_exactly_if_it_survives(number, dtype):
 
 @pytest.mark.parametrize(
     "value",
-    [1e-50, np.array([1, 1e-50]), np.float64(1e40), 1 + 1e-50j, 2**31, 2**63, -(2**70)],
+    [1e-50, np.array([0, 1e-50]), np.float64(1e40), 1e-50j, 2**31, 2**63, -(2**70)],
 )
 def test_what_single_precision_would_lose_is_refused(value):
     assert is_refused(value)
@@ -46,7 +46,7 @@ def test_what_single_precision_would_lose_is_refused(value):
     "value",
     [
         *[0.1, True, "text", None, 2**31 - 1, 0.1j, np.zeros(0, int), np.ones(2, ">f8")],
-        np.array([0, np.nan, -np.inf, 1e-30]),
+        np.array([0, np.nan, -np.inf, 1e-30, 1e-50]),
         np.ones(2, jnp.bfloat16),
     ],
 )

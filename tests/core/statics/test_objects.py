@@ -42,7 +42,9 @@ class Slotted:
     def __init__(self, dt):
         self.dt = dt
 
-    dt = property(lambda self: self.__dt, lambda self, dt: setattr(self, "_Slotted__dt", dt))
+    dt = property(
+        lambda self: self.__dt, lambda self, dt: setattr(self, "_Slotted__dt", dt)
+    )
 
 
 class Forgetful(Plain):
@@ -128,7 +130,7 @@ def test_jit_follows_a_change(jit, cls):
         (lambda: array.array("d", [1]), lambda x: x.append(1)),
         (lambda: np.random.default_rng(0), lambda x: x.normal()),
         (lambda: np.random.RandomState(0), lambda x: x.normal()),
-        (lambda: random.Random(0), lambda x: x.random()),  # noqa: S311
+        (lambda: random.Random(0), lambda x: x.random()),
         (lambda: enumerate([1, 2]), next),
         (itertools.count, next),
         (lambda: Plain(w=jnp.ones(2)), lambda x: setattr(x, "w", x.w + 1)),

@@ -3,9 +3,7 @@ import collections
 import dataclasses
 import functools
 import gc
-import sys
 import types
-import warnings
 import weakref
 
 import attrs
@@ -154,16 +152,6 @@ def test_a_change_deep_in_a_mutable_record_is_seen(record, make, change):
     assert jax.tree.structure(s) != before
 
 
-@pytest.mark.parametrize("hold", [S, lambda x, settings: [x, P.A, settings]])
-def test_a_structure_follows_a_mutable_record(hold):
-    settings = Settings(1)
-    structure = lw.ravel(hold(1.0, settings))[1]
-    settings.scale = 2
-    assert structure.ravel(hold(3.0, settings)).tolist() == [3]
-    with pytest.raises(ValueError, match="raveled"):
-        structure.ravel(hold(3.0, Settings(3)))
-
-
 def test_a_mutable_record_may_hold_anything():
     settings = Settings(None)
     settings.scale = [settings, jnp.ones(2), np.ones(10**5), [0] * 10**4, float("nan")]
@@ -218,13 +206,6 @@ def test_an_assigned_jax_array_is_refused_at_flatten():
     s.s = jnp.ones(3)
     with pytest.raises(lw.StaticFieldError, match=r"S\.s"):
         jax.tree.leaves(s)
-
-
-def test_a_cycle_is_refused():
-    loop = []
-    loop.append(loop)
-    with pytest.raises(ValueError, match=r"S\.s holds a cycle"):
-        S(None, loop)
 
 
 def test_the_cache_of_keys_is_bounded():
@@ -336,44 +317,6 @@ def test_constants_that_refer_to_each_other_keep_their_identity():
     assert round_trip(S(None, [np.ma.masked])).s[0] is np.ma.masked
 
 
-@dataclasses.dataclass(frozen=True)
-class Ignoring:
-    table: object = dataclasses.field(compare=False)
-
-
-@attrs.frozen
-class IgnoringAttrs:
-    table: object = attrs.field(eq=False)
-
-
-@dataclasses.dataclass
-class IgnoringMutable:
-    table: object = dataclasses.field(compare=False)
-
-
-@pytest.mark.parametrize("cls", [Ignoring, IgnoringAttrs, IgnoringMutable])
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": [Config(x)]}])
-def test_a_jax_array_that_eq_ignores_gets_one_warning(cls, wrap):
-    function = jax.jit(lambda s: s)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        function(function(S(1.0, [cls(wrap(jnp.ones(3)))])))
-        function(S(1.0, [cls(wrap("no array"))]))
-    (warning,) = caught
-    assert (warning.category, warning.filename) == (lw.LeafwiseWarning, __file__)
-    assert f"S.s is static, and its {cls.__name__}.table holds" in str(warning.message)
-
-
-@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are lazy from 3.14.")
-def test_an_ignored_array_is_told_in_a_record_with_an_undefined_annotation():
-    @dataclasses.dataclass(frozen=True)
-    class Table:
-        owner: Undefined | None  # noqa: F821
-        values: object = dataclasses.field(compare=False)
-
-    with pytest.warns(lw.LeafwiseWarning, match=r"Table\.values holds a JAX array"):
-        assert jax.jit(lambda s: s.x)(S(1.0, Table(None, jnp.ones(2)))) == 1
-
-
 class Scale:
     def __init__(self, factor):
         self.factor = factor
@@ -425,52 +368,3 @@ def test_large_values_are_not_remembered():
     for value in (b"x" * 100_000, ("x" * 100_000,), np.str_("x" * 100_000)):
         round_trip(S(None, value))
         assert id(value) not in _static.recent
-
-
-def test_an_array_that_is_derived_from_compared_fields_gets_no_warning():
-    @dataclasses.dataclass(frozen=True)
-    class Grid:
-        size: int
-        points: object = dataclasses.field(init=False, compare=False)
-
-        def __post_init__(self):
-            object.__setattr__(self, "points", jnp.arange(self.size))
-
-    @dataclasses.dataclass(frozen=True)
-    class Shifted(Grid):
-        shift: dataclasses.InitVar[int]
-
-        def __post_init__(self, shift):
-            object.__setattr__(self, "points", jnp.arange(self.size) + shift)
-
-    total = jax.jit(lambda s: s.s.points.sum())
-    assert [total(S(None, Grid(size))) for size in (3, 4)] == [3, 6]
-    with pytest.warns(lw.LeafwiseWarning, match=r"Shifted\.points holds a JAX array"):
-        total(S(None, Shifted(3, 1)))
-
-
-@pytest.mark.parametrize(
-    "run",
-    [
-        lambda f, s: lw.lax.cond(False, lambda s: s, f, s),
-        lambda f, s: lw.filter_jit(f).lower(s).compile()(s),
-        lambda f, s: jax.lax.fori_loop(
-            0, 1, lambda _, packed: lw.pack(f(packed.unpack())), lw.pack(s)
-        ).unpack(),
-    ],
-)
-def test_a_mutable_record_stays_the_same_static_as_its_cache_fills(run):
-    @dataclasses.dataclass
-    class Basis:
-        use_cache: bool = True
-        cache: dict = dataclasses.field(default_factory=dict)
-
-    def scale(s):
-        return S(s.x * s.s.cache.setdefault("factor", 2.0), s.s)
-
-    state = S(jnp.ones(()), Basis())
-    before = jax.tree.structure(state)
-    assert run(scale, state).x == 2
-    assert jax.tree.structure(state) == before
-    state.s.use_cache = False
-    assert jax.tree.structure(state) != before

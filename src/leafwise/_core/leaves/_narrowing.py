@@ -29,7 +29,8 @@ _NARROWED = {
 def refuse_lossy(leaf: Any, where: Callable[[], str], dtype: Any = None) -> None:
     """Refuse numbers that `dtype` can't hold. By default, it is the one that JAX picks.
 
-    A float may round, but not to zero or infinity. An integer must stay exact.
+    An integer must stay exact. A float may round, but not to infinity, nor a whole array to
+    zero. A tiny entry beside larger ones, as in the tail of a kernel, is only rounded.
     Whatever is not a number, or can't be read, passes.
     """
     if not is_numeric(leaf) or is_key(leaf) or why_unreadable(leaf):
@@ -81,8 +82,9 @@ def _fits(values: Any, dtype: Any, xp: Any) -> bool:
             return not values.imag.any() and _fits(values.real, dtype, xp)
         cast, to_float = values.astype(dtype).real, jnp.issubdtype(dtype, jnp.inexact)
         if to_float and values.dtype.kind not in "iu":
-            kept = (cast == 0) == (values == 0)
-            return bool((kept & (xp.isfinite(cast) == xp.isfinite(values))).all())
+            finite = xp.isfinite(values)
+            is_erased = (finite & (values != 0)).any() and not (finite & (cast != 0)).any()
+            return not is_erased and bool((xp.isfinite(cast) == finite).all())
         # A cast that wraps or saturates could come back to the same number.
         kept = (cast.astype(values.dtype) == values) & ((cast < 0) == (values < 0))
         if to_float:

@@ -1,10 +1,10 @@
 """The static key: when two values may share compiled code."""
 
+from leafwise._core.statics._contents import copy_container
 from leafwise._core.statics._records import compared_fields, is_frozen
 from leafwise._core.statics._scan import PLAIN, Identity, StaticFieldError
 from leafwise._core.statics._static import (
     Static,
-    copy_static,
     freeze,
     recent,
     thaw,
@@ -20,7 +20,7 @@ __all__ = [
     "StaticFieldError",
     "builtin_base",
     "compared_fields",
-    "copy_static",
+    "copy_container",
     "freeze",
     "is_frozen",
     "needs_rebuild",

@@ -16,10 +16,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise._core.statics._kinds import KNOWN_BASES, MAPPINGS, MUTABLE, SCALARS, Traits, traits_of
+from leafwise._core.statics._buffer import Buffer
+from leafwise._core.statics._kinds import (
+    KNOWN_BASES,
+    MAPPINGS,
+    MUTABLE,
+    SCALARS,
+    Traits,
+    traits_of,
+)
 from leafwise._core.support import CACHED_HASH
-
-_SMALL_ARRAY = 1 << 16  # In bytes. Reading this much costs about as much as a jitted call.
 
 
 class Node(NamedTuple):
@@ -35,7 +41,9 @@ class Node(NamedTuple):
         value, (kind, base, slots, _), held, named = self
         empty = None
         if base is object or (kind == "container" and base is not np.ndarray):
-            empty = made[id(value)] = base.__new__(type(value))  # First, for a cycle's sake.
+            empty = made[id(value)] = base.__new__(
+                type(value)
+            )  # First, for a cycle's sake.
         parts = list(map(copy, held))
         if kind == "constant" and all(map(operator.is_, parts, held)):
             return made.setdefault(id(value), value)
@@ -63,33 +71,6 @@ def copy_container(value: Any, copy: Callable[[Any], Any]) -> Any:
     return Node(value, traits, held, attributes(value, traits)).rebuild(copy, {})
 
 
-class Buffer:
-    """The bytes of a large array, or the array itself if nothing can write to it."""
-
-    def __init__(self, array: Any) -> None:
-        self.table = array if is_read_only(array) else None
-        self.data = array.tobytes() if self.table is None else b""
-        self._memory = array.__array_interface__["data"], array.strides
-
-    def __eq__(self, other: Any) -> bool:
-        tables = [each.table for each in (self, other) if each.table is not None]
-        if not all(map(is_read_only, tables)):  # One may have changed since it was read.
-            return False
-        if len(tables) == 2 and self._memory == other._memory:
-            return True
-        return (self.data or self.table.tobytes()) == (other.data or other.table.tobytes())
-
-    def __hash__(self) -> int:
-        return 0  # The shape and the dtype stand beside it.
-
-
-def is_read_only(array: Any) -> bool:
-    """Tell whether neither `array` nor the owner of its memory is writable."""
-    while issubclass(type(array), np.ndarray) and not array.flags.writeable:
-        array = array.base
-    return array is None or type(array) is bytes
-
-
 def contents(value: Any, base: Any) -> Sequence[Any] | str | None:
     """List what `value` holds as an instance of `base`.
 
@@ -103,12 +84,11 @@ def contents(value: Any, base: Any) -> Sequence[Any] | str | None:
         if type(value) is not base and value is np.ma.masked:
             return "masked"
         array = np.asarray(value)
-        if array.dtype.hasobject:
-            return array.dtype, array.shape, *array.ravel().tolist()
-        data = Buffer(array) if array.nbytes > _SMALL_ARRAY else array.tobytes()
-        return array.dtype, array.shape, data
+        return Buffer(array), *(array.ravel().tolist() if array.dtype.hasobject else ())
     if base in MAPPINGS or base is types.MappingProxyType:
-        factory = base.default_factory.__get__(value) if base is collections.defaultdict else None
+        factory = (
+            base.default_factory.__get__(value) if base is collections.defaultdict else None
+        )
         return factory, *itertools.chain.from_iterable(base.items(value))
     if base in SCALARS:
         return base.__getnewargs__(value)  # type: ignore[no-any-return]
@@ -150,7 +130,7 @@ def attributes(value: Any, traits: Traits) -> dict[str, Any]:
         found[CACHED_HASH] = None
     for name in traits.derived:
         found.pop(name, None)
-    if traits.base is np.ndarray and found and isinstance(value, np.ma.MaskedArray):
+    if found and traits.base is np.ndarray and isinstance(value, np.ma.MaskedArray):
         # NumPy sets these two when the array is merely printed or sliced.
         found |= {"_fill_value": np.array(value.fill_value), "_sharedmask": False}
     return found
@@ -159,7 +139,8 @@ def attributes(value: Any, traits: Traits) -> dict[str, Any]:
 def _build(cls: Any, base: Any, parts: list[Any], empty: Any) -> Any:
     """Undo `contents`. A mutable container is made by filling `empty`."""
     if base is np.ndarray:
-        return _array(*parts) if cls is base else _array(*parts).view(cls)
+        array = parts[0].array(parts[1:])
+        return array if cls is base else array.view(cls)
     if base is types.MappingProxyType:
         return base(dict(zip(parts[1::2], parts[2::2], strict=True)))
     if base is functools.partial:
@@ -176,12 +157,3 @@ def _build(cls: Any, base: Any, parts: list[Any], empty: Any) -> Any:
     elif parts:
         base.__init__(empty, parts)
     return empty
-
-
-def _array(dtype: Any, shape: tuple[int, ...], *items: Any) -> Any:
-    if dtype.hasobject:
-        return np.fromiter(items, dtype).reshape(shape)
-    (data,) = items
-    if type(data) is Buffer and data.table is not None:
-        return data.table
-    return np.ndarray(shape, dtype, getattr(data, "data", data)).copy()

@@ -37,10 +37,13 @@ class Traits(NamedTuple):
     | record | contents | itself, or rebuilt if it has changed |
     | object | its own `==`, which is mostly identity, and contents | itself |
     | opaque | its own `==` and `hash` | itself |
-    | jax | identity | itself |
+    | scalar | NumPy's bytes | itself |
+    | enum, jax | identity | itself |
     """
 
-    kind: Literal["constant", "container", "record", "object", "opaque", "jax"]
+    kind: Literal[
+        "constant", "container", "record", "object", "opaque", "scalar", "enum", "jax"
+    ]
     base: Any
     """The nearest base that is written in C."""
     slots: tuple[Any, ...]
@@ -67,12 +70,16 @@ def traits_of(cls: Any) -> Traits:
 def _kind(cls: Any, base: Any) -> Any:
     if issubclass(cls, (jax.Array, jax.core.Tracer)):
         return "jax"
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if issubclass(cls, np.generic) and not issubclass(cls, np.void):
+        return "scalar"
     if cls.__hash__ is not None and _is_opaque(cls):
         return "opaque"
     if base not in KNOWN_BASES or (cls.__eq__ is object.__eq__ and base not in _BOUND):
         return "object"
     is_named_tuple = base is tuple and hasattr(cls, "_fields") and not cls.__dictoffset__
-    if is_named_tuple or cls in (tuple, frozenset, complex):
+    if is_named_tuple or cls in (tuple, frozenset):
         return "constant"
     return "container" if base in MUTABLE else "record"
 
@@ -88,7 +95,6 @@ def _is_opaque(cls: Any) -> bool:
         any(type(method) is types.FunctionType for method in methods)
         and not any(map(is_by_fields, methods))
         and cls.__eq__ is not object.__eq__
-        and not issubclass(cls, enum.Enum)  # A batch of members holds an array.
     )
 
 

@@ -5,8 +5,7 @@ its number. So the key is flat, shared parts are read once, and cycles end.
 """
 
 import collections
-import enum
-import struct
+import marshal
 import sys
 import types
 from collections.abc import Hashable, Sequence
@@ -15,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from leafwise._core.leaves import MAX_DEPTH, is_node
-from leafwise._core.statics._contents import Node, attributes, contents, is_read_only
+from leafwise._core.statics._buffer import Buffer, is_read_only
+from leafwise._core.statics._contents import Node, attributes, contents
 from leafwise._core.statics._kinds import KNOWN_BASES, traits_of
 
 PLAIN = frozenset({str, int, types.NoneType, types.FunctionType, type})
@@ -24,8 +24,12 @@ PLAIN = frozenset({str, int, types.NoneType, types.FunctionType, type})
 MAX_SIZE = 1_000_000
 """The most values in one static. Each KiB of a writable array counts as one."""
 
-_SMALL = 256
-_bits = struct.Struct("d").pack
+ATOMS = frozenset({str, bytes, int, bool, float, complex, types.NoneType})
+
+SMALL = 256
+"""The most values in a static whose key is remembered."""
+
+_CONSTANT = frozenset({"constant"})
 _REPAIR = (
     "Keep that part outside the static, or give the class that holds it an __eq__ and "
     "a __hash__ of your own, which say what compiled code depends on."
@@ -73,6 +77,14 @@ class _OwnEq:
         return self._hash
 
 
+def atom_key(value: Any) -> bytes:
+    """Give the key of one of the `ATOMS`, or of a sequence of them.
+
+    It shows types and bits: 2 is not 2.0, 0.0 is not -0.0, and NaN is NaN.
+    """
+    return marshal.dumps(value, 2)  # Later versions note which equal items are one object.
+
+
 class Scan:
     """One pass over a value. `where` names it in errors."""
 
@@ -91,7 +103,7 @@ class Scan:
         self._labels: dict[int, int] = {}
         self._rows: dict[Hashable, int] = {}
         self._objects: list[tuple[Node, bool]] = []
-        (self.root,) = self._keys((value,), 0)
+        self.root = self._key(value, 0)
         # Objects come back as they are, so what lies inside them is not among these.
         self.kinds = {node.traits.kind for node in self.nodes.values()}
         for (
@@ -103,46 +115,45 @@ class Scan:
             is_new = is_reduced and (node.contents or node.attributes)
             self._row(node, 0, None if is_new else self._own_key(node.value))
         self.key = self.root, *self._rows
+        self.is_constant &= self._size <= SMALL and self.kinds <= _CONSTANT
 
-    def _keys(self, values: Sequence[Any], depth: int) -> tuple[Hashable, ...]:
+    def _keys(self, values: Sequence[Any], depth: int) -> Any:
         self._grow(len(values))
-        keys: list[Hashable] = []
-        for value in values:
-            cls = type(value)
-            if cls is str or cls is bytes:
-                if len(value) > _SMALL:
-                    self.is_constant = False
-                keys.append(value if cls is str else (cls, value))
-            elif cls is float:
-                keys.append(_bits(value))  # NaN equals NaN, and 0.0 is not -0.0.
-            elif cls is int or value is None:
-                keys.append(value)
-            elif cls is bool or value is ...:
-                keys.append((cls, value))
-            elif cls in PLAIN:
-                self.is_constant = self.is_constant and _is_global(value)
-                keys.append(value)
-            else:
-                keys.append(self._key(value, depth))
+        if ATOMS.issuperset(map(type, values)):
+            return self._atom_key(values)
+        keys = []
+        for value in values:  # A comprehension would cost another frame for each level.
+            keys.append(self._key(value, depth))  # noqa: PERF401
         return tuple(keys)
 
-    def _key(self, value: Any, depth: int) -> Hashable:
+    def _atom_key(self, value: Any) -> bytes:
+        key = atom_key(value)
+        if len(key) > 16 * SMALL:
+            self.is_constant = False
+        return key
+
+    def _key(self, value: Any, depth: int) -> Any:
+        cls = type(value)
+        if cls in ATOMS or value is ...:
+            return self._atom_key(value)
+        if cls in PLAIN or cls is Buffer:
+            self.is_constant = self.is_constant and cls in PLAIN and _is_global(value)
+            return value
         if id(value) in self.nodes:
             return self._known.get(id(value)) or self._label(value)
-        cls = type(value)
         traits = traits_of(cls)
-        if traits.kind == "jax":
+        kind = traits.kind
+        if kind == "jax":
             self.has_arrays, self.is_constant = True, False
             return Identity(value)
-        if traits.kind == "opaque" and (key := self._own_key(value, None)) is not None:
+        if kind == "opaque" and (key := self._own_key(value, None)) is not None:
             return key
-        if issubclass(cls, enum.Enum) and (not is_node(value) or _is_member(value)):
+        if kind == "scalar":
+            self.has_data = True
+            return cls, value.dtype, self._atom_key(value.tobytes())
+        if kind == "enum" and (not is_node(value) or _is_member(value)):
             self.has_data |= is_node(value)
             return Identity(value)
-        if issubclass(cls, np.generic) and not value.dtype.hasobject:
-            self.has_data = True
-            self.is_constant &= value.nbytes <= _SMALL and cls is not np.void
-            return cls, value.dtype, value.tobytes()
         if traits.base is np.ndarray and not is_read_only(value):
             self._grow(value.nbytes >> 10)
         held = contents(value, traits.base)
@@ -154,7 +165,7 @@ class Scan:
         if isinstance(held, str):
             return self._own_key(value)
         node = self.nodes[id(value)] = Node(value, traits, held, attributes(value, traits))
-        if traits.kind in ("object", "opaque"):
+        if kind == "object" or kind == "opaque":
             self._objects.append((node, self._is_reduced))
             return self._label(value)
         if depth > MAX_DEPTH:
@@ -181,27 +192,26 @@ class Scan:
     def _row(self, node: Node, depth: int, own: Hashable) -> Hashable:
         """Add the row of `node`, unless an equal one is there, and refer to it."""
         value, traits, held, named = node
-        items: Hashable
+        items: Hashable = None
         if traits.base is set or traits.base is frozenset:
             # Sorted, so that rows get the same numbers. Counted, as two NaNs have one key.
-            keys = self._keys(sorted(held, key=hash), depth)
+            self._grow(len(held))
+            keys = [self._key(item, depth) for item in sorted(held, key=hash)]
             items = frozenset(collections.Counter(keys).items())
-        else:
+        elif held:
             items = self._keys(held, depth)
-        added = self._keys((*named, *named.values()), depth) if named else ()
+        added = (tuple(named), self._keys([*named.values()], depth)) if named else None
         row = type(value), own, items, added, self._labels.get(id(value))
         return (self._rows.setdefault(row, len(self._rows)),)
 
     def _grow(self, size: int) -> None:
         self._size += size
-        if self._size > _SMALL:
-            self.is_constant = False
-            if self._size > MAX_SIZE:
-                raise ValueError(
-                    f"{self._where} is static, and holds over {MAX_SIZE:,} values, or a GiB "
-                    "of writable arrays, which each call would have to read. Make a table a "
-                    f"read-only NumPy array, with .setflags(write=False). {_REPAIR}"
-                )
+        if self._size > MAX_SIZE:
+            raise ValueError(
+                f"{self._where} is static, and holds over {MAX_SIZE:,} values, or a GiB of "
+                "writable arrays, which each call would have to read. Make a table a "
+                f"read-only NumPy array, with .setflags(write=False). {_REPAIR}"
+            )
 
 
 def _is_member(value: Any) -> bool:

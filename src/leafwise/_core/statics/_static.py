@@ -3,14 +3,23 @@
 Two entries are equal only if everything that their values hold is the same.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 from leafwise._core.leaves import describe, is_jax_array, is_node, open_node
 from leafwise._core.statics._contents import Node
 from leafwise._core.statics._records import compared_fields, is_frozen
-from leafwise._core.statics._scan import PLAIN, Scan, StaticFieldError
+from leafwise._core.statics._scan import (
+    ATOMS,
+    PLAIN,
+    SMALL,
+    Scan,
+    StaticFieldError,
+    atom_key,
+)
 
 _MAX_RECENT = 4096
+_EMPTY = Scan(None, "")
 
 
 class Static:
@@ -18,12 +27,11 @@ class Static:
 
     __slots__ = ("_key", "_kinds", "_nodes", "inert", "shared", "value")
 
-    def __init__(self, value: Any, scan: Scan) -> None:
-        self.value = value
-        self._key, self._kinds = scan.key, scan.kinds
+    def __init__(self, value: Any, key: Hashable, scan: Scan = _EMPTY) -> None:
+        self.value, self._key, self._kinds = value, key, scan.kinds
         self.inert = not scan.has_data  # An auto field keeps all of it static.
         self.shared = scan.kinds.isdisjoint(("container", "record"))  # It thaws as itself.
-        self._nodes = {} if self.shared else scan.nodes
+        self._nodes = _EMPTY.nodes if self.shared else scan.nodes
 
     def thaw(self) -> Any:
         """Give the value as it was when it was frozen."""
@@ -66,13 +74,19 @@ def freeze(value: Any, where: str = "A static value") -> Any:
         return value
     if (known := recent.get(id(value))) is not None:
         return known
-    scan = Scan(value, where)
-    if scan.root is value:
-        return value
-    if scan.has_arrays:
-        _refuse_arrays(value, scan.nodes, where)
-    entry = Static(value, scan)
-    if scan.is_constant and scan.kinds <= {"constant"}:
+    # Numbers and short tuples are often new on each call, and need no scan.
+    items = value if type(value) is tuple else (value,)
+    if len(items) <= SMALL and ATOMS.issuperset(map(type, items)):
+        key = atom_key(value)
+        entry, is_constant = Static(value, key), len(key) <= 16 * SMALL
+    else:
+        scan = Scan(value, where)
+        if scan.root is value:
+            return value
+        if scan.has_arrays:
+            _refuse_arrays(value, scan.nodes, where)
+        entry, is_constant = Static(value, scan.key, scan), scan.is_constant
+    if is_constant:
         if len(recent) >= _MAX_RECENT:
             recent.clear()
         recent[id(value)] = entry
@@ -89,7 +103,9 @@ def unpickle_static(value: Any) -> Any:
     return freeze(value)
 
 
-def _restore(value: Any, nodes: dict[int, Node], made: dict[int, Any], kinds: set[str]) -> Any:
+def _restore(
+    value: Any, nodes: dict[int, Node], made: dict[int, Any], kinds: set[str]
+) -> Any:
     """Build the parts of `value` that are of these `kinds` from what they held."""
     node = nodes.get(id(value))
     if node is None or node.traits.kind not in kinds:
