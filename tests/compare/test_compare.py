@@ -100,3 +100,15 @@ def test_under_jit_all_but_the_values_can_be_compared():
     assert kinds(S(jnp.ones(1), "a"), S(jnp.ones(2), "b")).s == ["shape", "static"]
     with pytest.raises(TypeError, match=r"\.x is traced"):
         kinds(S(1.0, "a"), S(1.0, "a"))
+
+
+@pytest.mark.parametrize(
+    ("make", "other"),
+    [
+        (lambda: np.array(["a", "b"]), np.array(["a", "c"])),
+        (lambda: np.datetime64("2020-01-01"), np.datetime64("2020-01-02")),
+    ],
+)
+def test_numpy_leaves_that_are_no_numbers_compare_by_contents(make, other):
+    assert lw.tree.equal([make()], [make()])
+    assert [each.kind for each in lw.tree.diff([make()], [other])] == ["static"]

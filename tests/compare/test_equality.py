@@ -108,3 +108,11 @@ def test_tables_compare_by_labels_and_values():
         assert S(table, "s") == S(table.copy(), "s")
         assert S(table, "s") != S(table.set_axis([5, 6]), "s")
         assert S(table, "s") != S(table[::-1].set_axis([0, 1]), "s")
+
+
+def test_a_hash_outlasts_a_change_to_a_plain_static():
+    settings = type("Settings", (), {})()
+    layer = Layer(1.0, activation=settings)
+    known = {layer: "found"}
+    settings.dt = 2.0
+    assert known[layer] == "found"

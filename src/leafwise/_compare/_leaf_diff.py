@@ -48,7 +48,7 @@ class LeafComparison:
             return
         both_python = not (is_shaped(a) or is_shaped(b))
         if not (_is_arraylike(a) and _is_arraylike(b)):
-            if both_python and not (is_numeric(a) or is_numeric(b)):
+            if not (_is_arraylike(a) or _is_arraylike(b)):
                 yield from static_differences(a, b)
             elif a is not b:
                 yield "type", type_detail(a, b)

@@ -123,10 +123,16 @@ def _refuse_arrays(root: Any, nodes: dict[int, Node], where: str) -> None:
     pending, seen = [root], set()
     for value in pending:
         if is_jax_array(value):
+            if root is not value and not (is_node(root) or is_frozen(type(root))):
+                raise StaticFieldError(
+                    f"{where} is static, but holds a JAX array {describe(value)}: JAX does "
+                    f"not look into a {type(root).__name__}.\nKeep the arrays in a plain "
+                    "list, tuple or dict, or in a leafwise class, and not in a static() field."
+                )
             raise StaticFieldError(
                 f"{where} is static() but holds a JAX array {describe(value)}.\n"
-                "Static values are compared on every jit call. Declare it with array(), or "
-                "auto() if it varies. JAX looks only into pytrees, such as a plain dict."
+                "Static values are compared on every jit call. "
+                "Declare it with array(), or auto() if it varies."
             )
         if id(value) in seen or (node := nodes.get(id(value))) is None:
             continue
