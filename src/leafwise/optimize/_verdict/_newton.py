@@ -1,0 +1,135 @@
+"""Newton's method, which takes a point as far down as its quadratic model leads."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from leafwise.optimize._verdict._model import Model, dense_model
+from leafwise.optimize._verdict._problem import Point, Problem, Squares
+from leafwise.optimize._verdict._subspace import subspace_model
+
+Trial = tuple[float, np.ndarray]
+"""A loss, and where it is."""
+
+
+def lower(one: Trial, other: Trial) -> Trial:
+    """Give the trial with the lower loss, or the first of equals."""
+    return other if other[0] < one[0] else one
+
+
+class Descent(NamedTuple):
+    """Where Newton's method ended, and why. If neither flag is set, the loss still falls."""
+
+    point: Point
+    model: Model
+    is_settled: bool = False
+    """Whether nothing is left to gain."""
+    is_stuck: bool = False
+    """Whether no step gains what the model promises."""
+
+
+def descend(
+    problem: Problem, loss: float, x: np.ndarray, *, careful: bool, steps: int = 30
+) -> Descent:
+    """Take Newton's steps from `x` until they gain nothing."""
+    model, face, gain, radius, halvings = None, None, np.inf, 1.0, 0
+    is_linearized = isinstance(problem.objective, Squares) and not careful
+    for number in range(steps + 1):
+        point = problem.point(x, loss)
+        # The last Hessian serves as long as it converges quickly (the chord method).
+        last_face, face = face, np.append(point.movable, point.binding).tobytes()
+        is_reused = model and face == last_face and not (problem.is_large or is_linearized)
+        if is_reused := is_reused and model.at(point.slope).gain() < gain / 1000:
+            model = model.at(point.slope)
+            is_reused = model.gain() > model.noise or model.noise < problem.eps**0.75 * abs(
+                loss
+            )
+        if not is_reused:
+            model = _model(problem, point, careful)
+        gain, step = model.gain(), np.abs(model.step(model.newton()))
+        # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
+        vanishes = halvings >= 8 and np.all(step <= np.sqrt(problem.eps) * point.scale)
+        is_near = np.all(step <= min(problem.tol, 1e-3) * np.abs(point.x))
+        if gain <= model.noise or vanishes or is_near:
+            return Descent(point, model, is_settled=True)
+        if number == steps or not np.abs(x / problem.unit).max() < 1e60:
+            break
+        (loss, x), radius = _search(problem, point, model, min(1.0, 8 * radius))
+        if not loss < point.loss:
+            return Descent(point, model, is_stuck=True)
+        halvings = halvings + 1 if abs(loss) < abs(point.loss) / 2 else 0
+    return Descent(point, model)
+
+
+def _model(problem: Problem, point: Point, careful: bool) -> Model:
+    if problem.is_large:
+        return subspace_model(problem, point)
+    return dense_model(problem, point, careful)
+
+
+def _search(
+    problem: Problem, point: Point, model: Model, radius: float
+) -> tuple[Trial, float]:
+    """Shrink the trust region until a step gains a fair share of what it promises."""
+    for _ in range(40):
+        z = model.newton(radius)
+        gains = model.gains(z)
+        # In a flat direction, the slope is rounding and would only make the point drift.
+        z = np.where(gains > model.noise / (2 * z.size), z, 0)
+        if not (promised := gains.sum()) > model.noise:
+            break
+        step, enough = model.step(z), point.loss - max(promised / 100, model.noise / 2)
+        best = problem.trial(point.x + step, point.binding)
+        if enough <= best[0] < np.inf:
+            best = _corrected(problem, point, model, z, best)
+        if best[0] < enough:
+            # A quartic or an exponential falls further than its model says.
+            if point.loss - best[0] > promised * (1.1 if np.abs(z).max() < 1 else 0.9):
+                best = extend(problem, point, step, best)
+            return best, radius
+        radius = np.abs(z).max() / 4
+    return (point.loss, point.x), radius
+
+
+def _corrected(
+    problem: Problem, point: Point, model: Model, z: np.ndarray, trial: Trial
+) -> Trial:
+    """Step back down to the floor of a valley that bends (a second-order correction)."""
+    stiff = model.curvatures > 16 * (np.abs(model.curvatures) @ z**2) / (z @ z)
+    for _ in range(3 if stiff.any() else 0):
+        back = model.at(problem.slope(trial[1], point)).newton() * stiff
+        other = problem.trial(trial[1] + model.step(np.nan_to_num(back)), point.binding)
+        if not other[0] - point.loss < (trial[0] - point.loss) / 2:
+            break
+        trial = other
+        if trial[0] < point.loss:
+            break
+    return trial
+
+
+def extend(problem: Problem, point: Point, step: np.ndarray, best: Trial) -> Trial:
+    """Double a `step` that led to `best`, for as long as the loss falls."""
+    for power in range(1, 12):
+        other = problem.trial(point.x + 2**power * step, point.binding)
+        if not other[0] < best[0]:
+            break
+        best = other
+    return best
+
+
+def polish(problem: Problem, point: Point, model: Model) -> np.ndarray:
+    """Take the last steps to a confirmed minimum. Slopes still guide where the loss is level."""
+    x, last, enough = point.x, np.inf, max(np.sqrt(problem.eps), problem.tol)
+    for _ in range(1 if problem.is_large else 12):
+        step = model.step(model.newton())
+        length = np.abs(step / point.scale).max()
+        if not 0 < length < last / 2:
+            break
+        loss, there = problem.trial(x + step, point.binding)
+        if not loss <= point.loss + model.noise:
+            break
+        x, last = there, length
+        if length <= enough:
+            break
+        model = model.at(problem.slope(x, point))
+    return x

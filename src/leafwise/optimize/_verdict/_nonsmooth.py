@@ -1,0 +1,110 @@
+"""Descent where slopes jump, as that of `abs` does.
+
+BFGS with a weak Wolfe line search converges at kinks too (Lewis and Overton, 2013). The point
+is stationary if some mean of the gradients around it is zero.
+"""
+
+import collections
+from collections.abc import Callable
+
+import numpy as np
+import scipy.optimize
+
+from leafwise.optimize._verdict._limits import inverse
+from leafwise.optimize._verdict._newton import Trial
+from leafwise.optimize._verdict._problem import Point, Problem
+
+Sample = tuple[np.ndarray, float, np.ndarray]
+"""A point in units of the scale, its loss and its gradient."""
+
+
+def descend_kinks(problem: Problem, point: Point) -> tuple[Trial, float | None]:
+    """Give the lowest point found and, if it is stationary, the error of its loss."""
+    size, evaluate = point.x.size, _penalized(problem, point)
+    samples: collections.deque[Sample] = collections.deque(maxlen=4 * size + 40)
+
+    def sample(z: np.ndarray) -> Sample:
+        samples.append((z, *evaluate(z)))
+        return samples[-1]
+
+    # BFGS can't start on a kink.
+    offset = problem.eps**0.25 * np.random.default_rng(0).uniform(-1, 1, size)
+    offset *= problem.low < problem.high
+    here = min((sample(point.x / point.scale + s * offset) for s in (1, -1)), key=_loss)
+    steepness = max(np.abs(each[2]).sum() for each in samples)
+    # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
+    typical = min(steepness, max(abs(point.loss), abs(problem.first_loss - point.loss)))
+    error = max(np.sqrt(problem.eps) * typical, 16 * problem.noise)
+    metric, mark = np.eye(size) * 100 * problem.eps**0.25 / steepness, np.inf
+    for number in range(100 * size + 200):
+        if not (there := _line_search(sample, here, -metric @ here[2])):
+            break
+        step, change = there[0] - here[0], there[2] - here[2]
+        image, bend, here = metric @ change, step @ change, there
+        metric += np.outer(step, step * (1 + change @ image / bend) - image) / bend
+        metric -= np.outer(image, step) / bend
+        if number % (size + 10) == 0:
+            if mark - here[1] <= problem.eps**0.25 * error:
+                break
+            mark = here[1]
+    found = problem.trial(min([here, *samples], key=_loss)[0] * point.scale)
+    best = found if found[0] < point.loss else (point.loss, point.x)
+    # A gradient counts if its tangent plane passes through the point, within the error.
+    near = [g for z, f, g in samples if abs(here[1] - f - g @ (here[0] - z)) <= error]
+    is_stationary = near and _shortest_mean(np.array(near)) <= problem.eps**0.25 * typical
+    return best, error if is_stationary and abs(best[0] - here[1]) <= error else None
+
+
+def _loss(sample: Sample) -> float:
+    return sample[1]
+
+
+def _penalized(
+    problem: Problem, point: Point
+) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """Turn the limits into more kinks, by an exact penalty (Han and Mangasarian, 1979)."""
+    scale, constraints = point.scale, problem.constraints
+    steepness = np.abs(point.gradient * scale).sum()
+    if constraints:
+        weights = inverse(np.linalg.norm(constraints.normals(point.x) * scale, axis=1))
+        weights = 10 * np.maximum(steepness * weights, np.abs(point.multipliers))
+
+    def evaluate(z: np.ndarray) -> tuple[float, np.ndarray]:
+        x = problem.clip(z * scale)
+        outside = (z * scale - x) / scale * (problem.low < problem.high)
+        loss, gradient = problem.loss(x), problem.gradient(x)
+        if constraints:
+            gaps = constraints.gaps(x)
+            signs = weights * np.sign(gaps) * (constraints.is_equality | (gaps < 0))
+            loss, gradient = loss + signs @ gaps, gradient + signs @ constraints.normals(x)
+        gradient = np.where(problem.low < problem.high, gradient * scale, 0)
+        gradient = np.where(outside, steepness * np.sign(outside), gradient)
+        loss += steepness * np.abs(outside).sum()
+        return (loss if np.isfinite(loss + gradient.sum()) else np.inf), gradient
+
+    return evaluate
+
+
+def _line_search(
+    sample: Callable[[np.ndarray], Sample], here: Sample, way: np.ndarray
+) -> Sample | None:
+    """Find a lower point at which the slope has lessened, by doubling and bisection."""
+    slope, short, long, length = here[2] @ way, 0.0, np.inf, 1.0
+    for _ in range(40 if slope < 0 else 0):
+        there = sample(here[0] + length * way)
+        if not there[1] < here[1] + 1e-4 * length * slope:
+            long = length
+        elif there[2] @ way < slope / 2:
+            short = length
+        else:
+            return there
+        length = min(2 * length, (short + long) / 2)
+    return None
+
+
+def _shortest_mean(vectors: np.ndarray) -> float:
+    """Give the distance of their convex hull from zero, by non-negative least squares."""
+    matrix = np.vstack([vectors.T / (np.abs(vectors).max() or 1.0), np.ones(len(vectors))])
+    target = np.eye(len(matrix))[-1]
+    weights = scipy.optimize.nnls(matrix, target, maxiter=100 * len(vectors))[0]
+    return float(np.abs(weights @ vectors).max() / weights.sum())

@@ -1,0 +1,119 @@
+"""The model of a large problem, in a few directions that contain Newton's step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+import scipy.sparse.linalg
+
+from leafwise.optimize._verdict._limits import inverse
+from leafwise.optimize._verdict._model import (
+    Model,
+    balance,
+    diagonalize,
+    gram,
+    rounding,
+    rounding_of_residuals,
+)
+from leafwise.optimize._verdict._problem import Point, Problem, Squares
+
+_KRYLOV_SIZES = (16, 4)
+"""How many directions grow from the gradient, and from a random vector."""
+
+
+def subspace_model(problem: Problem, point: Point) -> Model:
+    """Model the loss. Its noise includes the last digits, which would cost more than the fit."""
+    if isinstance(problem.objective, Squares) and not problem.constraints:
+        model = _of_squares(problem.objective, point)
+    else:
+        model = _of_loss(problem, point)
+    eps, progress = problem.eps, abs(problem.first_loss - point.loss)
+    share = max(eps**0.6, min(problem.tol, 5e-4))
+    allowed = share * min(abs(point.loss), progress or np.inf)
+    step = model.step(model.newton()) / point.scale
+    if np.linalg.norm(step) <= eps ** (1 / 3) * np.linalg.norm(point.x / point.scale):
+        allowed += eps ** (2 / 3) * progress
+    return model._replace(noise=model.noise + problem.noise + allowed)
+
+
+def _of_squares(squares: Squares, point: Point) -> Model:
+    """Span Gauss and Newton's step, damped ones, and the flattest direction."""
+    x, scale, eps = point.x, point.scale, squares.eps
+    _, pulls, weights = squares.terms(squares.residuals(x))
+    jacobian = squares.jacobian(x)
+    hessian = gram(jacobian, np.maximum(weights, 0))
+    diagonal = hessian.diagonal() * point.movable
+    noise = rounding(x, scale, point.loss, point.slope, diagonal, eps)
+    noise += rounding_of_residuals(x, pulls, jacobian, eps)
+    units = balance(diagonal, scale, noise) * point.movable
+    scaling, damping = scipy.sparse.diags_array(units), scipy.sparse.eye_array(x.size)
+    matrix = scaling @ hessian @ scaling + 1e-13 * damping
+    solve: Callable[[np.ndarray], Any]
+    if scipy.sparse.issparse(matrix):
+        solve = scipy.sparse.linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0).solve
+    else:
+        factors = scipy.linalg.lu_factor(matrix, check_finite=False)
+        solve = lambda vector: scipy.linalg.lu_solve(factors, vector, check_finite=False)  # noqa: E731
+    # Inverse iteration turns a random vector toward the flattest direction.
+    flattest = solve(solve(np.random.default_rng(0).normal(size=x.size) * point.movable))
+    ways = np.array([point.slope * units, solve(point.slope * units), flattest]).T
+    ways = np.nan_to_num(ways * inverse(np.linalg.norm(ways, axis=0)))
+    basis = units[:, None] * scipy.linalg.orth(ways)
+    return diagonalize(basis, gram(jacobian @ basis, weights), point.slope, scale, noise)
+
+
+def _of_loss(problem: Problem, point: Point) -> Model:
+    """Span a Krylov space of the Hessian, by Lanczos' method with full reorthogonalization."""
+    x, eps, rng = point.x, problem.eps, np.random.default_rng(0)
+    here = problem.slope(x, point)
+
+    def product(units: np.ndarray, way: np.ndarray) -> np.ndarray:
+        length = np.sqrt(eps / np.mean(way**2))
+        there = problem.slope(problem.clip(x + length * units * way), point)
+        return np.nan_to_num((there - here) * units / length, posinf=0, neginf=0)
+
+    units = _equilibrate(product, point.scale * point.movable)
+    known = np.zeros((0, x.size))
+    if np.any(point.binding):  # What is orthogonal to the normals stays on the face.
+        rows = point.normals * units
+        known = scipy.linalg.orth(rows.T * inverse(np.linalg.norm(rows, axis=1))).T
+    first, images = len(known), []
+    known = np.concatenate([known, np.zeros((sum(_KRYLOV_SIZES), x.size))])
+    starts = point.slope * units, rng.normal(size=x.size) * point.movable
+    for vector, size in zip(starts, _KRYLOV_SIZES, strict=True):
+        for _ in range(size):
+            before, earlier = np.linalg.norm(vector), known[: first + len(images)]
+            for _ in range(2):
+                vector = vector - earlier @ vector @ earlier
+            if not np.linalg.norm(vector) > np.sqrt(eps) * before:
+                break
+            known[len(earlier)] = way = vector / np.linalg.norm(vector)
+            images.append(vector := product(units, way))
+    basis = known[first : first + len(images)]
+    matrix = basis @ np.reshape(images, basis.shape).T
+    noise = rounding(x, point.scale, point.loss, point.gradient * point.movable, 0, eps)
+    scale = np.maximum(point.scale, units)
+    return diagonalize(
+        (basis * units).T, (matrix + matrix.T) / 2, point.slope, scale, noise
+    )
+
+
+def _equilibrate(product: Callable[..., np.ndarray], given: np.ndarray) -> np.ndarray:
+    """Give units in which no row of the Hessian dwarfs another.
+
+    Products with random signs measure all rows at once (Bradley and Murray, 2011).
+    """
+    rng, units = np.random.default_rng(0), given
+    for _ in range(8):
+        signs = rng.integers(2, size=(4, given.size)) * 2.0 - 1
+        rows = np.sum([np.abs(product(units, each)) for each in signs], axis=0)
+        if not rows.any():
+            break
+        excess = np.where(given > 0, rows / np.median(rows[rows > 0]), 1)
+        if np.all((excess > 0.01) & (excess < 100)):
+            break
+        # A row of zeros may only have been lost to rounding, so its unit grows too.
+        units = units / np.sqrt(np.maximum(excess, 1e-8))
+    return np.where(rows > 0, units, given)
