@@ -119,6 +119,25 @@ def test_a_users_init_subclass_still_runs():
     assert jax.tree.leaves(Child(1)) == [1]
 
 
+@pytest.mark.parametrize("base", [lw.define, lw.frozen, lambda cls: cls])
+def test_a_class_keyword_is_kept(base):
+    classes = {}
+
+    @base
+    class Base:
+        def __init_subclass__(cls, name=None):
+            cls.name, classes[name] = name, cls
+
+    @lw.define
+    class Child(Base, name="c"):
+        x: float
+
+    assert (Child.name, classes) == ("c", {"c": Child})
+    check_pytree(Child(1.0))
+    with pytest.raises(TypeError, match="Leave out slots=True"):
+        lw.define(type("C", (Base,), {}, name="d"), slots=True)
+
+
 def test_cached_property_is_neither_flattened_nor_reported(decorate):
     @decorate
     class C:
@@ -293,6 +312,11 @@ class TestInheritance:
 
 
 class TestMistakes:
+    @pytest.mark.parametrize("specifier", [lw.array, lw.auto, lw.field, lw.static])
+    def test_a_default_without_its_keyword(self, specifier):
+        with pytest.raises(TypeError, match=rf"write {specifier.__name__}\(default=3\)"):
+            specifier(3)
+
     def test_an_unannotated_specifier(self):
         with pytest.raises(TypeError, match=r"C\.k has no annotation"):
 
@@ -458,7 +482,7 @@ class TestWideDefaults:
 
     @pytest.mark.parametrize("default", [[2**70], [2**63 + 1, -1], 2**70])
     def test_an_integer_that_nothing_holds(self, default, x64):
-        with pytest.raises(OverflowError, match="static"):
+        with pytest.raises(OverflowError, match="integer"):
             with_default(lw.array(default=default))()
 
     def test_the_ends_of_the_range_pass(self):
@@ -515,10 +539,9 @@ def test_a_field_has_bounds_or_a_domain():
 
 class TestForeignHooks:
     @pytest.mark.parametrize("hook", ["__post_init__", "__check_init__"])
-    def test_one_that_never_runs_is_told(self, decorate, hook):
-        with pytest.warns(lw.LeafwiseWarning, match=rf"C\.{hook} never runs") as told:
+    def test_one_that_never_runs_is_refused(self, decorate, hook):
+        with pytest.raises(TypeError, match=rf"C\.{hook} would never run"):
             decorate(type("C", (), {hook: lambda self: None}))
-        assert [each.filename for each in told] == [__file__]
 
     def test_one_that_is_called_by_name_or_from_a_classmethod_is_silent(self):
         @lw.define
@@ -551,7 +574,7 @@ class TestForeignHooks:
         class Base:
             def __post_init__(self): ...
 
-        with pytest.warns(lw.LeafwiseWarning, match="__attrs_post_init__"):
+        with pytest.raises(TypeError, match="__attrs_post_init__"):
             lw.define(type("C", (Base,), {}))
 
     def test_one_that_runs_is_not(self):
@@ -736,13 +759,13 @@ class TestHabitsOfDataclasses:
                 _: dataclasses.KW_ONLY
                 x: float
 
-    def test_the_fields_of_a_dataclass_base_are_told(self):
+    def test_the_fields_of_a_dataclass_base_are_refused(self):
         @dataclasses.dataclass
         class Base:
             mass: float = 1.0
             charge: float = 0.0
 
-        with pytest.warns(lw.LeafwiseWarning, match=r"Child.*\['charge'\].*no leaves"):
+        with pytest.raises(TypeError, match=r"Child.*\['charge'\].*no leaves"):
 
             @lw.define
             class Child(Base):
@@ -759,7 +782,7 @@ class TestHabitsOfDataclasses:
 
         assert paths(Grandchild()) == [".mass"]
 
-    def test_a_parameter_in_an_undecorated_subclass_is_told(self):
+    def test_a_parameter_in_an_undecorated_subclass_is_refused(self):
         class Child(S):
             bias: float = 0.5
 
@@ -768,9 +791,8 @@ class TestHabitsOfDataclasses:
             label: str = "ball"
             scale = 2.0
 
-        with pytest.warns(lw.LeafwiseWarning, match=r"Child\.bias.*Decorate Child") as told:
-            assert paths(Child(1.0, "s")) == [".x"]
-        assert [each.filename for each in told] == [inspect.getfile(paths)]
+        with pytest.raises(TypeError, match=r"Child\.bias.*Decorate Child"):
+            paths(Child(1.0, "s"))
         assert paths(Constants(1.0, "s")) == [".x"]
 
 
@@ -786,15 +808,15 @@ def test_a_read_only_mapping_as_a_default():
     assert jax.tree.structure(C()) == jax.tree.structure(C())
 
 
-@pytest.mark.parametrize(("value", "fate"), [(1.1e-68, "zero"), ([1.0, -2e45], "infinite")])
-def test_a_default_beyond_the_range_of_single_precision_is_refused(value, fate):
+@pytest.mark.parametrize("value", [1e-50, [1.0, -2e45], 1e-50j])
+def test_a_default_beyond_the_range_of_single_precision_is_refused(value):
     @lw.define
     class C:
         constant: jax.Array = lw.array(default=value)
         tail: jax.Array = lw.array(default=[1.0, 1e-80, np.inf])
         zero: jax.Array = lw.array(default=0.0)
 
-    with pytest.raises(ValueError, match=rf"C\.constant.*{fate} in f32"):
+    with pytest.raises(ValueError, match=r"C\.constant.*zero, infinite.*x64"):
         C()
     assert C(1.0).tail.tolist() == [1, 0, np.inf]
     with jax.enable_x64(True):

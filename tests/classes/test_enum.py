@@ -311,6 +311,14 @@ def test_a_comparison_means_the_same_in_and_out_of_jit():
     assert (S(Level.LOW, Level.MID) == S(Level.LOW, Level.MID)) is True
 
 
+Gear = lw.Enum("Gear", "LOW HIGH")
+
+
+def test_an_enum_from_a_call_belongs_to_the_callers_module():
+    assert Gear.__module__ == __name__
+    assert COPIERS[-1](Gear.HIGH) is Gear.HIGH
+
+
 def test_resolve_is_inherited():
     class Base(lw.Enum, resolve=False):
         pass

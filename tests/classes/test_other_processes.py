@@ -145,6 +145,20 @@ def test_a_class_that_cannot_stay_opaque_is_refused(tmp_path):
     run_python(code, tmp_path / "sent")
 
 
+def test_a_class_from_another_release_is_refused(monkeypatch):
+    @lw.define
+    class Sent:
+        x: float = lw.array(default=1.0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(lw, "__version__", "9.9")
+        sent = cloudpickle.dumps(Sent)
+    # That release may keep its internals elsewhere.
+    sent = sent.replace(b"fields._defaults", b"fields._DEFAULTS")
+    with pytest.raises(ImportError, match=r"leafwise 9\.9 defined.*same release"):
+        cloudpickle.loads(sent)
+
+
 JOBLIB = """
 import enum, os
 import jax, jax.numpy as jnp, joblib

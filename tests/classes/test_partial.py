@@ -30,6 +30,26 @@ def test_keys_and_roles():
     check_pytree(bound)
 
 
+def test_floats_are_leaves_at_any_depth():
+    def energy(settings, x):
+        return (
+            settings["gain"] * settings["terms"][0] * jnp.full(settings["shape"], x).sum()
+        )
+
+    settings = {
+        "gain": 2.0,
+        "shape": (2, 3),
+        "terms": [0.5, "m"],
+        "names": {1: "a", "b": 2},
+    }
+    bound = lw.partial(energy, settings)
+    slopes = jax.jit(jax.grad(lambda f: f(1.0)))(bound).args[0]
+    assert slopes == settings | {"gain": 3, "terms": [12, "m"]}
+    check_pytree(lw.partial(max, {"a": [0.5, 1]}, k=(1.0,)))
+    with pytest.raises(TypeError, match="OrderedDict"):
+        lw.partial(max, {1: 1.0, "a": 2.0})
+
+
 def test_new_numbers_cause_no_retrace():
     function, traces = counted(lambda f: f(1))
     assert [function(lw.partial(operator.add, n)) for n in (1, 2)] == [2, 3]

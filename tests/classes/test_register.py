@@ -114,6 +114,13 @@ def test_a_subclass_works_like_its_parent_until_it_is_registered():
     assert paths(child(x=1, y=2)) == [".x", ".y"]
 
 
+def test_a_subclass_may_be_older_than_the_registration():
+    base = new_class()
+    grandchild = new_class(new_class(base))
+    lw.register_generic(base, ["x"])
+    assert paths(grandchild(x=1)) == [".x"]
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_register_fieldz(frozen):
     @lw.register_fieldz

@@ -9,17 +9,13 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack, dataclass_transform
 
 import attrs
 
+from leafwise._classes._checks import check_body, check_foreign_parts
 from leafwise._classes._methods import add_guards, add_value_methods
 from leafwise._classes._register import register_fieldz
 from leafwise._classes._registry import keep_opaque
-from leafwise._classes._slips import (
-    refuse_ignored_specifiers,
-    refuse_lost_fields,
-    warn_of_dropped_fields,
-    warn_of_unused_hooks,
-)
 from leafwise._core.fields import (
     ROLE,
+    TYPECHECKER,
     FieldType,
     array,
     array_default,
@@ -34,9 +30,11 @@ from leafwise._core.fields import (
     unshared_default,
 )
 from leafwise._core.statics import freeze
-from leafwise._core.support import annotations_of
+from leafwise._core.support import Specifier, annotations_of, signature_of
 
 T = TypeVar("T")
+
+_TYPING = "typing", "typing_extensions"
 
 
 class PyTreeType(enum.StrEnum):
@@ -55,9 +53,10 @@ class PyTreeType(enum.StrEnum):
 
 
 class ClassOptions(TypedDict, total=False):
-    """`pytree`, and the options of `attrs.define`."""
+    """`pytree`, `typechecker`, and the options of `attrs.define`."""
 
     pytree: PyTreeType | Literal["data", "static", "none"]
+    typechecker: Callable[[Any], Any] | None
     these: dict[str, Any] | None
     repr: bool | None
     unsafe_hash: bool | None
@@ -105,10 +104,40 @@ def define(maybe_cls: type | None = None, **options: Unpack[ClassOptions]) -> An
     assert doubled == State(jnp.full(3, 2.0))
     ```
 
+    `==` gives a bool. Arrays are equal if their shapes, dtypes and values are. NaN equals
+    NaN, a Python number equals the array that JAX makes of it, and pandas objects compare
+    by their `equals`. `eq=` on a field and your own `__eq__` are honoured. A frozen
+    instance hashes by its statics, shapes and scalars.
+
+    No instance can spoil the default of another. Each gets its own copy of a JAX array,
+    a list, or any other unhashable value; the hashable objects inside are shared.
+
+    A `functools.cached_property` is dropped by flattening and by copies. If a trace that
+    closes over the instance reads it first, the traced value is not kept.
+
+    A pickle loads into a class that has since gained a field, which gets its default.
+    If that field has none, or if the class has lost a field, loading raises a `ValueError`.
+    A class that cloudpickle sent by value loads only in the same release of leafwise.
+
+    If a base's `__init_subclass__` takes keywords, the class has no slots, since attrs
+    would have to build it again without them. Python allows only one base with slots, so
+    declare mixins that have fields with `slots=False`.
+
     Args:
         maybe_cls: The class, when the decorator is used without parentheses.
-        **options: `pytree`, a [`PyTreeType`][leafwise.tree.PyTreeType] or its value,
-            and any option of `attrs.define`.
+        **options: `pytree`, a [`PyTreeType`][leafwise.tree.PyTreeType] or its value;
+            `typechecker`; and any option of `attrs.define`. With a `typechecker` such as
+            `beartype`, the constructor and `replace` check the stored values against the
+            annotations, through jaxtyping, and all fields share their axis names. Outside
+            a static field, an array passes for a Python number. Unflattening, assignment
+            and `tree.update` never check. Subclasses inherit it, unless they give `None`.
+
+    Raises:
+        TypeError: For what attrs would ignore: a `__post_init__` or `__check_init__` that
+            no method calls, or the fields of a dataclass base. At the first flatten, also
+            for a default or an annotated float in a subclass without the decorator.
+        AttributeError: When an instance with an unset field, or with an attribute that is
+            no field, is flattened.
     """
     return _decorator(maybe_cls, {**options})
 
@@ -144,42 +173,69 @@ def frozen_static(maybe_cls: type | None = None, **options: Unpack[ClassOptions]
 def _decorator(maybe_cls: type | None, options: dict[str, Any]) -> Any:
     pytree = PyTreeType(options.pop("pytree", PyTreeType.DATA))
     if maybe_cls is None:
-        return lambda cls: _define(cls, pytree, options)
+        return lambda cls: _define(cls, pytree, {**options})
     return _define(maybe_cls, pytree, options)
 
 
-def _define(cls: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
-    if not isinstance(cls, type):
-        raise TypeError(f"Expected a class, got {cls!r}. Give options by keyword.")
-    if has_own_fields(cls):
+def _define(draft: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
+    if not isinstance(draft, type):
+        raise TypeError(f"Expected a class, got {draft!r}. Give options by keyword.")
+    name, these = draft.__name__, options.get("these")
+    if has_own_fields(draft):
         raise TypeError(
-            f"{cls.__name__} already has fields from another decorator. "
+            f"{name} already has fields from another decorator. "
             "Remove that one, or use register_fieldz in place of define."
         )
-    if pytree is PyTreeType.NONE and has_layout(cls) and not options.get("slots", True):
+    if _takes_keywords(draft) and options.setdefault("slots", False):
         raise TypeError(
-            f"{cls.__name__} became a pytree with its base class, and JAX can't undo "
-            "that. Leave out slots=False, or pytree='none'."
+            f"A base of {name} takes class keywords, which attrs would lose when it builds "
+            f"{name} again with slots. Leave out slots=True."
         )
-    if options.get("these") is None and options.get("auto_attribs") is not False:
-        _annotate_new_defaults(cls)
-        refuse_lost_fields(cls)
-    refuse_ignored_specifiers(cls, options.get("these"))
-    transformer = _transformer(pytree, options.get("field_transformer"))
-    if pytree is PyTreeType.NONE and has_layout(cls):
-        keep_opaque(cls)
-    draft, cls = cls, attrs.define(cls, **{**options, "field_transformer": transformer})
-    if pytree is PyTreeType.NONE and has_layout(draft):
+    if pytree is PyTreeType.NONE and has_layout(draft) and not options.get("slots", True):
+        raise TypeError(
+            f"{name} became a pytree with its base class, and JAX can't undo that for a "
+            "class without slots. Leave out slots=False, or pytree='none'."
+        )
+    if these is None and options.get("auto_attribs") is not False:
+        _annotate_new_defaults(draft)
+        check_body(draft)
+    for key, value in vars(draft).items():
+        if these is not None and type(value) is Specifier and key not in these:
+            raise TypeError(f"attrs ignores {name}.{key} beside these=. Move it in there.")
+    if "typechecker" in options:
+        typechecker = options.pop("typechecker")
+        if not (typechecker is None or callable(typechecker)):
+            raise TypeError(
+                f"{name} has typechecker={typechecker!r}. Give one like beartype."
+            )
+        setattr(draft, TYPECHECKER, typechecker)
+    users = options.get("field_transformer") or (lambda _, fields: fields)
+    options["field_transformer"] = lambda cls, fields: [
+        _resolve_field(cls, declared, pytree) for declared in users(cls, fields)
+    ]
+    if opaque := pytree is PyTreeType.NONE and has_layout(draft):
+        keep_opaque(draft)
+    cls: type = attrs.define(draft, **options)
+    if opaque:
         keep_opaque(cls)
     _drop_repeated_slots(cls)
     _redirect_super(draft, cls)
-    warn_of_unused_hooks(cls)
-    warn_of_dropped_fields(cls)
+    check_foreign_parts(cls)
     add_value_methods(cls)
-    if pytree is not PyTreeType.NONE:
-        add_guards(cls)
-        register_fieldz(cls)
-    return cls
+    add_guards(cls, is_pytree=pytree is not PyTreeType.NONE)
+    return cls if pytree is PyTreeType.NONE else register_fieldz(cls)
+
+
+def _takes_keywords(cls: type) -> bool:
+    """Tell whether the class statement may have given keywords to an `__init_subclass__`."""
+    for base in cls.__mro__[1:]:
+        hook = getattr(vars(base).get("__init_subclass__"), "__func__", None)
+        hook = getattr(hook, "users_hook", hook)
+        # The hooks of `Generic` and `Protocol` only pass keywords on.
+        if inspect.isfunction(hook) and base.__module__ not in _TYPING:
+            if len(signature_of(hook).parameters) > 1:
+                return True
+    return False
 
 
 def _annotate_new_defaults(cls: type) -> None:
@@ -234,22 +290,12 @@ def _redirect_super(draft: type, cls: type) -> None:
             pending += own.get("__wrapped__"), own.get("func")
 
 
-def _transformer(
-    pytree: PyTreeType, users: Callable[[type, list[Any]], Any] | None
-) -> Callable[[type, list[Any]], list[Any]]:
-    def transform(cls: type, fields: list[Any]) -> list[Any]:
-        return [_settle(cls, f, pytree) for f in (users(cls, fields) if users else fields)]
-
-    return transform
-
-
-def _settle(cls: type, declared: Any, pytree: PyTreeType) -> Any:
+def _resolve_field(cls: type, declared: Any, pytree: PyTreeType) -> Any:
     """Write a field's final role into its metadata, and fit its default to the role."""
     where = f"{cls.__name__}.{declared.name}"
     metadata, default = declared.metadata, declared.default
     if ROLE not in metadata:
-        if inherited := inherited_metadata(cls, declared.name):
-            metadata = {**inherited, **metadata}
+        metadata = {**inherited_metadata(cls, declared.name), **metadata}
     if declares_array(metadata) and not (ROLE in declared.metadata and declared.inherited):
         default = array_default(default, f"The default of {where}")
     if pytree is PyTreeType.STATIC:
@@ -268,6 +314,4 @@ def _settle(cls: type, declared: Any, pytree: PyTreeType) -> Any:
             default = unshared_default(
                 default, f"The default of {where}", mutable_too=is_pytree, static=is_static
             )
-    if metadata is declared.metadata and default is declared.default:
-        return declared
     return declared.evolve(metadata=metadata, default=default)

@@ -9,6 +9,7 @@ import jax
 import jax.tree_util as jtu
 import numpy as np
 
+from leafwise._classes._flax import register_with_flax
 from leafwise._core.leaves import is_jax_array, is_traced, why_unreadable
 
 UNKNOWN = "<unknown>"
@@ -16,7 +17,7 @@ UNKNOWN = "<unknown>"
 _INT32 = np.dtype(np.int32)
 _KEY = jtu.GetAttrKey("value")
 # A compiled call costs several times more than each array that it returns.
-_ARRAYS_PER_CALL = 16
+_ARRAYS_PER_CALL = 32
 _concrete_types: set[type] = {np.int32, np.ndarray}
 
 
@@ -66,6 +67,7 @@ def register_enum(cls: Any) -> None:
         return unresolved(cls, leaf)
 
     jtu.register_pytree_node(cls, flatten, unflatten, flatten_with_keys)
+    register_with_flax(cls)
 
 
 def _new_arrays(value: int) -> list[Any]:

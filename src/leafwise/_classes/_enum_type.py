@@ -1,6 +1,7 @@
 """The metaclass of `leafwise.Enum`: checks a definition, and finds members by value."""
 
 import enum
+import sys
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -60,9 +61,11 @@ class EnumType(enum.EnumType):
     if not TYPE_CHECKING:
 
         def __call__(cls, value: Any, *args: Any, **options: Any) -> Any:
-            if args or options or not cls.__members__:
-                return super().__call__(value, *args, **options)
-            return _from_value(cls, value)
+            if cls.__members__ and not args and not options:
+                return _from_value(cls, value)
+            # For `Enum("Gear", "LOW HIGH")`, Python takes the caller's module: this one.
+            options.setdefault("module", sys._getframe(1).f_globals.get("__name__"))
+            return super().__call__(value, *args, **options)
 
 
 def is_int(value: object) -> bool:

@@ -1,7 +1,6 @@
 """The methods that `define` puts in place of attrs' own, which know no arrays."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,13 @@ import attrs
 
 from leafwise._compare import instance_eq, instance_hash
 from leafwise._core import fields as _fields
-from leafwise._core.fields import FieldType, is_immutable, read_field
+from leafwise._core.fields import (
+    TYPECHECKER,
+    FieldType,
+    check_annotations,
+    is_immutable,
+    read_field,
+)
 from leafwise._core.statics import PLAIN, freeze
 from leafwise._core.support import (
     cached,
@@ -39,28 +44,26 @@ def add_value_methods(cls: Any) -> None:
         cls.__treescope_repr__ = treescope_repr
 
 
-def add_guards(cls: type) -> None:
-    """Check static fields at construction, and let assignment reset an auto role.
+def add_guards(cls: type, *, is_pytree: bool) -> None:
+    """Check an instance at construction, and let assignment reset an auto role.
 
     Flatten checks static fields too, but an exception there leaks stack depth in jaxlib.
     """
-    roles = [(each, read_field(cls, each).type) for each in attrs.fields(cls)]
+    roles = [(each, read_field(cls, each).type) for each in attrs.fields(cls) if is_pytree]
     statics = [
         declared.name
         for declared, role in roles
         if role is FieldType.META
         and (declared.init or declared.default is not attrs.NOTHING)
     ]
-    if statics:
-        _check_statics_after_init(cls, statics)
-    if (
-        any(role is FieldType.AUTO for _, role in roles)
-        and not attrs.inspect(cls).is_frozen
-    ):
+    if statics or getattr(cls, TYPECHECKER, None):
+        _check_after_init(cls, statics)
+    has_autos = any(role is FieldType.AUTO for _, role in roles)
+    if has_autos and not attrs.inspect(cls).is_frozen:
         _reset_roles_on_assignment(cls)
 
 
-def _check_statics_after_init(cls: type, statics: list[str]) -> None:
+def _check_after_init(cls: type, statics: list[str]) -> None:
     """Wrap attrs' initializer in one with the same parameters.
 
     A wrapper that takes `*args` and `**kwargs`, or a validator per field, would more than
@@ -69,10 +72,8 @@ def _check_statics_after_init(cls: type, statics: list[str]) -> None:
     name = init_name(cls)
     init = vars(cls)[name]
     parameters = signature_of(init).parameters.values()
-    positional = [
-        p.name for p in parameters if p.kind is not inspect.Parameter.KEYWORD_ONLY
-    ]
-    keywords = [p.name for p in parameters if p.kind is inspect.Parameter.KEYWORD_ONLY]
+    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     lines = [
         f"def {name}({', '.join([*positional, '*', *keywords] if keywords else positional)}):",
         f"    _leafwise_init({', '.join([*positional, *(f'{k}={k}' for k in keywords)])})",
@@ -85,6 +86,8 @@ def _check_statics_after_init(cls: type, statics: list[str]) -> None:
             f"            if {value} is not _leafwise_passed[{index}]:",
             f"                _leafwise_check({value}, {where!r}, _leafwise_passed, {index})",
         ]
+    if getattr(cls, TYPECHECKER, None):
+        lines.append("    _leafwise_annotations(self)")
     # The prefix keeps a parameter, such as `type`, from shadowing a global.
     namespace: dict[str, Any] = {
         "_leafwise_init": init,
@@ -93,6 +96,7 @@ def _check_statics_after_init(cls: type, statics: list[str]) -> None:
         "_leafwise_scalars": _SCALARS,
         "_leafwise_passed": _Passed([None] * len(statics)),
         "_leafwise_check": _check_static,
+        "_leafwise_annotations": check_annotations,
     }
     label = f"{cls.__module__}.{cls.__qualname__}.{name}"
     exec(compile_source("\n".join([*lines, ""]), label), namespace)  # noqa: S102

@@ -6,9 +6,10 @@ from typing import Any, Generic, TypeVar
 
 import jax.tree_util as jtu
 
+from leafwise._classes._flax import register_with_flax
 from leafwise._compare import equal_parts, hash_parts
 from leafwise._core.fields import CHILD, fits, from_child, to_child
-from leafwise._core.leaves import Role, open_node, role_of
+from leafwise._core.leaves import Role, is_container, open_node, role_of
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.support import signature_of
 from leafwise._core.traversal import Part, Wrapper
@@ -82,6 +83,8 @@ class Partial(Wrapper, Generic[T_co]):
             return NotImplemented
         return self is other or equal_parts(self._self_parts(), other._self_parts(), self)
 
+    vars(__eq__)["by_fields"] = True  # As a static, it is compared by all that it holds.
+
     def __hash__(self) -> int:
         return hash_parts(self._self_parts())
 
@@ -111,17 +114,40 @@ def partial(func: Callable[..., T_co], /, *args: Any, **kwargs: Any) -> Partial[
     assert jax.jit(lambda f: f(3.0))(double) == 6.0
     ```
 
-    A bool stays static, as do the numbers in a tuple such as a shape.
+    Floats are leaves at any depth of a tuple, list or dict. Ints are leaves only as
+    arguments of their own, so a shape stays static. So does a bool. JAX sorts the keys of
+    a dict that has leaves. In paths, the arguments
+    and the function are named `_self_args`, `_self_kwargs` and `__wrapped__`.
     """
     return Partial(func, *args, **kwargs)
 
 
 def _roles(arguments: Any) -> Role:
-    roles = tuple(
-        type(value) in (int, float, complex) or role_of(value)
-        for value in open_node(arguments)[1]
-    )
+    items = open_node(arguments)[1]
+    roles = tuple(type(value) is int or _role(value) for value in items)
     return all(role is True for role in roles) or roles
+
+
+def _role(value: Any) -> Role:
+    """Decide as an auto field does, but make children of floats too."""
+    role = role_of(value)  # This refuses a cycle.
+    if role is True or not _holds_floats(value):
+        return role
+    try:
+        items = open_node(value)[1] if is_container(value) else ()
+    except ValueError as error:
+        raise TypeError(
+            f"partial can't make leaves of the floats in {brief(value)}, since JAX can't sort "
+            "its keys. Give an OrderedDict, or keep it static with functools.partial."
+        ) from error
+    roles = tuple(map(_role, items))
+    return all(role is True for role in roles) or roles
+
+
+def _holds_floats(value: Any) -> bool:
+    if is_container(value):
+        return any(map(_holds_floats, value.values() if isinstance(value, dict) else value))
+    return type(value) in (float, complex)
 
 
 def _flatten(bound: Partial[Any]) -> tuple[list[Any], Any]:
@@ -149,3 +175,4 @@ def _unflatten(aux: Any, children: Any) -> Partial[Any]:
 
 
 jtu.register_pytree_node(Partial, _flatten, _unflatten, _flatten_with_keys)
+register_with_flax(Partial)

@@ -9,6 +9,7 @@ from typing import Any
 import jax.tree_util as jtu
 import wrapt
 
+from leafwise._classes._flax import register_with_flax
 from leafwise._core.fields import (
     CHILD,
     Rule,
@@ -60,7 +61,7 @@ class PyTreeProxy(wrapt.ObjectProxy, Wrapper):  # type: ignore[type-arg,misc,unu
         super().__init__(value)
 
     def __init_subclass__(cls) -> None:
-        jtu.register_pytree_node(cls, _flatten, _unflatten, _flatten_with_keys)
+        _register(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -86,17 +87,16 @@ class PyTreeProxy(wrapt.ObjectProxy, Wrapper):  # type: ignore[type-arg,misc,unu
         return f"PyTreeProxy({brief(self.__wrapped__, 400)})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        items = _items(self)
-        roles = pinned_roles(self, lambda step: items.get(step))
+        roles = pinned_roles(self, _items(self).get)
         cls = PyTreeProxy if type(self) is CallableProxy else type(self)
         return cls, (self.__wrapped__,), roles or None
 
     def __setstate__(self, roles: dict[Hashable, Role]) -> None:
         if _WHOLE in roles:
-            keep_role(self, _WHOLE, self.__wrapped__, roles[_WHOLE], role_of)
+            keep_role(self, _WHOLE, self.__wrapped__, roles[_WHOLE])
         items = _items(self)
         for step, role in roles.items():
-            keep_role(self, step, items[step], role, _rule(_open(self)[2]))
+            keep_role(self, step, items[step], role)
 
     def __copy__(self) -> Any:
         return self._copy_with(copy.copy(self.__wrapped__))
@@ -183,7 +183,12 @@ def _unflatten(aux: Any, children: Any) -> Any:
     return proxy
 
 
-jtu.register_pytree_node(PyTreeProxy, _flatten, _unflatten, _flatten_with_keys)
+def _register(cls: type) -> None:
+    jtu.register_pytree_node(cls, _flatten, _unflatten, _flatten_with_keys)
+    register_with_flax(cls)
+
+
+_register(PyTreeProxy)
 
 
 class CallableProxy(PyTreeProxy):

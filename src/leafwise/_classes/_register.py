@@ -7,18 +7,20 @@ from typing import Any, TypeVar
 
 import attrs
 
-from leafwise._classes._registry import detached, register
-from leafwise._classes._slips import warn_of_undecorated_fields
+from leafwise._classes._checks import check_unread_fields
+from leafwise._classes._pickling import carry_roles
+from leafwise._classes._registry import refuse_registered, register
 from leafwise._core.fields import (
+    Field,
+    FieldType,
     Layout,
+    check_buildable,
     declared_fields,
-    has_own_fields,
     listed_layout,
-    overriding_roles,
+    override_roles,
     read_field,
 )
 from leafwise._core.leaves import is_data
-from leafwise._core.support import Specifier, is_attrs_class
 from leafwise._core.traversal import suggestion
 
 ClassT = TypeVar("ClassT", bound=type)
@@ -48,7 +50,9 @@ def register_generic(
     ```
 
     Args:
-        cls: The class. Unflatten does not run its `__init__`.
+        cls: The class. Unflatten does not run its `__init__`. It keeps its own `==` and
+            `repr`. Its subclasses are registered like it, until they get a call of their
+            own. A subclass of `dict`, `list` or a like built-in is refused.
         data_fields: The attributes that are always children.
         meta_fields: The attributes that are always static.
         auto_fields: The attributes that are children if `filter_spec(value)`.
@@ -60,7 +64,8 @@ def register_generic(
     layout = listed_layout(
         cls, data_fields, meta_fields, auto_fields, filter_spec, bypass_setattr
     )
-    register(cls, functools.partial(_read_listed, detached(layout)))
+    refuse_registered(cls)
+    register(cls, functools.partial(_read, layout.fields, filter_spec, bypass_setattr))
     return cls
 
 
@@ -94,16 +99,14 @@ def register_fieldz(
     suits a class that you can't edit. The other options are those of
     [`register_generic`][leafwise.tree.register_generic].
     """
-    lists = [
-        () if names is None else names for names in (data_fields, meta_fields, auto_fields)
-    ]
-    options = listed_layout(cls, lists[0], lists[1], lists[2], filter_spec, bypass_setattr)
+    data, meta, auto = (names or () for names in (data_fields, meta_fields, auto_fields))
+    listed = listed_layout(cls, data, meta, auto, filter_spec, bypass_setattr)
     if not (attrs.has(cls) or dataclasses.is_dataclass(cls)):
         raise TypeError(
             f"{cls.__name__} is neither an attrs class nor a dataclass. Put "
             "@register_fieldz above that decorator, or use register_generic."
         )
-    roles = {field.name: field.type for field in options.fields}
+    roles = {field.name: field.type for field in listed.fields}
     names = [each.name for each in declared_fields(cls)]
     for name, role in roles.items():
         if name not in names:
@@ -111,37 +114,24 @@ def register_fieldz(
                 f"{role}_fields lists {name!r}, which is no field of {cls.__name__}. "
                 f"{suggestion(name, names)}"
             )
-    with overriding_roles(cls, roles):
-        register(cls, functools.partial(_read_declared, detached(options)))
+    refuse_registered(cls)
+    override_roles(cls, roles)
+    register(cls, functools.partial(_read, None, filter_spec, bypass_setattr))
     return cls
 
 
-def _read_listed(layout: Layout, cls: type) -> Layout:
-    return dataclasses.replace(layout, cls=cls)
-
-
-def _read_declared(options: Layout, cls: type) -> Layout:
-    _refuse_unread_fields(cls)
-    fields = tuple(read_field(cls, each) for each in declared_fields(cls))
-    return dataclasses.replace(options, cls=cls, fields=fields)
-
-
-def _refuse_unread_fields(cls: type) -> None:
-    defaults = {each.name: each.default for each in declared_fields(cls)}
-    if not has_own_fields(cls):
-        warn_of_undecorated_fields(cls, defaults)
-        for name in defaults.keys() & vars(cls).keys():
-            if not hasattr(type(vars(cls)[name]), "__set__"):
-                raise TypeError(
-                    f"{cls.__name__}.{name} looks like a new default, but the constructor "
-                    f"ignores it. Decorate {cls.__name__} as its base class is."
-                )
-    # attrs leaves the specifier of a field that a transformer has renamed or removed.
-    transformed = is_attrs_class(cls) and attrs.inspect(cls).field_transformer is not None
-    for name, value in [*({} if transformed else vars(cls)).items(), *defaults.items()]:
-        if type(value) is Specifier:
-            raise TypeError(
-                f"{cls.__name__}.{name} is a field specifier that no attrs decorator has "
-                f"read. Decorate {cls.__name__} with @leafwise.define, or give a "
-                "dataclass field metadata={'static': ...}."
-            )
+def _read(
+    fields: tuple[Field, ...] | None,
+    filter_spec: Any,
+    bypass_setattr: bool | None,
+    cls: type,
+) -> Layout:
+    """Make the layout of `cls` from `fields`, or else from those that it declares."""
+    if fields is None:
+        check_unread_fields(cls)
+        fields = tuple(read_field(cls, each) for each in declared_fields(cls))
+    layout = Layout(cls, fields, filter_spec, bypass_setattr)
+    check_buildable(layout)
+    if layout.names(FieldType.AUTO):
+        carry_roles(cls)
+    return layout

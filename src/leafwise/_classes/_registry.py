@@ -1,6 +1,7 @@
 """Hand a class to JAX, and follow it into its subclasses and into other processes."""
 
 import dataclasses
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -8,111 +9,74 @@ from typing import Any, NamedTuple
 
 import jax.tree_util as jtu
 
+from leafwise._classes._cached import guard_cached_properties, guard_cached_slots
 from leafwise._classes._emit import Emitter
-from leafwise._classes._pickling import prepare_copies
+from leafwise._classes._flax import register_with_flax
+from leafwise._classes._pickling import check_fields_on_load
 from leafwise._core.fields import (
     Layout,
-    check_buildable,
     has_layout,
     has_own_fields,
     layout_of,
     native_base,
     record_layout,
 )
+from leafwise._core.support import is_attrs_class
 
 Reader = Callable[[type], Layout]
 """Gives the layout of a registered class, or of a subclass."""
 
 _REGISTRATION = "__leafwise_registration__"
+# cloudpickle loads attributes in sorted order, so the capital puts this before the others.
+_RELEASE = "__Leafwise_release__"
 _REPLACED = "__leafwise_replaced__"
 
 _lock = threading.RLock()
-_adopted: dict[type, "_Callbacks"] = {}
-"""The subclasses that are registered like their parent, and may get a layout of their own."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Registration:
-    """A class attribute that says how the class was registered. No `read` means not at all.
-
-    cloudpickle sends a class from `__main__` as its attributes, and runs no decorator in
-    the other process. Loading this attribute registers the class there.
-    """
-
-    cls: type
-    read: Reader | None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        cls = self.cls
-        layout = layout_of(cls) if self.read else None
-        arrival = _Arrival(self.read, layout and detached(layout), cls in _adopted)
-        # Only through a closure can dill store a class inside its own attributes.
-        return _arrive, (lambda: cls, arrival)
-
-
-class _Arrival(NamedTuple):
-    """What another process needs to register a class."""
-
-    read: Reader | None
-    layout: Layout | None
-    adopted: bool
-
-    def __set_name__(self, cls: type, name: str) -> None:
-        type.__setattr__(cls, name, _arrive(lambda: cls, self))
-
-
-def detached(layout: Layout) -> Layout:
-    """Copy `layout` without its class, so that the class can hold it without a cycle."""
-    return dataclasses.replace(layout, cls=object)
-
-
-def _arrive(find_class: Callable[[], type | None], arrival: _Arrival) -> Any:
-    """Register a class that is being loaded, and that may have no attributes yet."""
-    cls = find_class()
-    if cls is None:  # dill loads the attributes first, and then creates the class.
-        return arrival
-    read, layout, adopted = arrival
-    with _lock:
-        if layout is None and has_layout(cls):
-            raise TypeError(
-                f"{cls.__name__} has pytree='none', but became a pytree with its base class "
-                "while it was loaded. Define it in a module that this process can import."
-            )
-        # A class that comes back to its own process is registered already.
-        if layout is not None and (cls in _adopted or not jtu.is_tree_node(cls)):
-            callbacks = _install(cls, dataclasses.replace(layout, cls=cls))
-            if adopted:
-                _adopted[cls] = callbacks
-    return _Registration(cls, read)
+_provisional: dict[type, "_Callbacks"] = {}
+"""The classes that are registered like their parent, and may get a layout of their own."""
 
 
 def register(cls: type, read: Reader) -> None:
-    """Register `cls` with the layout that `read` gives, and its future subclasses too."""
+    """Register `cls` with the layout that `read` gives, and its subclasses too."""
     layout = read(cls)
-    check_buildable(layout)
     with _lock:
-        if cls not in _adopted and jtu.is_tree_node(cls):
-            raise ValueError(
-                f"{cls.__name__} is already a pytree, and JAX can't register a class "
-                "twice. Remove one of the registrations."
-            )
-        _install(cls, layout)
+        _install(cls, lambda _: layout)
+        del _provisional[cls]
         if cls is not types.SimpleNamespace:
-            type.__setattr__(cls, _REGISTRATION, _Registration(cls, read))
+            _equip(cls, read)
+            guard_cached_slots(cls)
             _watch_subclasses(cls)
 
 
+def refuse_registered(cls: type) -> None:
+    """Refuse a class whose registration is final."""
+    if cls not in _provisional and jtu.is_tree_node(cls):
+        raise ValueError(
+            f"{cls.__name__} is already a pytree, and JAX can't register a class twice. "
+            "Remove one of the registrations."
+        )
+
+
 def keep_opaque(cls: type) -> None:
-    """Keep `cls`, or the class that attrs builds from it, from being adopted."""
+    """Keep `cls`, or the class that attrs builds from it, from being registered."""
     type.__setattr__(cls, _REGISTRATION, _Registration(cls, None))
 
 
-def _install(cls: type, layout: Layout) -> "_Callbacks":
-    callbacks = _adopted.pop(cls, None) or _Callbacks(cls)
-    callbacks.reset()
-    record_layout(cls, layout)
-    prepare_copies(layout)
-    return callbacks
+def _install(cls: type, read: Reader) -> None:
+    """Register `cls` provisionally. Its layout is read on first use, when it is complete."""
+    if cls not in _provisional:
+        _provisional[cls] = _Callbacks(cls)
+        register_with_flax(cls)
+    _provisional[cls].reset()
+    record_layout(cls, read)
+
+
+def _equip(cls: type, read: Reader) -> None:
+    type.__setattr__(cls, _RELEASE, _Release())
+    type.__setattr__(cls, _REGISTRATION, _Registration(cls, read))
+    guard_cached_properties(cls)
+    if is_attrs_class(cls):
+        check_fields_on_load(cls)
 
 
 def _watch_subclasses(cls: type) -> None:
@@ -123,44 +87,39 @@ def _watch_subclasses(cls: type) -> None:
             super(cls, subclass).__init_subclass__(**options)  # type: ignore[arg-type]
         else:
             own.__get__(None, subclass)(**options)
-        _adopt(subclass)
+        _register_like_parent(subclass)
 
+    vars(__init_subclass__)["users_hook"] = getattr(own, "__func__", own)
     type.__setattr__(cls, "__init_subclass__", classmethod(__init_subclass__))
     if isinstance(cls.__subclasses__, types.BuiltinMethodType):
         type.__setattr__(cls, "__subclasses__", classmethod(_subclasses))
+    existing = _subclasses(cls)
+    for subclass in existing:
+        _register_like_parent(subclass)
+        existing += _subclasses(subclass)
 
 
-def _adopt(cls: type) -> None:
-    """Register a subclass like its parent. A decorator may still replace the layout."""
+def _register_like_parent(cls: type) -> None:
     with _lock:
         parent = next(filter(has_layout, cls.__bases__), None)
         if parent is None or jtu.is_tree_node(cls):
             return
+        # To add slots, a decorator builds the class again, with the attributes of the first.
         copied = vars(cls).get(_REGISTRATION)
-        if copied and "__slots__" in vars(cls) and has_own_fields(cls):
+        if copied and copied.cls is not cls and has_own_fields(cls):
             _retire(copied.cls, cls)
         # The parent lacks the attribute only while cloudpickle is loading both classes.
         source = copied or vars(parent).get(_REGISTRATION)
-        if source is None or source.read is None:
-            return
-        read = source.read
-
-        def read_late() -> Layout:
-            layout = read(cls)
-            check_buildable(layout)
-            prepare_copies(layout)
-            return layout
-
-        _adopted[cls] = _Callbacks(cls)
-        record_layout(cls, read_late)
-        type.__setattr__(cls, _REGISTRATION, _Registration(cls, read))
+        if source is not None and source.read is not None:
+            _install(cls, source.read)
+            _equip(cls, source.read)
 
 
 def _retire(draft: type, cls: type) -> None:
     """Hide the class statement's own class, from which a decorator made `cls` with slots.
 
-    Python would collect the draft, but it was adopted before the decorator ran, and JAX
-    keeps what it has registered.
+    Python would collect the draft, but it was registered before the decorator ran, and
+    JAX keeps what it has registered.
     """
     type.__setattr__(draft, _REPLACED, draft)
     if all(has_layout(base) or base.__module__ == "typing" for base in draft.__bases__):
@@ -179,6 +138,66 @@ def _subclasses(cls: type) -> list[type]:
     """List the immediate subclasses, without the drafts that a decorator has replaced."""
     listed: list[type] = type.__subclasses__(cls)
     return [each for each in listed if vars(each).get(_REPLACED) is not each]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Registration:
+    """A class attribute that says how the class was registered. No `read` means not at all.
+
+    cloudpickle sends a class from `__main__` as its attributes, and runs no decorator in
+    the other process. Loading this attribute registers the class there.
+    """
+
+    cls: type
+    read: Reader | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = self.cls
+        # Only through a closure can dill store a class inside its own attributes.
+        return _load_registration, (lambda: cls, self.read)
+
+
+class _Pending(NamedTuple):
+    """Waits for the class, since dill loads the attributes first and then creates it."""
+
+    read: Reader | None
+
+    def __set_name__(self, cls: type, name: str) -> None:
+        type.__setattr__(cls, name, _load_registration(lambda: cls, self.read))
+
+
+def _load_registration(find_class: Callable[[], type | None], read: Reader | None) -> Any:
+    cls = find_class()
+    if cls is None:
+        return _Pending(read)
+    with _lock:
+        if read is None and has_layout(cls):
+            raise TypeError(
+                f"{cls.__name__} has pytree='none', but became a pytree with its base class "
+                "while it was loaded. Define it in a module that this process can import."
+            )
+        # A class that comes back to its own process is registered already.
+        if read is not None and (cls in _provisional or not jtu.is_tree_node(cls)):
+            _install(cls, read)
+    return _Registration(cls, read)
+
+
+class _Release:
+    """Refuses a class that another release sent by value, with that release's internals.
+
+    Every release must be able to load it, so its name and its module never change.
+    """
+
+    def __init__(self, sent: str | None = None) -> None:
+        if sent and sent != (version := sys.modules["leafwise"].__version__):
+            raise ImportError(
+                f"This pickle holds a class that leafwise {sent} defined, and this process has "
+                f"{version}. Install the same release in both, or define the class in a "
+                "module that both can import."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Release, (sys.modules["leafwise"].__version__,)
 
 
 class _Callbacks:
@@ -210,11 +229,8 @@ class _Callbacks:
         return self._functions[index](*arguments)
 
 
+_STUB = "lambda *given: first_call({}, given)"
 _STUBS: list[types.CodeType] = [
-    eval(  # noqa: S307
-        compile(
-            f"lambda *given: first_call({index}, given)", "<leafwise generated>", "eval"
-        )
-    ).__code__
+    eval(compile(_STUB.format(index), "<leafwise generated>", "eval")).__code__  # noqa: S307
     for index in range(3)
 ]

@@ -29,7 +29,7 @@ from leafwise._core.fields._fields import (
     field,
     has_own_fields,
     inherited_metadata,
-    overriding_roles,
+    override_roles,
     read_field,
     static,
 )
@@ -107,7 +107,7 @@ __all__ = [
     "layout_of",
     "listed_layout",
     "native_base",
-    "overriding_roles",
+    "override_roles",
     "pinned_roles",
     "pins",
     "read_field",

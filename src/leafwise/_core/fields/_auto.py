@@ -5,6 +5,7 @@ would not show that role, it is pinned until the field is assigned again. Pins l
 beside the instances, so that no class needs a slot for them.
 """
 
+import contextlib
 import sys
 import threading
 import weakref
@@ -59,13 +60,13 @@ def join(owner: Any, name: Hashable, entry: Any, child: Any, rule: Rule) -> Any:
     return value
 
 
-def keep_role(owner: Any, name: Hashable, value: Any, role: Role, rule: Rule) -> None:
-    """Pin `role` for a field, unless the rule would decide the same."""
-    try:
-        if rule(value) == role:
+def keep_role(
+    owner: Any, name: Hashable, value: Any, role: Role, rule: Rule | None = None
+) -> None:
+    """Pin `role` for a field, unless `rule` would decide the same."""
+    with contextlib.suppress(Exception):  # A user's filter may refuse JAX's placeholders.
+        if rule is not None and rule(value) == role:
             return
-    except Exception:  # noqa: S110  A user's filter need not accept JAX's placeholders.
-        pass
     if id(owner) not in pins:
         _watch(owner)
     pins[id(owner)][name] = value, role
@@ -76,13 +77,13 @@ def forget_role(owner: Any, name: Hashable) -> None:
     pins.get(id(owner), {}).pop(name, None)
 
 
-def pinned_roles(owner: Any, read: Callable[[Any], Any]) -> dict[Hashable, Role]:
-    """Give the pins that still hold. `read` gives a field's value by its name."""
-    return {
-        name: role
-        for name, (value, role) in pins.get(id(owner), {}).items()
-        if read(name) is value
-    }
+def pinned_roles(
+    owner: Any, read: Callable[[Any], Any] | None = None
+) -> dict[Hashable, Role]:
+    """Give the pins that still hold. `read` gives a part that is no attribute."""
+    read = read or (lambda name: getattr(owner, name, None))
+    pinned = pins.get(id(owner), {}).items()
+    return {name: role for name, (value, role) in pinned if read(name) is value}
 
 
 def _watch(owner: Any) -> None:

@@ -14,7 +14,6 @@ import numpy as np
 from leafwise._core.fields._instances import attributes
 from leafwise._core.fields._layout import FieldType, has_layout, layout_of
 from leafwise._core.leaves import (
-    dtype_name,
     is_array,
     is_data,
     is_enum,
@@ -22,6 +21,7 @@ from leafwise._core.leaves import (
     is_jax_array,
     is_numeric,
     open_node,
+    refuse_lossy,
     why_unreadable,
 )
 from leafwise._core.statics import SCALARS, builtin_base, is_frozen, needs_rebuild, rebuild
@@ -98,31 +98,20 @@ class ArrayDefault:
     def _fresh(self, leaf: Any) -> Any:
         if is_jax_array(leaf) or not is_numeric(leaf):
             return _own_array(leaf)
-        wide, dtype = np.array(leaf), jnp.result_type(leaf)
-        narrowed = wide.dtype != dtype and wide.size > 0
-        if narrowed and dtype.kind in "iu":
-            limits = np.iinfo(dtype)
-            if int(wide.min()) < limits.min or int(wide.max()) > limits.max:
-                raise OverflowError(
-                    f"{self.where} holds an integer that {dtype_name(dtype)} can't hold. "
-                    "Enable x64, make it a float, or declare the field with static()."
-                )
-        if narrowed and dtype.kind in "fc":
-            self._refuse_if_out_of_range(wide, dtype)
-        # `array()` asks for this transfer.
-        with jax.transfer_guard_host_to_device("allow"), np.errstate(over="ignore"):
-            return jnp.array(leaf, dtype=dtype)
+        try:
+            # Small entries beside larger ones, as in the tail of a kernel, may become zero.
+            refuse_lossy(_largest(leaf) if is_inexact(leaf) else leaf, lambda: self.where)
+        except ValueError as error:
+            if is_inexact(leaf):
+                raise
+            raise OverflowError(*error.args) from None
+        # `array()` asks for this transfer. An explicit dtype avoids a weak type.
+        with jax.transfer_guard_host_to_device("allow"):
+            return jnp.array(leaf, dtype=jnp.result_type(leaf))
 
-    def _refuse_if_out_of_range(self, wide: np.ndarray, dtype: Any) -> None:
-        # Small entries beside larger ones, as in the tail of a kernel, are only rounded.
-        largest = float(abs(wide[np.isfinite(wide)]).max(initial=0))
-        limits = np.finfo(dtype)
-        if largest and not float(limits.tiny) <= largest <= float(limits.max):
-            fate = "infinite" if largest > 1 else "zero"
-            raise ValueError(
-                f"{self.where} holds {largest:.3g}, which is {fate} "
-                f"in {dtype_name(dtype)}. Enable x64, or use other units."
-            )
+
+def _largest(numbers: Any) -> Any:
+    return np.abs(numbers).max(initial=0, where=np.isfinite(numbers))
 
 
 def array_default(default: Any, where: str) -> Any:

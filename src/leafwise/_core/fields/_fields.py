@@ -1,9 +1,9 @@
 """Field specifiers, and the metadata through which they declare a layout."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypedDict, Unpack
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 import attrs
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from leafwise._core.fields._defaults import array_default
 from leafwise._core.fields._layout import Field, FieldType
 from leafwise._core.support import is_attrs_class
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 ROLE = "static"  # JAX's own key, as in `register_dataclass`.
 _TRAINABLE = "leafwise.trainable"
@@ -40,6 +42,20 @@ class FieldOptions(TypedDict, total=False):
     alias: str | None
 
 
+def _keywords_only(specifier: F) -> F:
+    """Give a repair in place of Python's error for `static(3)`."""
+
+    @functools.wraps(specifier)
+    def checked(*given: Any, **options: Any) -> Any:
+        if given:
+            call = f"{specifier.__name__}(default={given[0]!r})"
+            raise TypeError(f"A field takes only keywords. For a default, write {call}.")
+        return specifier(**options)
+
+    return cast("F", checked)
+
+
+@_keywords_only
 def field(
     *, static: FieldType | str | bool | None = None, **options: Unpack[FieldOptions]
 ) -> Any:
@@ -66,6 +82,7 @@ def field(
     )
 
 
+@_keywords_only
 def array(
     *,
     trainable: bool | None = None,
@@ -88,7 +105,9 @@ def array(
     ```
 
     Constructor arguments are stored as given. A numeric `default` becomes a new JAX
-    array for each instance.
+    array for each instance. Without x64 that has 32 bits, so the constructor refuses a
+    float that would become zero or infinite with a `ValueError`, and an integer that
+    does not fit with an `OverflowError`. A fit reads a rounded default in full precision.
 
     Args:
         trainable: If false, `ravel`, `filter_grad` and `leafwise.optimize` leave the
@@ -117,6 +136,7 @@ def array(
     return _specifier(metadata, options)
 
 
+@_keywords_only
 def static(**options: Unpack[FieldOptions]) -> Any:
     """Declare a field that is always metadata: `jit` compiles once per value.
 
@@ -137,6 +157,7 @@ def static(**options: Unpack[FieldOptions]) -> Any:
     return field(static=FieldType.META, **options)
 
 
+@_keywords_only
 def auto(**options: Unpack[FieldOptions]) -> Any:
     """Declare a field that is a child if [`is_data`][leafwise.tree.is_data] says so.
 
@@ -220,27 +241,19 @@ def declares_array(metadata: Mapping[Any, Any]) -> bool:
     return _IS_ARRAY in metadata
 
 
-@contextlib.contextmanager
-def overriding_roles(cls: type, roles: Mapping[str, FieldType]) -> Iterator[None]:
-    """Give fields other roles than their metadata does. An error in the block undoes that.
+def override_roles(cls: type, roles: Mapping[str, FieldType]) -> None:
+    """Give fields other roles than their metadata does.
 
     Subclasses inherit such a role, unless they declare another.
     """
-    if not roles:
-        yield
-        return
-    before = getattr(cls, _OVERRIDES, {})
     overrides = {
         each.name: (_metadata(cls, each).get(ROLE), roles[each.name])
         for each in declared_fields(cls)
         if each.name in roles
     }
-    type.__setattr__(cls, _OVERRIDES, {**before, **overrides})
-    try:
-        yield
-    except BaseException:
-        type.__setattr__(cls, _OVERRIDES, before)
-        raise
+    inherited = getattr(super(cls, cls), _OVERRIDES, {})  # type: ignore[arg-type]
+    if overrides or _OVERRIDES in vars(cls):
+        type.__setattr__(cls, _OVERRIDES, inherited | overrides)
 
 
 def _metadata(cls: type, declared: Any) -> dict[str, Any]:

@@ -97,14 +97,14 @@ def listed_layout(
 
 
 # A subclass is registered before its decorator has run, so its layout is read late.
-_layouts: dict[type, Layout | Callable[[], Layout]] = {}
+_layouts: dict[type, Layout | Callable[[type], Layout]] = {}
 
 
 def layout_of(cls: type) -> Layout | None:
     """Give the layout of a class that leafwise registered, or `None`."""
     layout = _layouts.get(cls)
     if callable(layout):
-        layout = _layouts[cls] = layout()
+        layout = _layouts[cls] = layout(cls)
     return layout
 
 
@@ -113,6 +113,6 @@ def has_layout(cls: type) -> bool:
     return cls in _layouts
 
 
-def record_layout(cls: type, layout: Layout | Callable[[], Layout]) -> None:
-    """Record the layout of `cls`, or a function that reads it on first use."""
-    _layouts[cls] = layout
+def record_layout(cls: type, read: Callable[[type], Layout]) -> None:
+    """Record the function that gives the layout of `cls` on first use."""
+    _layouts[cls] = read
