@@ -121,7 +121,7 @@ def torch(session: nox.Session) -> None:
     """Run the tests that need torch."""
     install(session, "test", "test-torch")
     session.run("python", "-c", "import torch, transformers, optree")  # No silent skips.
-    session.run("pytest", "-q", "-n", "2", "-k", "torch or plot", *session.posargs)
+    session.run("pytest", "-q", "-n", "2", "-k", "torch or plot or checkpoints.md", *session.posargs)
 
 
 @nox.session

@@ -28,11 +28,14 @@ def with_examples(files):
     )
 
 
+def absent_extras(code):
+    used = [n for n in _OPTIONAL if re.search(rf"^\s*(import|from) .*\b{n}\b", code, re.M)]
+    return [name for name in used if not importlib.util.find_spec(name)]
+
+
 def skip_without_extras(code):
-    for name in _OPTIONAL:
-        used = re.search(rf"^\s*(import|from) .*\b{name}\b", code, re.M)
-        if used and not importlib.util.find_spec(name):
-            pytest.skip(f"{name} is not installed")
+    for name in absent_extras(code):
+        pytest.skip(f"{name} is not installed")
     if "import nnx" in code:
         import_nnx()
 
@@ -45,6 +48,7 @@ def run(code, folder):
         [sys.executable, script], capture_output=True, text=True, cwd=folder
     )
     assert done.returncode == 0, done.stderr
+    assert "LeafwiseWarning" not in done.stderr
     return done.stdout
 
 
@@ -52,6 +56,9 @@ def run(code, folder):
 def test_page(file, tmp_path):
     blocks = _BLOCK.findall(file.read_text())
     assert len(blocks) == file.read_text().count("```python")
+    if file.name not in ("torch.md", "warp.md"):
+        # An example that needs an absent extra stands alone, so the rest of its page runs.
+        blocks = [block for block in blocks if not absent_extras(block[1])]
     printed = run("\n".join(textwrap.dedent(code) for _, code, _ in blocks), tmp_path)
     for _, _, output in blocks:
         assert output in printed

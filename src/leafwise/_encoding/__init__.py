@@ -1,4 +1,4 @@
-"""The one encoding of static values, shared by `jax.export` and torch.
+"""The one encoding of static values, shared by `jax.export`, torch and checkpoints.
 
 It is versioned JSON; docs/export.md specifies it. Loading imports no module, and calls
 no function or constructor that the text names.
@@ -7,19 +7,22 @@ no function or constructor that the text names.
 import json
 from typing import Any
 
-from leafwise._encoding._names import declare, declared_class, declared_name
-from leafwise._encoding._read import UnknownNameError, read
+from leafwise._encoding._names import declare, declared_class, declared_name, find, name_of
+from leafwise._encoding._read import Reader, UnknownNameError
 from leafwise._encoding._records import record_fields, tuple_fields
-from leafwise._encoding._write import write
-
-__all__ = ["VERSION", "dumps", "loads"]
+from leafwise._encoding._write import Writer
 
 __all__ = [
+    "Reader",
+    "UnknownNameError",
+    "Writer",
     "declare",
     "declared_class",
     "declared_name",
     "dumps",
+    "find",
     "loads",
+    "name_of",
     "record_fields",
     "tuple_fields",
 ]
@@ -29,7 +32,7 @@ VERSION = 1
 
 def dumps(value: Any, where: str) -> str:
     """Encode `value` as ASCII text, or raise a `TypeError` that names `where`."""
-    document = {"leafwise": VERSION, "value": write(value, where)}
+    document = {"leafwise": VERSION, "value": Writer().write(value, where)}
     return json.dumps(document, separators=(",", ":"))
 
 
@@ -41,7 +44,7 @@ def loads(text: str) -> Any:
         if type(version) is not int or version < 1:
             raise ValueError(f"{version!r} is no version")
         if version <= VERSION:
-            return read(node)
+            return Reader().read(node)
     except UnknownNameError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:

@@ -21,56 +21,104 @@ class UnknownNameError(ValueError):
     """Well-formed text names something that this process lacks, or has in another form."""
 
 
-def read(node: Any) -> Any:
-    """Give the value that `write` gave `node` for."""
-    if node is None or type(node) in (bool, int, str):
-        return node
-    match node:
-        case ["tuple" | "list" | "set" | "frozenset" as tag, *items]:
-            return _COLLECTIONS[tag](map(read, items))
-        case ["float", str(bits)]:
-            return _float(bits)
-        case ["complex", str(real), str(imag)]:
-            return complex(_float(real), _float(imag))
-        case ["int", str(digits)]:
-            return int(digits, 16)
-        case ["str", str(data)]:
-            return _bytes(data).decode("utf-8", "surrogatepass")
-        case ["bytes", str(data)]:
-            return _bytes(data)
-        case ["bytearray", str(data)]:
-            return bytearray(_bytes(data))
-        case ["ellipsis"]:
-            return ...
-        case ["slice", start, stop, step]:
-            return slice(read(start), read(stop), read(step))
-        case ["range", start, stop, step]:
-            return range(read(start), read(stop), read(step))
-        case ["dict", *pairs]:
-            return dict(map(_pair, pairs))
-        case ["ordereddict", *pairs]:
-            return collections.OrderedDict(map(_pair, pairs))
-        case ["defaultdict", factory, *pairs]:
-            return collections.defaultdict(read(factory), map(_pair, pairs))
-        case ["dtype", str(dtype)]:
-            return _dtype(dtype)
-        case ["array", str(dtype), list(shape), str(data)]:
-            return np.frombuffer(_bytes(data), _dtype(dtype)).reshape(shape).copy()
-        case ["scalar", str(dtype), str(data)]:
-            return np.frombuffer(_bytes(data), _dtype(dtype)).reshape(()).copy()[()]
-        case ["name", str(name)]:
-            return _callable(name)
-        case ["enum", str(name), str(member)]:
-            return _member(name, member)
-        case ["flag", str(name), value]:
-            return _class(name, enum.Flag)(read(value))
-        case ["namedtuple", str(name), dict(fields)]:
-            cls = _class(name, tuple)
-            return tuple.__new__(cls, _fields(name, tuple_fields(cls), fields).values())
-        case ["record", str(name), dict(fields)]:
-            cls = _class(name, object)
-            return build(cls, _fields(name, record_fields(cls), fields))
-    raise ValueError(f"{node!r:.60} is no encoded value")
+class Reader:
+    """Decodes values. A subclass may look names up its own way."""
+
+    def read(self, node: Any) -> Any:
+        """Give the value that `write` gave `node` for."""
+        if node is None or type(node) in (bool, int, str):
+            return node
+        match node:
+            case ["tuple" | "list" | "set" | "frozenset" as tag, *items]:
+                return _COLLECTIONS[tag](map(self.read, items))
+            case ["float", str(bits)]:
+                return _float(bits)
+            case ["complex", str(real), str(imag)]:
+                return complex(_float(real), _float(imag))
+            case ["int", str(digits)]:
+                return int(digits, 16)
+            case ["str", str(data)]:
+                return _bytes(data).decode("utf-8", "surrogatepass")
+            case ["bytes", str(data)]:
+                return _bytes(data)
+            case ["bytearray", str(data)]:
+                return bytearray(_bytes(data))
+            case ["ellipsis"]:
+                return ...
+            case ["slice", start, stop, step]:
+                return slice(self.read(start), self.read(stop), self.read(step))
+            case ["range", start, stop, step]:
+                return range(self.read(start), self.read(stop), self.read(step))
+            case ["dict", *pairs]:
+                return dict(map(self._pair, pairs))
+            case ["ordereddict", *pairs]:
+                return collections.OrderedDict(map(self._pair, pairs))
+            case ["defaultdict", factory, *pairs]:
+                return collections.defaultdict(self.read(factory), map(self._pair, pairs))
+            case ["dtype", str(dtype)]:
+                return _dtype(dtype)
+            case ["array", str(dtype), list(shape), str(data)]:
+                return np.frombuffer(_bytes(data), _dtype(dtype)).reshape(shape).copy()
+            case ["scalar", str(dtype), str(data)]:
+                return np.frombuffer(_bytes(data), _dtype(dtype)).reshape(()).copy()[()]
+            case ["name", str(name)]:
+                return self.function(name)
+            case ["enum", str(name), str(member)]:
+                return self._member(name, member)
+            case ["flag", str(name), value]:
+                return self.subclass(name, enum.Flag)(self.read(value))
+            case ["namedtuple", str(name), dict(fields)]:
+                cls = self.subclass(name, tuple)
+                return tuple.__new__(
+                    cls, self._fields(name, tuple_fields(cls), fields).values()
+                )
+            case ["record", str(name), dict(fields)]:
+                cls = self.subclass(name, object)
+                return build(cls, self._fields(name, record_fields(cls), fields))
+        raise ValueError(f"{node!r:.60} is no encoded value")
+
+    def function(self, name: str) -> Any:
+        """Give the function or class that a value names."""
+        found = find(name)
+        if callable(found):
+            return found
+        module, colon, _ = name.partition(":")
+        repair = (
+            f"Loading imports nothing: import {module} first, and check that it defines this."
+            if colon
+            else f"First call leafwise.export.register(cls, name={name!r})."
+        )
+        raise UnknownNameError(
+            f"A stored static value needs {name}, which is no class or function here. {repair}"
+        )
+
+    def subclass(self, name: str, base: type) -> Any:
+        """Give the class of a stored instance."""
+        cls = self.function(name)
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise _changed(f"{name} is no subclass of {base.__name__} here")
+        return cls
+
+    def _pair(self, node: Any) -> tuple[Any, Any]:
+        match node:
+            case [key, item]:
+                return self.read(key), self.read(item)
+        raise ValueError(f"{node!r:.60} is no pair of a key and a value")
+
+    def _member(self, name: str, member: str) -> Any:
+        members = self.subclass(name, enum.Enum).__members__
+        if member not in members:
+            raise _changed(f"{name} has no member {member} here")
+        return members[member]
+
+    def _fields(
+        self, name: str, names: list[str] | None, stored: dict[str, Any]
+    ) -> dict[str, Any]:
+        if names is None:
+            raise _changed(f"{name} is no frozen record or named tuple here")
+        if set(names) != stored.keys():
+            raise _changed(f"{name} has the fields {names} here, not {list(stored)}")
+        return {field: self.read(stored[field]) for field in names}
 
 
 def _float(bits: str) -> float:
@@ -83,58 +131,14 @@ def _bytes(data: str) -> bytes:
     return base64.b64decode(data, validate=True)
 
 
-def _pair(node: Any) -> tuple[Any, Any]:
-    match node:
-        case [key, item]:
-            return read(key), read(item)
-    raise ValueError(f"{node!r:.60} is no pair of a key and a value")
-
-
 def _dtype(text: str) -> np.dtype:
     if not _DTYPE.fullmatch(text):
         raise ValueError(f"{text!r} is no plain dtype")
     return np.dtype(text)
 
 
-def _callable(name: str) -> Any:
-    found = find(name)
-    if callable(found):
-        return found
-    module, colon, _ = name.partition(":")
-    repair = (
-        f"Loading imports nothing: import {module} first, and check that it defines this."
-        if colon
-        else f"First call leafwise.export.register(cls, name={name!r})."
-    )
-    raise UnknownNameError(
-        f"A stored static value needs {name}, which is no class or function here. {repair}"
-    )
-
-
-def _class(name: str, base: type) -> Any:
-    cls = _callable(name)
-    if not (isinstance(cls, type) and issubclass(cls, base)):
-        raise _changed(f"{name} is no subclass of {base.__name__} here")
-    return cls
-
-
-def _member(name: str, member: str) -> Any:
-    members = _class(name, enum.Enum).__members__
-    if member not in members:
-        raise _changed(f"{name} has no member {member} here")
-    return members[member]
-
-
-def _fields(name: str, names: list[str] | None, stored: dict[str, Any]) -> dict[str, Any]:
-    if names is None:
-        raise _changed(f"{name} is no frozen record or named tuple here")
-    if set(names) != stored.keys():
-        raise _changed(f"{name} has the fields {names} here, not {list(stored)}")
-    return {field: read(stored[field]) for field in names}
-
-
 def _changed(cause: str) -> UnknownNameError:
     return UnknownNameError(
         f"A stored static value does not fit its class: {cause}. "
-        "Load it with the definition that wrote it, or export it again."
+        "Load it with the definition that wrote it, or write it again."
     )

@@ -26,68 +26,124 @@ _PLAIN_ADVICE = (
 )
 
 
-def write(value: Any, where: str, depth: int = 0) -> Any:
-    """Give the JSON data for `value`. `where` names it in errors."""
-    cls = type(value)
-    if depth > _MAX_DEPTH:
-        cause = f"a cycle, or more than {_MAX_DEPTH} levels"
-        raise _refusal(
-            re.split(r"(?=\[)", where)[0], cause, "Refer to a parent by name or index."
-        )
-    if value is None or cls is bool:
-        return value
-    if cls is str:
-        # JSON would join two lone surrogates into one character.
-        lone = _SURROGATE.search(value)
-        return ["str", _base64(value.encode("utf-8", "surrogatepass"))] if lone else value
-    if cls is int:
-        return value if abs(value) < _EXACT_IN_JSON else ["int", hex(value)]
-    if cls is float:
-        return ["float", _bits(value)]
-    if cls is complex:
-        return ["complex", _bits(value.real), _bits(value.imag)]
-    if cls is bytes or cls is bytearray:
-        return [cls.__name__, _base64(value)]
-    if value is ...:
-        return ["ellipsis"]
-    if cls is tuple or cls is list:
-        return [cls.__name__, *_items(value, where, depth)]
-    if cls is set or cls is frozenset:
-        return [cls.__name__, *sorted(_items(value, where, depth), key=json.dumps)]
-    if cls is slice or cls is range:
-        return [cls.__name__, *_items((value.start, value.stop, value.step), where, depth)]
-    if cls is dict or cls is collections.OrderedDict:
-        return [cls.__name__.lower(), *_pairs(value, where, depth)]
-    if cls is collections.defaultdict:
-        factory = write(value.default_factory, f"{where}.default_factory", depth + 1)
-        return ["defaultdict", factory, *_pairs(value, where, depth)]
-    if issubclass(cls, enum.Enum):
-        return _member(value, where)
-    if issubclass(cls, (np.ndarray, np.generic, np.dtype)):
-        return _numpy(value, where)
-    return _object(value, where, depth)
+class Writer:
+    """Encodes values. A subclass may name things its own way, and take more objects."""
 
+    def write(self, value: Any, where: str, depth: int = 0) -> Any:
+        """Give the JSON data for `value`. `where` names it in errors."""
+        cls = type(value)
+        if depth > _MAX_DEPTH:
+            cause = f"a cycle, or more than {_MAX_DEPTH} levels"
+            raise _refusal(
+                re.split(r"(?=\[)", where)[0], cause, "Refer to a parent by name or index."
+            )
+        if value is None or cls is bool:
+            return value
+        if cls is str:
+            # JSON would join two lone surrogates into one character.
+            lone = _SURROGATE.search(value)
+            return (
+                ["str", _base64(value.encode("utf-8", "surrogatepass"))] if lone else value
+            )
+        if cls is int:
+            return value if abs(value) < _EXACT_IN_JSON else ["int", hex(value)]
+        if cls is float:
+            return ["float", _bits(value)]
+        if cls is complex:
+            return ["complex", _bits(value.real), _bits(value.imag)]
+        if cls is bytes or cls is bytearray:
+            return [cls.__name__, _base64(value)]
+        if value is ...:
+            return ["ellipsis"]
+        if cls is tuple or cls is list:
+            return [cls.__name__, *self._items(value, where, depth)]
+        if cls is set or cls is frozenset:
+            return [cls.__name__, *sorted(self._items(value, where, depth), key=json.dumps)]
+        if cls is slice or cls is range:
+            return [
+                cls.__name__,
+                *self._items((value.start, value.stop, value.step), where, depth),
+            ]
+        if cls is dict or cls is collections.OrderedDict:
+            return [cls.__name__.lower(), *self._pairs(value, where, depth)]
+        if cls is collections.defaultdict:
+            factory = self.write(
+                value.default_factory, f"{where}.default_factory", depth + 1
+            )
+            return ["defaultdict", factory, *self._pairs(value, where, depth)]
+        if issubclass(cls, enum.Enum):
+            return self._member(value, where)
+        if issubclass(cls, (np.ndarray, np.generic, np.dtype)):
+            return _numpy(value, where)
+        return self.write_object(value, where, depth)
 
-def _items(values: Iterable[Any], where: str, depth: int) -> list[Any]:
-    return [write(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(values)]
+    def _items(self, values: Iterable[Any], where: str, depth: int) -> list[Any]:
+        return [
+            self.write(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(values)
+        ]
 
+    def _pairs(self, mapping: dict[Any, Any], where: str, depth: int) -> list[Any]:
+        pairs = []
+        for n, (key, item) in enumerate(mapping.items()):
+            stored_key = self.write(key, f"{where}.keys()[{n}]", depth + 1)
+            step = repr(key) if type(key) is str else json.dumps(stored_key)
+            pairs.append([stored_key, self.write(item, f"{where}[{step}]", depth + 1)])
+        return pairs
 
-def _pairs(mapping: dict[Any, Any], where: str, depth: int) -> list[Any]:
-    pairs = []
-    for n, (key, item) in enumerate(mapping.items()):
-        stored_key = write(key, f"{where}.keys()[{n}]", depth + 1)
-        step = repr(key) if type(key) is str else json.dumps(stored_key)
-        pairs.append([stored_key, write(item, f"{where}[{step}]", depth + 1)])
-    return pairs
+    def _member(self, value: Any, where: str) -> list[Any]:
+        cls = type(value)
+        if cls.__members__.get(value._name_) is value:
+            return ["enum", self.name(cls, where), value.name]
+        if isinstance(value, enum.Flag):
+            return ["flag", self.name(cls, where), self.write(value.value, where)]
+        raise _refusal(where, f"{value!r}, which is no member", "Use its .tolist().")
 
+    def write_object(self, value: Any, where: str, depth: int) -> list[Any]:
+        """Encode a record, a function or a class."""
+        cls = type(value)
+        if is_jax_array(value):
+            cause = f"a JAX array {describe(value)}"
+            raise _refusal(
+                where, cause, "Declare the field with array(), or use a NumPy array."
+            )
+        if (names := tuple_fields(cls)) is not None:
+            tag, found = "namedtuple", dict(zip(names, value, strict=True))
+            extras = set(getattr(value, "__dict__", ()))
+        elif (names := record_fields(cls)) is not None:
+            if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+                cause = f"a {cls.__name__}, which compares by identity"
+                raise _refusal(
+                    where, cause, "A loaded one would never match: leave out eq=False."
+                )
+            if unset := [name for name in names if not hasattr(value, name)]:
+                raise _refusal(
+                    f"{where}.{unset[0]}", "no value", "Give the field a default."
+                )
+            tag, found = "record", {name: getattr(value, name) for name in names}
+            extras = attributes(value).keys() - names
+        elif isinstance(value, (type, types.FunctionType)) or (
+            callable(value) and name_of(value)
+        ):
+            return ["name", self.name(value, where)]
+        else:
+            raise _refusal(where, f"an object of type {cls.__name__}", _PLAIN_ADVICE)
+        if extras:
+            raise _refusal(
+                f"{where}.{min(extras)}", "a value but is no field", "Declare it as one."
+            )
+        fields = {
+            n: self.write(item, f"{where}.{n}", depth + 1) for n, item in found.items()
+        }
+        return [tag, self.name(cls, where), fields]
 
-def _member(value: Any, where: str) -> list[Any]:
-    cls = type(value)
-    if cls.__members__.get(value.name) is value:
-        return ["enum", _name(cls, where), value.name]
-    if isinstance(value, enum.Flag):
-        return ["flag", _name(cls, where), write(value.value, where)]
-    raise _refusal(where, f"{value!r}, which is no member", "Use its .tolist().")
+    def name(self, value: Any, where: str) -> str:
+        """Give the name under which a class or function is stored."""
+        if name := name_of(value):
+            return name
+        kind = "class" if isinstance(value, type) else "function"
+        cause = f"the {kind} {value.__qualname__}, which no module holds under that name"
+        how = "" if kind == "class" else " with def"
+        raise _refusal(where, cause, f"Define it{how} at the top level of a module.")
 
 
 def _numpy(value: Any, where: str) -> list[Any]:
@@ -107,49 +163,6 @@ def _dtype(dtype: np.dtype, where: str) -> str:
         # bfloat16 and its relatives have only their name: their `str` says "void".
         return dtype.name if dtype.isbuiltin == 2 else dtype.str
     raise _refusal(where, f"the dtype {dtype}", "Use a numeric, string or time dtype.")
-
-
-def _object(value: Any, where: str, depth: int) -> list[Any]:
-    cls = type(value)
-    if is_jax_array(value):
-        cause = f"a JAX array {describe(value)}"
-        raise _refusal(
-            where, cause, "Declare the field with array(), or use a NumPy array."
-        )
-    if (names := tuple_fields(cls)) is not None:
-        tag, found = "namedtuple", dict(zip(names, value, strict=True))
-        extras = set(getattr(value, "__dict__", ()))
-    elif (names := record_fields(cls)) is not None:
-        if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
-            cause = f"a {cls.__name__}, which compares by identity"
-            raise _refusal(
-                where, cause, "A loaded one would never match: leave out eq=False."
-            )
-        if unset := [name for name in names if not hasattr(value, name)]:
-            raise _refusal(f"{where}.{unset[0]}", "no value", "Give the field a default.")
-        tag, found = "record", {name: getattr(value, name) for name in names}
-        extras = attributes(value).keys() - names
-    elif isinstance(value, (type, types.FunctionType)) or (
-        callable(value) and name_of(value)
-    ):
-        return ["name", _name(value, where)]
-    else:
-        raise _refusal(where, f"an object of type {cls.__name__}", _PLAIN_ADVICE)
-    if extras:
-        raise _refusal(
-            f"{where}.{min(extras)}", "a value but is no field", "Declare it as one."
-        )
-    fields = {n: write(item, f"{where}.{n}", depth + 1) for n, item in found.items()}
-    return [tag, _name(cls, where), fields]
-
-
-def _name(value: Any, where: str) -> str:
-    if name := name_of(value):
-        return name
-    kind = "class" if isinstance(value, type) else "function"
-    cause = f"the {kind} {value.__qualname__}, which no module holds under that name"
-    how = "" if kind == "class" else " with def"
-    raise _refusal(where, cause, f"Define it{how} at the top level of a module.")
 
 
 def _bits(number: float) -> str:

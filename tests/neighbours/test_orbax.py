@@ -1,21 +1,14 @@
 import pickle
 import types
-import warnings
 
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import leafwise as lw
 from tests.support import A, Layer, Lazy, Model, P, S, run_python
-
-with warnings.catch_warnings():
-    # Orbax uses a name that JAX 0.12 deprecates, and a mark does not cover imports.
-    warnings.filterwarnings(
-        "ignore", "jax.sharding.SingleDeviceSharding", DeprecationWarning
-    )
-    import orbax.checkpoint as ocp
 
 
 @lw.frozen_static
@@ -63,8 +56,10 @@ def through_orbax(tmp_path):
 # Orbax warns that an `eval_shape` target has no shardings.
 @pytest.mark.filterwarnings("ignore:Sharding info not provided:UserWarning")
 @pytest.mark.parametrize("abstract", [False, True], ids=["concrete", "eval_shape"])
-@pytest.mark.parametrize("make", TREES.values(), ids=TREES)
-def test_orbax_restores(make, abstract, through_orbax):
+def test_orbax_restores(abstract, through_orbax):
+    def make(n):
+        return {name: tree(n) for name, tree in TREES.items()}
+
     target = jax.eval_shape(lambda: make(0)) if abstract else make(0)
     restored = through_orbax(make(1), target)
     assert jax.tree.structure(restored) == jax.tree.structure(make(1))
@@ -112,7 +107,7 @@ def test_pickles_open_in_a_fresh_process(tmp_path):
         trees, abstract, treedef = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
 
         import jax
-        from tests.test_checkpoints import TREES, P, lw
+        from tests.neighbours.test_orbax import TREES, P, lw
 
         for name, make in TREES.items():
             assert not lw.tree.diff(trees[name], make(1)), name

@@ -1,0 +1,127 @@
+"""Match the names in a file with the places of `like`, and list what differs."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._core.leaves import is_enum
+from leafwise._core.traversal import suggestion
+from leafwise.checkpoint._entries import HOSTED, LEAVES, Entry
+from leafwise.checkpoint._outline import ORDER
+
+Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
+
+
+def prefixes(name: str) -> Iterator[str]:
+    """Give `name`, and then the names above it, down to the root's empty one."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def is_below(name: str, roots: Container[str]) -> bool:
+    """Tell whether `name` is one of `roots`, or lies under one."""
+    return any(prefix in roots for prefix in prefixes(name))
+
+
+def ends(entries: Mapping[str, Entry]) -> set[str]:
+    """Give the names of the entries that have no parts."""
+    return {name for name, e in entries.items() if e.kind != "node" or e.shape == (0,)}
+
+
+def origins(saved: Mapping[str, Entry], rename: Rename) -> dict[str, str]:
+    """Give the name in the file for each new name."""
+    if rename is None:
+        return {name: name for name in saved}
+    change = rename if callable(rename) else _by_prefix(rename, saved)
+    new = {name: change(name) for name in ends(saved)}
+    # A node above a renamed part has been rewritten, so its class is not compared.
+    rewritten = {above for old in new if new[old] != old for above in prefixes(old)}
+    found: dict[str, str] = {}
+    for old in saved:
+        name = new.get(old, None if old in rewritten else old)
+        if name is not None and found.setdefault(name, old) != old:
+            raise ValueError(
+                f"rename= gives the name {name!r} to both {found[name]!r} and {old!r}. "
+                "Map one of them to another name, or to None."
+            )
+    return found
+
+
+def _by_prefix(
+    rename: Mapping[str, str | None], saved: Mapping[str, Entry]
+) -> Callable[[str], str | None]:
+    table = {old.strip("."): new for old, new in rename.items()}
+    known = {prefix for name in saved for prefix in prefixes(name)}
+    for old in table.keys() - known:
+        raise ValueError(
+            f"rename= has the old name {old!r}, which was not saved. "
+            f"{suggestion(old, sorted(known))}"
+        )
+
+    def change(name: str) -> str | None:
+        old = next((prefix for prefix in prefixes(name) if prefix in table), None)
+        if old is None:
+            return name
+        new, rest = table[old], name.removeprefix(old).removeprefix(".")
+        return None if new is None else ".".join(filter(None, [new.strip("."), rest]))
+
+    return change
+
+
+def differences(
+    saved: Mapping[str, Entry],
+    wanted: Mapping[str, Entry],
+    like: Mapping[str, Any],
+    statics: str,
+) -> list[str]:
+    """List the places where the file and `like` disagree, with both values."""
+    found = []
+    own_ends = ends(saved) | ends(wanted)
+    for name in {**wanted, **saved}:
+        old, new = saved.get(name), wanted.get(name)
+        kinds = {entry.kind for entry in (old, new) if entry}
+        # Whoever wins, the order in a buffer must be the saved one.
+        side = "check" if name.endswith(ORDER) else statics
+        if side == "like" and kinds in ({"static"}, {"node"}):
+            continue
+        if old is None or new is None:
+            agrees = name not in own_ends  # A node is told by its parts.
+        elif kinds == {"static"}:
+            agrees = side == "saved" or old.text == new.text
+        elif kinds == {"node"}:
+            agrees = old.cls == new.cls
+        else:
+            same_class = old.cls == new.cls or (statics == "like" and old.cls and new.cls)
+            agrees = bool(same_class) and kinds <= {*LEAVES} and _fits(old, new, like[name])
+        if not agrees:
+            found.append(
+                f"{name or 'the root'}: saved {old or 'nothing'}, like has {new or 'nothing'}"
+            )
+    return found
+
+
+def _fits(old: Entry, new: Entry, leaf: Any) -> bool:
+    """Tell whether a leaf of `like` stands for the saved one."""
+    if old.shape != new.shape or (old.kind == "key") != (new.kind == "key"):
+        return False
+    if old.dtype == new.dtype or is_enum(leaf):
+        return True
+    if old.kind == "key":
+        return False
+    is_abstract = type(leaf) is jax.ShapeDtypeStruct
+    # A counter starts as a Python number, and the first jitted step makes it an array.
+    if new.kind == "python" or (is_abstract and new.kind == "weak" and not new.shape):
+        return _number_kind(old.dtype) == _number_kind(new.dtype)
+    # `eval_shape` narrows a NumPy double, which nevertheless comes back whole.
+    is_host = old.kind in HOSTED
+    return is_abstract and is_host and jax.dtypes.canonicalize_dtype(old.dtype) == new.dtype
+
+
+def _number_kind(dtype: str) -> list[bool]:
+    kinds = np.bool_, np.integer, np.floating, np.complexfloating
+    return [jnp.issubdtype(np.dtype(dtype), kind) for kind in kinds]

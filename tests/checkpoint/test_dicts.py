@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import leafwise as lw
+from leafwise import checkpoint
+from tests.checkpoint.trees import assert_same, traceable, x
+from tests.support import A, P, S
+
+
+@lw.frozen
+class Linear:
+    weight: jax.Array
+    bias: jax.Array
+
+
+def test_names_are_torchs():
+    tree = {"layers": [A(x(1), [x(2), "relu"])], "a.b": S(P.B, "m"), "step": 3, "no": None}
+    arrays = checkpoint.to_dict(tree)
+    assert {name: array.tolist() for name, array in arrays.items()} == {
+        "layers.0.x": [1, 1],
+        "layers.0.s.0": [2, 2],
+        "a.b.x": 1,
+        "step": 3,
+    }
+
+
+def test_a_dict_gives_the_tree_back():
+    assert_same(
+        checkpoint.from_dict(traceable(0), checkpoint.to_dict(traceable(1))), traceable(1)
+    )
+
+
+def test_from_dict_checks_and_copies():
+    like = Linear(x(0), x(0))
+    arrays = {"weight": np.ones(64, np.float32)[:2], "b": np.ones(2)}
+    with pytest.raises(ValueError, match=r"(?s)bias: saved nothing.*b: saved float64"):
+        checkpoint.from_dict(like, arrays)
+    loaded = checkpoint.from_dict(like, arrays, only=lambda m: m.weight)
+    arrays["weight"] += 1
+    assert_same(loaded, Linear(x(1), x(0)))
+    with pytest.raises(TypeError, match=r"layer is a dict.*flat"):
+        checkpoint.from_dict(like, {"layer": arrays})
+
+
+def test_a_plain_file_without_like_is_a_flat_dict(file):
+    safetensors.numpy.save_file({"a.w": np.ones(2, "float32"), "n": np.array(2**40)}, file)
+    assert_same(checkpoint.load(file), {"a.w": x(1), "n": np.array(2**40)})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_weights_of_a_torch_model(dtype, file):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file
+
+    model = torch.nn.Sequential(
+        torch.nn.Linear(3, 2), torch.nn.Tanh(), torch.nn.Linear(2, 1)
+    )
+    model.to(getattr(torch, dtype))
+    save_file(model.state_dict(), file)
+    like = [Linear(jnp.zeros((n - 1, n), dtype), jnp.zeros(n - 1, dtype)) for n in (3, 2)]
+    from_file = checkpoint.load(file, like, rename={"2": "1"})
+    in_memory = checkpoint.from_dict(
+        like, dict(model.named_parameters()), rename={"2": "1"}
+    )
+    assert_same(from_file, in_memory)
+    assert from_file[1].weight.tolist() == model[2].weight.tolist()
+    assert from_file[0].bias.tolist() == model[0].bias.tolist()
