@@ -152,12 +152,13 @@ class TestWideIntegers:
         with jax.enable_x64(True):
             assert pickle.loads(large).unpack()["n"].item() == 2**40 + 1
 
-    def test_a_packed_from_the_first_release_is_warned_about(self, make):
-        state = make(7, lambda tree: lw.pack(tree).__getstate__())
+    def test_a_packed_that_jax_has_narrowed_on_loading_is_refused(self, make):
+        """The first release stored JAX's arrays, and not whether their values need 64 bits."""
+        packed = make(7, lw.pack)
+        state = packed.__getstate__() | {"buffers": jax.tree.leaves(packed)}
         del state["wide"]
-        state = pickle.loads(pickle.dumps(state))
-        with pytest.warns(lw.LeafwiseWarning, match=r"\['a'\] was packed as .64"):
-            lw.Packed.__new__(lw.Packed).__setstate__(state)
+        with pytest.raises(ValueError, match=r"\['a'\] was packed as .64.*Enable x64"):
+            lw.Packed.__new__(lw.Packed).__setstate__(pickle.loads(pickle.dumps(state)))
 
     def test_every_other_way_is_exact_or_refused(self, make):
         ways = [

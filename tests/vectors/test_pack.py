@@ -90,3 +90,14 @@ def test_the_gradient_of_integer_buffers_unpacks_to_zeros(transform):
         "count": [0, 0, 0],
         "done": False,
     }
+
+
+def test_filter_grad_spares_the_fields_that_are_not_trainable():
+    def loss(model):
+        return model.rate * model.scale
+
+    gradient = lw.filter_grad(lambda p: loss(p["packed"].unpack()))(
+        {"packed": lw.pack(model())}
+    )
+    assert_equal(gradient["packed"].unpack(), lw.filter_grad(loss)(model()))
+    assert gradient["packed"].unpack().scale == 0

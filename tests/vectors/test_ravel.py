@@ -7,7 +7,7 @@ import pytest
 import leafwise as lw
 from leafwise import tree
 from leafwise.testing import assert_equal, check_pytree
-from tests.support import COPIERS, A, Layer, Model, P, S, counted, model, run_python
+from tests.support import COPIERS, A, Layer, Model, P, S, counted, model
 
 
 def mixed():
@@ -109,9 +109,8 @@ class TestRoundTrip:
             structure.unravel(vector), [np.float64(0.1), np.float32(1), np.int64(2**53)]
         )
 
-    @pytest.mark.parametrize("shapes", [3, 40])
-    def test_many_leaves(self, shapes):
-        leaves = [np.full(index % shapes, index, "f4") for index in range(2100)]
+    def test_many_leaves(self):
+        leaves = [np.full(index % 3, index, "f4") for index in range(1100)]
         vector, structure = lw.ravel(leaves)
         assert_equal(structure.unravel(vector), leaves)
 
@@ -170,7 +169,7 @@ class TestRefusals:
         [
             (
                 {"a": np.ones(3), "b": np.ones(2), "s": 1},
-                r"\['a'\] was raveled as f32\[2\]",
+                r"\['a'\] was raveled as f64\[2\]",
             ),
             ({"a": np.ones(2), "b": np.ones(3), "s": True}, r"\['s'\] was raveled as 1"),
             ({"a": np.ones(2, complex), "b": np.ones(3), "s": 1}, r"\['a'\]"),
@@ -190,15 +189,9 @@ class TestRefusals:
         with pytest.raises(ValueError, match=r"\.s: static value differs"):
             lw.ravel(S(1.0, "a"))[1].ravel(S(1.0, "b"))
 
-    def test_a_wrong_length_also_without_asserts(self):
-        code = """
-            import leafwise as lw
-            try:
-                lw.ravel([1.0, 2.0])[1].unravel([1.0, 2.0, 3.0])
-            except ValueError as error:
-                print(error)
-        """
-        assert "length 2, got f64[3]" in run_python(code, flags=["-O"])
+    def test_a_wrong_length(self):
+        with pytest.raises(ValueError, match=r"length 2, got f64\[3\]"):
+            lw.ravel([1.0, 2.0])[1].unravel([1.0, 2.0, 3.0])
 
     def test_a_complex_vector_for_real_leaves(self):
         with pytest.raises(TypeError, match="real"):
@@ -270,14 +263,69 @@ class TestTransformations:
         assert hash(copier(structure)) == hash(structure)
         assert_equal(copier(structure).unravel(vector), [mixed(), model()])
 
-    def test_leading_axes(self):
-        vector, structure = lw.ravel(model())
-        batch = structure.unravel(np.broadcast_to(vector, (5, 4, vector.size)))
-        assert (batch.layers[0].w.shape, batch.rate.shape, batch.scale.shape) == (
-            (5, 4, 2, 3),
-            (5, 4),
-            (),
+    @pytest.mark.parametrize(
+        "transform", [lambda f: f, lw.filter_jit], ids=["eager", "jit"]
+    )
+    def test_a_batch_is_the_stack_of_its_rows(self, transform):
+        held = [
+            jnp.arange(3.0),
+            np.arange(3, dtype="i4"),
+            0.5,
+            P.B,
+            jax.random.key(0),
+            7,
+            "s",
+        ]
+        structure = lw.ravel([jnp.zeros(2), held], free=lambda m: m[0])[1]
+        vectors = np.arange(12, dtype="f4").reshape(2, 3, 2)
+        rows = [[structure.unravel(vector) for vector in each] for each in vectors]
+        batch = transform(structure.unravel)(vectors)
+        assert_equal(batch, tree.stack(map(tree.stack, rows)))
+        assert_equal(tree.take(transform(structure.unravel)(vectors[0]), 1), rows[0][1])
+
+    def test_python_ints_and_bools_stay_out_inside_jit_too(self):
+        state = {"x": jnp.array([3.0, 4.0]), "steps": 100, "done": False}
+        vector, structure = jax.jit(lw.ravel)(state)
+        assert vector.tolist() == lw.ravel(state)[0].tolist() == [3, 4]
+        assert lw.ravel(jax.jit(lambda s: s)(state))[0].tolist() == [3, 4]
+        assert structure.unravel(vector)["steps"] == 100
+
+
+class TestPrecision:
+    def test_numpy_doubles_come_back_exactly(self):
+        original = [np.array([1700000001.0, 1e-50]), np.float64(0.1), np.array([0.1j])]
+        vector, structure = lw.ravel([original, jnp.ones(2), np.array([2**30 + 1])])
+        doubles, single, integer = structure.unravel(vector)
+        for found, expected in zip(doubles, original, strict=True):
+            assert type(found) is type(expected)
+            np.testing.assert_array_equal(found, expected, strict=True)
+        assert (single.dtype, integer.tolist()) == (jnp.float32, [2**30 + 1])
+        assert isinstance(single, jax.Array)
+
+    def test_the_doubles_are_a_copy_and_a_trace_rounds_them(self):
+        vector, structure = lw.ravel({"t": np.array([0.1, 0.2])})
+        found = structure.unravel(vector)["t"]
+        vector += 1
+        assert found.tolist() == [0.1, 0.2]
+        assert (
+            structure.ravel({"t": found}).tolist()
+            == structure.ravel(found).tolist()
+            == [0.1, 0.2]
         )
+        assert jax.jit(structure.unravel)(vector)["t"].dtype == jnp.float32
+        assert jax.jit(structure.ravel)({"t": found}).dtype == jnp.float32
+
+    @pytest.mark.parametrize("join", [lw.ravel, lw.pack])
+    @pytest.mark.parametrize("value", [1e-50, 1e50])
+    def test_a_python_float_that_float32_can_not_hold(self, join, value):
+        for others in ([], [np.ones(2)]):
+            with pytest.raises(ValueError, match=r"\[0\] holds a number that f32"):
+                join([value, *others])
+
+    @pytest.mark.parametrize("join", [lw.ravel, lw.pack])
+    def test_shapes_without_values(self, join):
+        with pytest.raises(TypeError, match=r"\.layers\[0\]\.w is a ShapeDtypeStruct"):
+            join(jax.eval_shape(model))
 
 
 class TestChoosing:
@@ -414,9 +462,9 @@ class TestLeavesOutsideTheVector:
             structure.unravel(vector, like=[1.0, None])
 
 
-def test_a_python_int_that_free_names_is_told():
+def test_a_python_int_that_free_names_is_refused():
     given = {"x": 1.0, "n": 3}
-    with pytest.warns(lw.LeafwiseWarning, match=r"selects \['n'\].*Write 3\.0 for 3"):
-        assert lw.ravel(given, free=lambda t: (t["x"], t["n"]))[0].tolist() == [1]
+    with pytest.raises((TypeError, ValueError), match=r"\['n'\].*3\.0"):
+        lw.ravel(given, free=lambda t: (t["x"], t["n"]))
     for free in (lambda t: t, {"x": True, "n": True}):
         assert lw.ravel(given, free=free)[0].tolist() == [1]

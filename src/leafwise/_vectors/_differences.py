@@ -1,9 +1,11 @@
-"""Notice a solver that takes finite differences too fine for the leaves' precision."""
+"""Refuse a solver's finite differences that are too fine for the leaves' precision.
+
+A solver without a gradient evaluates a point, and then moves one entry at a time by a
+fixed step. So the vectors alone show it.
+"""
 
 import math
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import jax
@@ -11,101 +13,80 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._core.leaves import dtype_name, is_traced
-from leafwise._core.support import warn
-from leafwise._vectors._buffers import Buffer
+from leafwise._vectors._buffers import Buffer, on_cpu
 
-# The steps that SciPy and MINPACK take in double precision, absolute or relative.
-_USUAL_STEPS = (1e-8, math.sqrt(np.finfo(float).eps))
-_LARGEST_STEP = 1e-6
-_WATCHED_ENTRIES = 32
-_WATCHED_CALLS = 8
-# The others take no differences, or fit their step to the dtype of the loss.
-_FIXED_STEP_METHODS = ("cg", "bfgs", "l-bfgs-b", "tnc", "slsqp")
+_DEFAULT_STEPS = np.array([1e-8, math.sqrt(np.finfo(float).eps)])
+"""Those of SciPy and MINPACK, absolute or relative. They are meant for doubles."""
+
+_JUMP = 1e-3
+"""A move beyond this relative size is no probe: SciPy's step for float32 is a third of it."""
+
+_WATCHED_ENTRIES = 1024
+
+
+def _is_jump(old: np.ndarray, new: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        return bool((abs(new - old) > _JUMP * (1 + abs(old))).any())
 
 
 class DifferenceWatch:
-    """Looks at the vectors that one structure unravels, and warns once."""
-
-    __slots__ = ("_base", "_calls", "_probed", "_told")
+    """Follows the vectors that one structure unravels."""
 
     def __init__(self) -> None:
-        self._base: list[float] = []
-        self._probed: int | None = None
-        self._calls = 0
-        self._told = False
+        self._first: Any = None
+        self._last: Any = None
+        self._point: Any = None
+        """The vector after the last jump, while those since have probed it entry by entry."""
+        self._entry, self._step = -1, 0.0
+        self.has_gradient = False
+        """Whether a gradient may have been taken since the last vector."""
 
     def see(self, vector: Any, buffer: Buffer, name: Callable[[int], str]) -> None:
         """Look at a vector that `buffer` is about to split. `name` spells a leaf's path."""
-        if self._told:
+        has_gradient, self.has_gradient = self.has_gradient, is_traced(vector)
+        is_numpy = type(vector) is np.ndarray
+        # A function may convert SciPy's vector first. Reading it back is free only on a CPU.
+        if not is_numpy and (self.has_gradient or vector.committed or not on_cpu()):
             return
-        entry = None
-        if type(vector) is np.ndarray and vector.dtype.char == "d" and vector.ndim == 1:
-            entry = self._lost_entry(vector[:_WATCHED_ENTRIES].tolist(), buffer)
-        elif self._calls < _WATCHED_CALLS or is_traced(vector):
-            # JAX has rounded the vector already, or hides its values.
-            self._calls += 1
-            entry = _entry_lost_by_minimize(vector.size, buffer)
-        if entry is not None:
-            self._told = True
-            n = buffer.array_at(entry)
-            warn(
-                "A solver takes finite differences through unravel, but its steps are lost "
-                f"in the rounding of {name(n)} to "
-                f"{dtype_name(buffer.dtypes[n])}, so it will stop at or near its start. Give it "
-                "the exact derivative, as with jac=jax.grad(loss); or use "
-                "leafwise.optimize; or enable x64 and make the leaves float64."
-            )
-
-    def _lost_entry(self, x: list[float], buffer: Buffer) -> int | None:
-        """Give the entry in which `x` probes the last point, if that step is lost."""
-        base = self._base or x
-        # Most calls repeat the point or move all of it, which is quick to see.
-        plain = x == base or (len(x) > 1 and x[0] != base[0] and x[1] != base[1])
-        moved = [] if plain else [n for n in range(len(x)) if x[n] != base[n]]
-        if len(moved) == 1:
-            [entry] = moved
-            start = base[entry]
-            step, scale = abs(x[entry] - start), max(abs(start), 1.0)
-            if step <= _LARGEST_STEP * scale:
-                if not _is_lost(step, start, buffer.dtypes[buffer.array_at(entry)]):
-                    return None
-                # A line search takes tiny steps too, but not these, nor along two axes.
-                usual = any(
-                    math.isclose(step, each * factor, rel_tol=1e-3)
-                    for each in _USUAL_STEPS
-                    for factor in (1, abs(start))
+        x = np.asarray(vector)[:_WATCHED_ENTRIES].copy()
+        last, self._last = self._last, x
+        if last is None or _is_jump(last, x):
+            self._first = x if self._first is None else self._first
+            self._point, self._entry, self._step = x, -1, 0.0
+            return
+        moved = [] if self._point is None else np.flatnonzero(x != self._point)
+        if len(moved) == 1 and moved[0] > self._entry:
+            n = buffer.array_at(moved[0])
+            dtype = jax.dtypes.canonicalize_dtype(buffer.dtypes[n])
+            if self._is_lost_probe(x, moved[0], dtype, has_gradient, is_numpy):
+                self._last = None  # The next solve starts afresh.
+                raise ValueError(
+                    "A solver is taking finite differences through unravel, but JAX computes "
+                    f"with {name(n)} in {dtype_name(dtype)}, which loses such small steps. "
+                    "Give it the exact derivative, as in jac=jax.grad(loss); or use "
+                    "leafwise.optimize; or enable x64 and make the leaves float64. For "
+                    "differential_evolution, pass polish=False."
                 )
-                second, self._probed = self._probed not in (None, entry), entry
-                return entry if usual or second else None
-        self._base, self._probed = x, None
-        return None
+        elif len(moved):
+            self._point = None  # The solver is closing in, with steps that shrink.
 
-
-def _entry_lost_by_minimize(size: int, buffer: Buffer) -> int | None:
-    """Give an entry whose step is lost, if SciPy's `minimize` is calling without a `jac`."""
-    minimize = getattr(sys.modules.get("scipy.optimize"), "minimize", None)
-    code = getattr(minimize, "__code__", None)
-    frame: FrameType | None = sys._getframe() if code else None
-    while frame and frame.f_code is not code:
-        frame = frame.f_back
-    if frame is None:
-        return None
-    given = frame.f_locals
-    start, method = np.asarray(given["x0"]), str(given["method"]).lower()
-    if given["jac"] is not None or method not in _FIXED_STEP_METHODS:
-        return None
-    if start.shape != (size,) or start.dtype != np.float64:
-        return None
-    step = np.broadcast_to((given["options"] or {}).get("eps", _USUAL_STEPS[1]), size)
-    for entry in range(min(size, _WATCHED_ENTRIES)):
-        if _is_lost(step[entry], start[entry], buffer.dtypes[buffer.array_at(entry)]):
-            return entry
-    return None
-
-
-def _is_lost(step: float, start: float, dtype: Any) -> bool:
-    """Tell whether rounding hides `step`. At zero, it is the function's value that does."""
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return False
-    eps = float(jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).eps)
-    return bool(abs(step) <= 2 * eps * (abs(start) or 1.0))
+    def _is_lost_probe(
+        self, x: np.ndarray, entry: int, dtype: Any, has_gradient: bool, is_numpy: bool
+    ) -> bool:
+        start = float(self._point[entry])
+        step, earlier = abs(float(x[entry]) - start), self._step
+        self._entry, self._step = entry, step
+        if dtype.char in "dD" or not jnp.issubdtype(dtype, jnp.inexact):
+            return False
+        # Rounding alone moves an entry by a few units in its last place. So such a step
+        # counts only in a NumPy vector, at the first point.
+        if step < 1024 * np.spacing(abs(x[entry])):
+            if not is_numpy or not np.array_equal(self._point, self._first):
+                return False
+        # The caller's own step shows by coming twice. At zero, the loss rounds it away.
+        is_lost = step <= 2 * float(jnp.finfo(dtype).eps) * (abs(start) or 1)
+        if is_lost and math.isclose(step, earlier, rel_tol=1e-3):
+            return True
+        # With a gradient, TNC and Newton-CG take a default step to estimate the curvature.
+        defaults = start + np.outer(_DEFAULT_STEPS, [1, -1, start, -start])
+        return not has_gradient and x[entry] in defaults.astype(x.dtype)

@@ -3,64 +3,51 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._core.leaves import (
-    check_narrowing,
     describe,
     dtype_name,
     is_jax_array,
     is_shaped,
     is_traced,
-    why_unreadable,
+    refuse_lossy,
 )
-from leafwise._core.support import warn
-from leafwise._core.traversal import flatten
+from leafwise._select import settings_of
 from leafwise._vectors._buffers import Buffer, is_narrowed
 from leafwise._vectors._record import Record, restored, unpickle_aux
-from leafwise._vectors._slots import PackedSlot, array_slots, statics_of
+from leafwise._vectors._slots import ArraySlot, Flattened
 
 T = TypeVar("T")
-
-_WIDE_INTEGERS = {"i64": np.int32, "u64": np.uint32}
-"""The buffers that JAX narrows without x64, and what it makes of them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedLayout:
     """Where each leaf of a tree lies in the buffers. It holds no value of the user's."""
 
-    slots: tuple[PackedSlot | None, ...]
+    slots: tuple[Any, ...]
+    """The shape, dtype and PRNG implementation of each array, or `None` for a static."""
 
     @functools.cached_property
     def groups(self) -> dict[str, tuple[list[int], Buffer]]:
         """By the name of each buffer: the positions of its leaves, and their shapes."""
-        shapes: dict[Any, dict[int, Any]] = {}
+        positions: dict[Any, list[int]] = {}
         for index, slot in enumerate(self.slots):
             if slot is not None:
-                shapes.setdefault(slot.dtype, {})[index] = slot.shape
-        return {
-            dtype_name(dtype): (
-                list(group),
-                Buffer(tuple(group.values()), (dtype,) * len(group), dtype),
-            )
-            for dtype, group in shapes.items()
-        }
-
-    @functools.cached_property
-    def key_impls(self) -> dict[int, Any]:
-        """The implementation of each typed PRNG key, by its position."""
-        slots = enumerate(self.slots)
-        return {i: slot.key_impl for i, slot in slots if slot and slot.key_impl is not None}
+                positions.setdefault(slot[1], []).append(index)
+        groups = {}
+        for dtype, indices in positions.items():
+            shapes, dtypes, _ = zip(*(self.slots[index] for index in indices), strict=True)
+            groups[dtype_name(dtype)] = indices, Buffer(shapes, dtypes, dtype)
+        return groups
 
 
-@functools.lru_cache(maxsize=128)
-def _layout(slots: tuple[Any, ...]) -> PackedLayout:
-    return PackedLayout(tuple(slot and PackedSlot(*slot) for slot in slots))
+_layout = functools.lru_cache(maxsize=128)(PackedLayout)
 
 
 class Packing(Record):
@@ -84,10 +71,6 @@ class Packing(Record):
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickle_aux, (Packed(self, ()),)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Load the treedef of a `Packed` from release 0.1."""
-        vars(self).update(vars(self.restored(state)))
-
 
 def pack(tree: T) -> "Packed[T]":
     """Join the arrays of `tree` into one buffer per dtype.
@@ -110,34 +93,29 @@ def pack(tree: T) -> "Packed[T]":
     Arrays, Python floats, enums and keys go into the buffers. As in `ravel`, Python ints
     and bools, strings and other objects are static.
     """
-    leaves, form = flatten(tree)
-    found, concrete = array_slots(leaves)
-    statics = {} if concrete else statics_of(leaves, form, found)
+    flattened = Flattened.of(tree, enums=False).refuse_abstract()
+    leaves, form, found, statics, concrete = flattened
     slots: list[Any] = []
-    placed = False
+    placed = not concrete and any(map(is_traced, leaves))
     for index, (leaf, slot) in enumerate(zip(leaves, found, strict=True)):
         if slot is None:
             slots.append(None)
             continue
-        shape, dtype, sharding = slot
-        placed = placed or sharding is not None or (not concrete and is_traced(leaf))
+        shape, dtype, sharding = cast(ArraySlot, slot)
+        placed = placed or sharding is not None
         if isinstance(dtype, np.dtype):
-            if not concrete:
-                check_narrowing(leaf, functools.partial(form.leaf_name, index))
+            # A JAX array is narrowed only if it was made under x64.
+            if not is_jax_array(leaf) or is_narrowed(dtype):
+                refuse_lossy(leaf, functools.partial(form.leaf_name, index))
             slots.append((shape, dtype, None))
         else:
             data = leaves[index] = jax.random.key_data(leaf)
             slots.append((data.shape, data.dtype, jax.random.key_impl(leaf)))
     packing = Packing(form, statics, _layout(tuple(slots)))
-    buffers = []
-    for indices, buffer in packing.layout.groups.values():
-        arrays = [leaves[index] for index in indices]
-        if is_narrowed(buffer.dtype):  # JAX arrays that were made under x64.
-            for n, array in enumerate(arrays):
-                check_narrowing(
-                    np.asarray(array), functools.partial(packing.name, indices, n)
-                )
-        buffers.append(buffer.join(arrays, placed=placed, uniform=concrete))
+    buffers = [
+        buffer.join([leaves[index] for index in indices], placed=placed, uniform=concrete)
+        for indices, buffer in packing.layout.groups.values()
+    ]
     return Packed(packing, buffers)
 
 
@@ -154,9 +132,8 @@ class Packed(Generic[T]):
         """Give the tree back. Leading axes of the buffers become those of its arrays."""
         packing = self._packing
         leaves = packing.static_leaves()
-        for (name, (indices, buffer)), vector in zip(
-            packing.layout.groups.items(), self._buffers, strict=True
-        ):
+        groups = zip(packing.layout.groups.items(), self._buffers, strict=True)
+        for (name, (indices, buffer)), vector in groups:
             if not is_shaped(vector) or vector.shape[-1:] != (buffer.size,):
                 raise ValueError(
                     f"The packed {name} buffer must end in an axis of {buffer.size}, but is "
@@ -166,9 +143,8 @@ class Packed(Generic[T]):
                 vector = np.zeros(vector.shape, buffer.dtype)
             pieces = buffer.split(vector, functools.partial(packing.name, indices))
             for index, leaf in zip(indices, pieces, strict=True):
-                leaves[index] = leaf
-        for index, impl in packing.layout.key_impls.items():
-            leaves[index] = jax.random.wrap_key_data(leaves[index], impl=impl)
+                impl = packing.layout.slots[index][2]
+                leaves[index] = jax.random.wrap_key_data(leaf, impl=impl) if impl else leaf
         return packing.form.unflatten(leaves)
 
     def __repr__(self) -> str:
@@ -176,45 +152,51 @@ class Packed(Generic[T]):
         return f"Packed({len(self._packing.layout.slots)} leaves in [{buffers}])"
 
     def __getstate__(self) -> dict[str, Any]:
-        packing = self._packing
-        state = packing.stored(packing.layout.slots)
-        return state | {"buffers": self._buffers, "wide": self._wide_leaves()}
-
-    def _wide_leaves(self) -> dict[str, int]:
-        """By buffer, give the first leaf with an integer that needs 64 bits."""
-        found = {}
-        groups = self._packing.layout.groups.items()
-        for (name, (_, buffer)), vector in zip(groups, self._buffers, strict=False):
-            if (
-                name in _WIDE_INTEGERS
-                and is_jax_array(vector)
-                and not why_unreadable(vector)
-            ):
-                values = np.asarray(vector)
-                lost = np.argwhere(values != values.astype(_WIDE_INTEGERS[name]))
-                if values.dtype == buffer.dtype and lost.size:
-                    found[name] = buffer.array_at(lost[0, -1])
-        return found
+        # Without x64, JAX narrows the arrays that it loads. It leaves NumPy's alone.
+        buffers = [np.asarray(x) if _is_wide(x) else x for x in self._buffers]
+        state = self._packing.stored(self._packing.layout.slots)
+        return state | {"buffers": tuple(buffers), "wide": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._packing = packing = Packing.restored(state)
-        self._buffers = state["buffers"]
-        # JAX narrows the arrays that it loads without x64, before they arrive here.
-        groups = packing.layout.groups.items()
-        for (name, (indices, _)), vector in zip(groups, self._buffers, strict=False):
-            if name not in _WIDE_INTEGERS or not is_jax_array(vector):
+        buffers = list(state["buffers"])
+        groups = zip(packing.layout.groups.items(), buffers, strict=False)
+        for n, ((name, (indices, buffer)), vector) in enumerate(groups):
+            if not (_is_wide(buffer) and is_shaped(vector) and vector.dtype.kind in "iu"):
                 continue
-            if vector.dtype != _WIDE_INTEGERS[name]:
-                continue
-            repair = "Enable x64 before you load this Packed."
-            if "wide" not in state:  # Release 0.1 did not record it.
-                warn(
-                    f"{packing.name(indices, 0)} was packed as {name}, and is loaded in 32 "
-                    f"bits. Any larger integer in its buffer has wrapped around. {repair}"
+            if _is_wide(vector):
+                buffer.split(
+                    vector, functools.partial(packing.name, indices)
+                )  # May refuse.
+                buffers[n] = jnp.asarray(vector)
+            # Release 0.1 stored JAX arrays, and at most a list of those that need 64 bits.
+            elif "wide" not in state or name in state["wide"]:
+                raise ValueError(
+                    f"{packing.name(indices, 0)} was packed as {name}, and JAX has loaded "
+                    "it in 32 bits. Enable x64 before you load this Packed."
                 )
-            elif name in state["wide"]:
-                path = packing.name(indices, state["wide"][name])
-                raise ValueError(f"{path} holds an integer that needs 64 bits. {repair}")
+        self._buffers = tuple(buffers)
+
+
+def zero_untrainable(gradient: Any) -> Any:
+    """Zero the `trainable=False` fields inside each `Packed` of a gradient."""
+
+    def zeroed(node: Any) -> Any:
+        if type(node) is not Packed:
+            return node
+        packing, buffers = node._packing, []
+        free = np.array([setting.free for setting in settings_of(packing.form, None)])
+        groups = packing.layout.groups.values()
+        for (indices, buffer), vector in zip(groups, node._buffers, strict=True):
+            mask = free[indices].repeat(np.diff(buffer.offsets))
+            buffers.append(vector if mask.all() else jnp.where(mask, vector, False))
+        return Packed(packing, buffers)
+
+    return jax.tree.map(zeroed, gradient, is_leaf=lambda node: type(node) is Packed)
+
+
+def _is_wide(array: Any) -> bool:
+    return not is_traced(array) and getattr(array, "dtype", "") in (np.int64, np.uint64)
 
 
 def _text(buffer: Any) -> str:

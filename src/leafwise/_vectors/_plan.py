@@ -2,59 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import check_exact, dtype_name, is_enum, is_traced, path_text
-from leafwise._core.traversal import Form, Steps, flatten
+from leafwise._core.leaves import (
+    dtype_name,
+    is_traced,
+    path_text,
+    refuse_lossy,
+)
+from leafwise._core.traversal import Form
 from leafwise._select import Setting, settings_of
-from leafwise._vectors._buffers import Buffer, is_narrowed
+from leafwise._vectors._buffers import Buffer, is_double, is_narrowed
 from leafwise._vectors._differences import DifferenceWatch
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
-from leafwise._vectors._slots import (
-    ArraySlot,
-    EnumSlot,
-    Shape,
-    Slot,
-    array_slots,
-    statics_of,
-)
-
-_WIDE = ("float64", "complex128", "int64", "uint64")
-
-
-class Flattened(NamedTuple):
-    """A tree's leaves, with enums kept whole, and what a plan needs to know of them."""
-
-    leaves: list[Any]
-    form: Form
-    slots: tuple[Slot, ...]
-    statics: dict[int, Any]
-    """The static key of each leaf that has no slot, by its position."""
-    concrete: bool
-    """Whether every leaf is a concrete JAX array."""
-
-    @classmethod
-    def of(cls, tree: Any) -> "Flattened":
-        """Flatten `tree`."""
-        leaves, form = flatten(tree, is_enum)
-        slots, concrete = array_slots(leaves)
-        if concrete:
-            return cls(leaves, form, tuple(slots), {}, True)
-        slots = [
-            slot or (EnumSlot(type(leaf)) if is_enum(leaf) else None)
-            for leaf, slot in zip(leaves, slots, strict=True)
-        ]
-        return cls(leaves, form, tuple(slots), statics_of(leaves, form, slots), False)
-
-
-class _NoCommonDtypeError(Exception):
-    """Holds the position of a leaf, its dtype, and the dtype of the leaves before it."""
+from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape, Slot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,16 +52,7 @@ class VectorLayout:
     def buffer(self) -> Buffer:
         """The shapes and dtypes in the vector."""
         dtypes = tuple(slot.dtype for slot in self.free_slots)
-        common = dtypes[0] if dtypes else np.dtype(np.float32)
-        # A layout is cached, so it must not depend on JAX's modes at its first use.
-        wide = any(dtype.name in _WIDE for dtype in set(dtypes))
-        for dtype in dict.fromkeys(dtypes):
-            try:
-                with jax.numpy_dtype_promotion("standard"), jax.enable_x64(wide):
-                    common = jnp.result_type(common, dtype)
-            except ValueError:
-                index = self.free[dtypes.index(dtype)]
-                raise _NoCommonDtypeError(index, dtype, common) from None
+        common = _common_dtype(*set(dtypes)) if dtypes else np.dtype(np.float32)
         return Buffer(tuple(slot.shape for slot in self.free_slots), dtypes, common)
 
 
@@ -110,19 +68,10 @@ class Plan(Record):
         slots = [x and (EnumSlot(*x) if len(x) == 1 else ArraySlot(*x)) for x in stored]
         return cls(form, statics, VectorLayout(tuple(slots), state["free"]))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Load the treedef of a `Structure` from release 0.1."""
-        vars(self).update(vars(self.restored(state)))
-
     @property
     def free(self) -> tuple[int, ...]:
         """The positions of the leaves that are in the vector."""
         return self.layout.free
-
-    @property
-    def held(self) -> tuple[int, ...]:
-        """The positions of the arrays, keys and enums that are left out."""
-        return self.layout.held
 
     @functools.cached_property
     def settings(self) -> list[Setting]:
@@ -139,11 +88,11 @@ class Plan(Record):
         """The shapes and dtypes in the vector."""
         try:
             return self.layout.buffer
-        except _NoCommonDtypeError as error:
-            index, dtype, common = error.args
+        except ValueError:
+            last = {slot.dtype: n for n, slot in enumerate(self.layout.free_slots)}
+            found = ", ".join(f"{self.name(n)} is {dtype_name(d)}" for d, n in last.items())
             raise TypeError(
-                f"{self.form.leaf_name(index)} is {dtype_name(dtype)}, which shares no dtype "
-                f"with {dtype_name(common)}. Cast one of them, or leave it out with free=."
+                f"The leaves share no dtype: {found}. Cast one, or leave it out with free=."
             ) from None
 
     def shape(self, index: int) -> Shape:
@@ -160,20 +109,21 @@ class Plan(Record):
         self, index: int, given: tuple[Any, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Give an array's bounds in its shape: those `given`, or else those of its fields."""
-        (path, _, declared), shape = self.settings[index], self.shape(index)
+        setting, shape = self.settings[index], self.shape(index)
         low, high = np.full(shape, -np.inf), np.full(shape, np.inf)
-        for least, most in declared if given is None else [given]:
+        where = path_text(setting.path)
+        for least, most in setting.bounds if given is None else [given]:
             try:
                 np.maximum(low, least, out=low)
                 np.minimum(high, most, out=high)
             except ValueError:
                 raise ValueError(
-                    f"The bounds of {path_text(path)} have the shapes {least.shape} and "
+                    f"The bounds of {where} have the shapes {least.shape} and "
                     f"{most.shape}. They must broadcast to its shape {shape}."
                 ) from None
             if np.any(low > high):
                 raise ValueError(
-                    f"The bounds of the fields above {path_text(path)} exclude each other. "
+                    f"The bounds of the fields above {where} exclude each other. "
                     "Widen one of them."
                 )
         return low, high
@@ -192,7 +142,7 @@ class Plan(Record):
                 leaves[n] = jax.lax.with_sharding_constraint(leaves[n], sharding)
         return leaves
 
-    def vector(self, tree: Flattened) -> jax.Array:
+    def vector(self, tree: Flattened) -> Any:
         """Join the free leaves of a tree that matches this plan."""
         layout, buffer = self.layout, self.buffer
         arrays, slots = tree.leaves, tree.slots
@@ -205,17 +155,21 @@ class Plan(Record):
         return self._checked_vector(arrays, slots)
 
     @unguarded
-    def _checked_vector(self, arrays: list[Any], slots: Sequence[Slot]) -> jax.Array:
-        dtype, placed = jax.dtypes.canonicalize_dtype(self.buffer.dtype), False
-        for index, array, slot in zip(self.free, arrays, slots, strict=True):
-            _, own, sharding = slot if type(slot) is ArraySlot else ArraySlot((), dtype)
-            if own != dtype or not isinstance(array, jax.Array):
-                values = np.asarray(array) if is_narrowed(own) else array
-                check_exact(
-                    values, (own, dtype), functools.partial(self.form.leaf_name, index)
-                )
-            placed = placed or sharding is not None or is_traced(array)
-        return self.buffer.join(arrays, placed=placed, uniform=False)
+    def _checked_vector(self, arrays: list[Any], slots: Sequence[Slot]) -> Any:
+        buffer = self.buffer
+        placed = any(map(is_traced, arrays)) or any(slot and slot[2] for slot in slots)
+        on_host = is_double(buffer.dtype) and not placed
+        common = buffer.dtype if on_host else jax.dtypes.canonicalize_dtype(buffer.dtype)
+        for n, (array, own) in enumerate(zip(arrays, buffer.dtypes, strict=True)):
+            if not isinstance(array, jax.Array) or array.dtype != common:
+                # Each number must fit the vector, and the leaf that `unravel` makes of it.
+                where = functools.partial(self.name, n)
+                refuse_lossy(array, where, common)
+                if not is_double(own) and (own != common or is_narrowed(own)):
+                    refuse_lossy(array, where)
+        if on_host:
+            return buffer.join_on_host(arrays)
+        return buffer.join(arrays, placed=placed, uniform=False)
 
     def name(self, n: int) -> str:
         """Spell the path of the nth leaf in the vector. This is slow, and meant for errors."""
@@ -226,28 +180,31 @@ class Plan(Record):
         if len(free) == len(self.layout.slots):
             return self.form.unflatten(free)
         leaves = self.static_leaves()
-        for index, leaf in zip((*self.free, *self.held), (*free, *held), strict=True):
+        for index, leaf in zip(
+            (*self.free, *self.layout.held), (*free, *held), strict=True
+        ):
             leaves[index] = leaf
         return self.form.unflatten(leaves)
 
 
-def plan_for(
-    tree: Flattened, selected: frozenset[Steps] | None, *, inexact_only: bool = False
-) -> Plan:
+def plan_for(tree: Flattened, selected: Hashable, *, inexact_only: bool = False) -> Plan:
     """Give the plan that ravels the `selected` leaves, or by default the trainable ones."""
     # Inside a trace, a static field may hold a closure over a tracer, which must not be kept.
     traced = not tree.concrete and any(map(is_traced, tree.leaves))
     find = _layout if traced else _recent_layout
-    return Plan(
-        tree.form, tree.statics, find(tree.form, tree.slots, selected, inexact_only)
-    )
+    layout = find(tree.form, tree.slots, selected, inexact_only, tree.counters())
+    return Plan(tree.form, tree.statics, layout)
+
+
+def _common_dtype(*dtypes: Any) -> Any:
+    # A layout is cached, so it must not depend on JAX's modes at its first use.
+    wide = not {"float64", "complex128", "int64", "uint64"}.isdisjoint(map(str, dtypes))
+    with jax.numpy_dtype_promotion("standard"), jax.enable_x64(wide):
+        return jnp.result_type(*dtypes)
 
 
 def _layout(
-    form: Form,
-    slots: tuple[Slot, ...],
-    selected: frozenset[Steps] | None,
-    inexact_only: bool,
+    form: Form, slots: Any, selected: Any, inexact_only: bool, counters: frozenset[int]
 ) -> VectorLayout:
     def is_wanted(slot: Slot) -> bool:
         if type(slot) is not ArraySlot or jnp.issubdtype(slot.dtype, jax.dtypes.extended):
@@ -256,13 +213,13 @@ def _layout(
 
     settings = settings_of(form, selected)
     free = [i for i, slot in enumerate(slots) if settings[i].free and is_wanted(slot)]
+    kept = set(free) - counters
     # Only the shape of a left-out array is fixed: its dtype and place may change.
-    kept = set(free)
     slots = tuple(
         ArraySlot(slot.shape) if type(slot) is ArraySlot and i not in kept else slot
         for i, slot in enumerate(slots)
     )
-    return VectorLayout(slots, tuple(free))
+    return VectorLayout(slots, tuple(sorted(kept)))
 
 
 # Few entries, since each key keeps the static fields of its tree alive.

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +31,14 @@ from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import Form, Part, flatten
 from leafwise._select import free_steps
 from leafwise._text import brief
+from leafwise._vectors._buffers import is_double
 from leafwise._vectors._method import equal_by_owner
-from leafwise._vectors._plan import Flattened, Plan, plan_for
+from leafwise._vectors._plan import Plan, plan_for
 from leafwise._vectors._record import unpickle_aux
-from leafwise._vectors._slots import ArraySlot, EnumSlot
+from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, is_python_integer
+
+if TYPE_CHECKING:
+    from leafwise._vectors._bounds import Bounds
 
 T = TypeVar("T")
 
@@ -61,9 +65,10 @@ def ravel(tree: T, *, free: Any = None) -> "tuple[jax.Array, Structure[T]]":
         free: Which parts go into the vector: a selector such as `lambda m: m.layers[0]`,
             or a prefix tree of bools. The default is all but `trainable=False` fields.
     """
-    flattened = Flattened.of(tree)
-    plan = plan_for(flattened, free_steps(tree, free, tell_ints=True))
-    return plan.vector(flattened), Structure(plan, [flattened.leaves[i] for i in plan.held])
+    flattened = Flattened.of(tree, doubles=True).refuse_abstract()
+    plan = plan_for(flattened, free_steps(tree, free))
+    held = [flattened.leaves[index] for index in plan.layout.held]
+    return plan.vector(flattened), Structure(plan, held)
 
 
 class Structure(Generic[T]):
@@ -126,11 +131,18 @@ class Structure(Generic[T]):
         """A name for each entry of the vector: `[".rate", ".w[0,0]", ...]`."""
         return [name for index in self._plan.free for name in self._plan.names(index)]
 
-    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """Give the low and the high bound of each entry, as the fields declare them."""
+    def bounds(self) -> "Bounds":
+        """Give the bounds that the fields declare, as a `scipy.optimize.Bounds`.
+
+        Hand it to any solver as it is, or unpack it: `low, high = structure.bounds()`.
+        SciPy's older functions, such as `fmin_tnc` and `linprog`, refuse it. They want
+        `list(zip(low, high))`.
+        """
+        from leafwise._vectors._bounds import Bounds
+
         limits = [self._plan.bounds(index) for index in self._plan.free]
         low, high = ([np.empty(0), *(pair[side] for pair in limits)] for side in (0, 1))
-        return np.concatenate(low, axis=None), np.concatenate(high, axis=None)
+        return Bounds(np.concatenate(low, axis=None), np.concatenate(high, axis=None))
 
     @equal_by_owner
     def ravel(self, tree: Any) -> jax.Array:
@@ -141,7 +153,9 @@ class Structure(Generic[T]):
         """
         if is_array(tree) and not self._is_own_leaf(tree):
             if tree.shape == (self.size,) or not self.is_leaf:
-                return jnp.asarray(self._checked_vector(tree, batches=False))
+                vector = self._checked_vector(tree, batches=False)
+                return vector if is_double(self.dtype) else jnp.asarray(vector)
+        self._plan.watch.has_gradient = True
         return self._plan.vector(self._matching(tree))
 
     @equal_by_owner
@@ -156,7 +170,8 @@ class Structure(Generic[T]):
             dtype: One dtype for all leaves in the vector, in place of their own.
             like: A matching tree from which to take the leaves that were left out.
         """
-        plan, held, buffer = self._plan, self._held, self._plan.buffer
+        plan, buffer = self._plan, self._plan.buffer
+        held: Sequence[Any] = self._held
         # The common case skips the checks, which take as long as cutting a small vector.
         plain = (
             (type(vector) in JAX_TYPES or type(vector) is np.ndarray)
@@ -180,30 +195,26 @@ class Structure(Generic[T]):
                     f"The vector is {describe(vector)}, but the leaves are real. "
                     "Pass its real part, or dtype=complex."
                 )
-        self._plan.watch.see(vector, buffer, plan.name)
+        if vector.ndim > 1:
+            held = [_repeated(leaf, vector.shape[:-1]) for leaf in held]
+        elif plain:
+            self._plan.watch.see(vector, buffer, plan.name)
         leaves = buffer.split(vector, plan.name)
         if plan.layout.shardings:
             leaves = plan.placed(leaves, vector.ndim - 1)
         return plan.tree(leaves, held)
 
     def _is_own_leaf(self, array: Any) -> bool:
-        slots = self._plan.layout.slots
-        return (
-            self.is_leaf
-            and type(slots[0]) is ArraySlot
-            and np.shape(array) == slots[0].shape
-        )
+        own = self._plan.layout.slots[0] if self.is_leaf else None
+        return type(own) is ArraySlot and np.shape(array) == own.shape
 
     def _is_tree(self, value: Any) -> bool:
         if is_numeric(value):
             return self._is_own_leaf(value) and np.shape(value) != (self.size,)
         if type(value) in (list, tuple):
             return self._is_tree_of_lists(value)
-        return not (
-            hasattr(value, "__array__")
-            or isinstance(value, (range, memoryview))
-            or hasattr(value, "buffer_info")
-        )
+        is_buffer = isinstance(value, (range, memoryview)) or hasattr(value, "buffer_info")
+        return not is_buffer and not hasattr(value, "__array__")
 
     def _is_tree_of_lists(self, value: Any) -> bool:
         """Tell a tree from a vector, or a batch of them, that is written as lists."""
@@ -211,19 +222,14 @@ class Structure(Generic[T]):
         if not all(map(is_numeric, leaves)):
             return True
         shapes = list(map(np.shape, leaves))
-        if form != self._plan.form or (
-            shapes == [()] * self.size and len(value) == self.size
-        ):
-            return False
-        slots = self._plan.layout.slots
-        own = [slot.shape if type(slot) is ArraySlot else () for slot in slots]
-        return shapes == own or set(shapes) != {(self.size,)}
+        own = [getattr(slot, "shape", ()) for slot in self._plan.layout.slots]
+        is_vector = shapes == [()] * self.size and len(value) == self.size
+        is_batch = shapes != own and set(shapes) == {(self.size,)}
+        return form == self._plan.form and not is_vector and not is_batch
 
     def _checked_vector(self, vector: Any, *, batches: bool) -> Any:
         if not is_jax_array(vector):
-            traced = type(vector) in (list, tuple) and any(
-                map(is_traced, flatten(vector)[0])
-            )
+            traced = any(map(is_traced, jax.tree.leaves(vector)))
             vector = jnp.asarray(vector) if traced else np.asarray(vector)
         if not is_array(vector):
             raise TypeError(f"Expected a numeric vector, got {brief(vector)}.")
@@ -236,7 +242,7 @@ class Structure(Generic[T]):
 
     def _matching(self, tree: Any, *, statics: bool = True) -> Flattened:
         """Flatten `tree`, and refuse it unless it matches."""
-        plan, given = self._plan, Flattened.of(tree)
+        plan, given = self._plan, Flattened.of(tree, doubles=True)
         if given.form != plan.form:
             heading = "The tree does not match the one that was raveled (raveled != given):"
             own = plan.tree([np.zeros(()) for _ in plan.free], self._held)
@@ -244,7 +250,7 @@ class Structure(Generic[T]):
             current = Flattened.of(own)
             if statics and given.form != current.form:
                 tree = _without_gaps(tree, given.form, current, plan.free)
-                given = Flattened.of(tree)
+                given = Flattened.of(tree, doubles=True)
             if given.form != current.form:
                 raise ValueError(mismatch(heading, own, tree))
         if given.slots == plan.layout.slots and given.statics == plan.statics:
@@ -258,15 +264,10 @@ class Structure(Generic[T]):
                 fits, expected = ours == theirs, f"a {ours.cls.__name__}"
             else:
                 entry = plan.statics[index]
-                fits = (
-                    not statics
-                    or (
-                        theirs is None
-                        and given.statics[index] in (entry, freeze(thaw(entry)))
-                    )
-                    or _stands_for(leaf, thaw(entry))
-                )
-                expected = "" if fits else brief(thaw(entry))
+                value = thaw(entry)
+                same = theirs is None and given.statics[index] in (entry, freeze(value))
+                fits = not statics or same or _stands_for(leaf, value)
+                expected = "" if fits else brief(value)
             if not fits:
                 raise ValueError(
                     f"{path_text(plan.settings[index].path)} was raveled as {expected}, but "
@@ -300,9 +301,8 @@ class Structure(Generic[T]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure):
             return NotImplemented
-        return self._plan == other._plan and equal_parts(
-            self._parts(), other._parts(), self
-        )
+        ours, theirs = self._parts(), other._parts()
+        return self._plan == other._plan and equal_parts(ours, theirs, self)
 
     def __hash__(self) -> int:
         return hash((self._plan.form, self._plan.buffer))
@@ -339,20 +339,25 @@ def _without_gaps(tree: Any, form: Form, own: Flattened, free: Sequence[int]) ->
     if flatten(own.form.unflatten(leaves), is_enum)[1] != form:
         return tree  # JAX took one class for another.
     gaps = {index for index, leaf in enumerate(leaves) if leaf is None}.difference(free)
-    return own.form.unflatten(
-        own.leaves[i] if i in gaps else x for i, x in enumerate(leaves)
-    )
+    filled = [own.leaves[i] if i in gaps else x for i, x in enumerate(leaves)]
+    return own.form.unflatten(filled)
 
 
 def _stands_for(leaf: Any, number: Any) -> bool:
     """Tell whether `leaf` is what `jit` or `grad` makes of a Python int or bool."""
     if type(number) not in (int, bool) or not is_shaped(leaf) or leaf.shape:
         return False
-    if leaf.dtype == jax.dtypes.float0:
-        return True
-    if type(number) is bool:
-        return is_jax_array(leaf) and leaf.dtype == bool
-    return is_jax_array(leaf) and jax.typeof(leaf).weak_type and leaf.dtype.kind == "i"
+    return leaf.dtype == jax.dtypes.float0 or is_python_integer(leaf)
+
+
+def _repeated(held: Any, batch: tuple[int, ...]) -> Any:
+    """Give a leaf that is not in the vector once for each row, as `tree.stack` would."""
+
+    def repeat(leaf: Any) -> Any:
+        xp = jnp if is_jax_array(leaf) or not is_array(leaf) else np
+        return xp.broadcast_to(leaf, batch + np.shape(leaf))
+
+    return jax.tree.map(repeat, held)  # An enum is a tree.
 
 
 copyreg.pickle(Plan, lambda plan: (unpickle_aux, (Structure(plan, ()),)))

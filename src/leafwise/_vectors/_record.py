@@ -1,7 +1,7 @@
 """The part of a tree that a `Structure` and a `Packed` keep as their aux data."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import jax
 
@@ -11,6 +11,8 @@ from leafwise._core.traversal import Form, flatten
 
 class Record:
     """A tree's form and static leaves, which are the caller's own, and a shared layout."""
+
+    restored: ClassVar[Callable[[dict[str, Any]], Any]]
 
     def __init__(self, form: Form, statics: dict[int, Any], layout: Any) -> None:
         self.form = form
@@ -33,6 +35,10 @@ class Record:
 
     def __hash__(self) -> int:
         return hash(self.form)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a treedef from release 0.1, which stored this object itself."""
+        vars(self).update(vars(self.restored(state)))
 
     def static_leaves(self) -> list[Any]:
         """Give all leaves, with `None` for those that are not static."""
