@@ -80,7 +80,7 @@ def newest(session: nox.Session) -> None:
 def core_requirements() -> list[str]:
     """Give pip's arguments for the project and what the core's tests import."""
     groups = nox.project.dependency_groups(PROJECT, "test-core")
-    return ["-e", ".[optimize,export]", *groups]
+    return ["-e", ".[optimize,checkpoint,export]", *groups]
 
 
 def lowest_versions() -> list[str]:

@@ -3,24 +3,18 @@
 import pickle
 import pickletools
 import re
-import warnings
 
 import jax
+import orbax.checkpoint as ocp
 import pytest
 
 import leafwise as lw
+from leafwise import checkpoint
 from tests.fixtures import classes
 from tests.support import ROOT, run_python
 
-with warnings.catch_warnings():
-    # Orbax uses a name that JAX 0.12 deprecates, and a mark does not cover imports.
-    warnings.filterwarnings(
-        "ignore", "jax.sharding.SingleDeviceSharding", DeprecationWarning
-    )
-    import orbax.checkpoint as ocp
-
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("v*"))
-PICKLES = [file for folder in RELEASES for file in sorted(folder.glob("pickles/*"))]
+PICKLES = sorted((ROOT / "tests" / "fixtures").glob("*/pickles/*"))
 
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
 
@@ -68,6 +62,7 @@ def test_the_checkpoint_opens(folder):
     with ocp.StandardCheckpointer() as checkpointer:
         restored = checkpointer.restore(folder / "checkpoint", classes.state())
     assert_same(restored, classes.saved_state())
+    assert_same(checkpoint.load(folder / "checkpoint", classes.state()), restored)
 
 
 @each_release

@@ -14,6 +14,10 @@ from tests.fixtures import classes, named
 from tests.support import ROOT, run_python
 
 STORED = ROOT / "tests" / "fixtures" / "private_names" / "v0.1"
+FORMATS = {
+    "format 1": STORED,
+    "format 2": ROOT / "tests" / "fixtures" / "format2" / "named",
+}
 
 each_module = pytest.mark.parametrize("suffix", [*named.MODULES, *named.OPTIONAL])
 
@@ -23,10 +27,10 @@ def values():
     return named.values()
 
 
-@pytest.fixture(params=["released", "current"])
+@pytest.fixture(params=[*FORMATS, "current"])
 def load(request, values):
-    if request.param == "released":
-        return lambda name: pickle.loads((STORED / f"{name}.pickle").read_bytes())
+    if folder := FORMATS.get(request.param):
+        return lambda name: pickle.loads((folder / f"{name}.pickle").read_bytes())
     return lambda name: pickle.loads(pickle.dumps(values[name]))
 
 
@@ -48,10 +52,11 @@ def need(suffix):
 
 
 @each_module
-def test_a_released_pickle_of_a_public_object_gives_that_object(suffix):
+@pytest.mark.parametrize("folder", FORMATS.values(), ids=FORMATS)
+def test_a_released_pickle_of_a_public_object_gives_that_object(suffix, folder):
     need(suffix)
     module = importlib.import_module(f"leafwise{suffix}")
-    loaded = pickle.loads((STORED / f"objects{suffix}.pickle").read_bytes())
+    loaded = pickle.loads((folder / f"objects{suffix}.pickle").read_bytes())
     assert loaded
     for name, value in loaded.items():
         assert value is functools.reduce(getattr, name.split("."), module), name
@@ -123,7 +128,10 @@ def test_a_torch_treespec():
     current = named.torch_values()["torch_treespec"]
     with registered(classes.Plain):
         assert not private_modules(current)
-        for content in ((STORED / "torch_treespec.pickle").read_bytes(), current):
+        stored = [
+            (each / "torch_treespec.pickle").read_bytes() for each in FORMATS.values()
+        ]
+        for content in (*stored, current):
             plain = pickle.loads(content).unflatten([torch.ones(2), torch.zeros(1)])
             assert plain.unit == ("m", -0.0)
             assert plain.extra == [0, "relu", 0.5]
