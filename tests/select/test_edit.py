@@ -42,6 +42,15 @@ class TestReplace:
         with pytest.raises(TypeError, match=r"no field 'mas'\. Did you mean 'mass'"):
             lw.replace(Body(1.0), mas=1)
 
+    def test_the_typechecker_runs(self):
+        beartype = pytest.importorskip("beartype").beartype
+        cls = lw.frozen(typechecker=beartype)(
+            type("C", (), {"__annotations__": {"n": int}})
+        )
+        assert lw.replace(cls(1), n=2).n == 2
+        with pytest.raises(Exception, match="'two'"):
+            lw.replace(cls(1), n="two")
+
     def test_an_unset_field_can_be_given(self):
         cls = lw.frozen(type("C", (), {"x": lw.array(init=False)}))
         assert lw.replace(cls(), x=1).x == 1
@@ -97,6 +106,11 @@ class TestUpdate:
         with pytest.raises(lw.StaticFieldError, match=r"S\.s"):
             tree.update(original, lambda a: a.x.s.steps["n"], jnp.ones(1))
 
+    @each_library
+    def test_a_static_field_of_any_library_refuses_an_array(self, cls):
+        with pytest.raises(lw.StaticFieldError, match=r"\.name"):
+            tree.update(network(cls), lambda n: n.name, jnp.ones(1))
+
     def test_one_value_for_several_places(self):
         assert tree.update([1, 2, 3], lambda x: x[:2], 0) == [0, 0, 3]
         assert tree.update([1, 2, 3], [True, False, True], (0,)) == [(0,), 2, (0,)]
@@ -137,6 +151,13 @@ class TestMask:
     def test_none_selects_what_is_differentiated(self):
         mask = tree.mask([model(), 3, P.A], None)
         assert jax.tree.leaves(mask) == [True] * 5 + [False] * 3
+
+    def test_shapes_give_what_the_real_tree_gives(self):
+        value = [model(), 3, P.A, jax.random.key(0), A(1.0, jnp.ones(2))]
+        shapes = jax.eval_shape(lambda: value)
+        for selector in (None, lambda m: (m[0].layers[1].b, m[4].s)):
+            expected = jax.tree.leaves(tree.mask(value, selector))
+            assert jax.tree.leaves(tree.mask(shapes, selector)) == expected
 
     def test_a_static_field_is_refused(self):
         with pytest.raises(ValueError, match=r"\.activation is static"):

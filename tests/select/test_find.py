@@ -3,6 +3,7 @@ import pickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import leafwise as lw
@@ -78,6 +79,27 @@ def test_under_jit_vmap_and_grad():
     assert jax.jit(jax.vmap(jax.grad(total)))(jnp.ones(2)).tolist() == [18, 18]
 
 
+@pytest.mark.parametrize(
+    "match",
+    [float, jax.Array, np.ndarray, eqx.is_array, lambda x: isinstance(x, float) and x > 0],
+)
+def test_a_search_that_a_trace_may_have_changed_is_refused(match):
+    with pytest.raises(TypeError, match=r"can't tell whether \['dt'\] matches"):
+        jax.jit(lambda t: tree.mask(t, tree.find(match)))({"dt": 0.5, "w": jnp.ones(2)})
+
+
+@pytest.mark.parametrize("match", [(float, jax.Array), is_matrix, Layer, int, str])
+def test_any_other_search_gives_the_same_in_a_trace_and_for_shapes(match):
+    value = {"dt": 0.5, "k": jax.random.key(0), "layers": [Layer(jnp.ones((2, 2)))]}
+    found = []
+    shapes = jax.eval_shape(
+        lambda t: found.append(selected(t, tree.find(match))) or t, value
+    )
+    assert (
+        found == [selected(value, tree.find(match))] == [selected(shapes, tree.find(match))]
+    )
+
+
 def test_as_free():
     assert list(lw.ravel(model(), free=tree.find(is_matrix))[1].slices) == [".layers[0].w"]
     gradient = lw.filter_grad(lambda m: m.layers[1].w.sum() * m.rate, free=WEIGHTS)(model())
@@ -105,7 +127,7 @@ def test_keys_of_a_prefix_tree_may_be_selectors_but_not_overlap():
         ".layers[0].b": 2,
         ".layers[1].b": 2,
     }
-    with pytest.raises(ValueError, match=r"cover \.layers\[.\]\.w twice"):
+    with pytest.raises(ValueError, match=r"\.layers\[.\]\.w is selected twice"):
         places({WEIGHTS: 1, "layers": 2})
 
 
@@ -131,7 +153,11 @@ def test_it_is_a_static_value():
             TypeError,
             r"at \.layers\[0\]\.w",
         ),
-        (lambda: tree.find(Layer, lambda x: x.v), AttributeError, r"\.layers\[0\] has no"),
+        (
+            lambda: tree.find(Layer, lambda x: x.v),
+            AttributeError,
+            r"\.layers\[0\] has no field 'v'",
+        ),
         (
             lambda: tree.find(Layer, lambda x: x.activation),
             ValueError,

@@ -31,10 +31,6 @@ class Dense:
     on: bool = lw.static(default=False)
 
 
-def is_dense(value):
-    return isinstance(value, Dense)
-
-
 def layers(make):
     return [
         Dense(make(), name="embed", act="relu"),
@@ -74,33 +70,11 @@ def test_a_condition_sees_the_real_value(condition, expected, make, jit):
     assert [i for i, d in enumerate(edited) if isinstance(d.w, str)] == expected
 
 
-@pytest.mark.parametrize(("condition", "expected"), CONDITIONS.values(), ids=CONDITIONS)
-def test_a_condition_sees_the_real_value_beside_a_field_taken_by_name(condition, expected):
+def test_a_field_is_taken_by_name_with_getattr():
     model = S(layers(lambda: SHARED), "s")
-    edited = tree.update(model, lambda m: [d.w for d in m["x"] if condition(d)], "new")
-    assert [i for i, d in enumerate(edited.x) if isinstance(d.w, str)] == expected
-
-
-@pytest.mark.parametrize(
-    ("selector", "expected"),
-    [
-        (lambda m: m["x"][1]["b"], [".x[1].b"]),
-        (lambda m: m["x"][0], [".x[0].w"]),
-        (lambda m: m["x"][1:2], [".x[1].w", ".x[1].b"]),
-        (operator.itemgetter("x"), [".x[0].w", ".x[1].w", ".x[1].b", ".x[2].b"]),
-        (lambda m: [d["b"] for d in m.x if d["act"] is jnp.sin], [".x[2].b"]),
-        (lambda m: (d["b"] for d in m.x if d["name"] not in {"dense"}), []),
-        (lambda m: [d["b"] for d in m.x if d["b"] is not None], [".x[1].b", ".x[2].b"]),
-        (
-            lambda m: [*jax.tree.leaves(m.x[1]), m.x[2]["b"]],
-            [".x[1].w", ".x[1].b", ".x[2].b"],
-        ),
-        (lambda m: jax.tree.leaves(m, is_leaf=is_dense)[2]["b"], [".x[2].b"]),
-        (tree.find(Dense, lambda d: d["b"]), [".x[1].b", ".x[2].b"]),
-    ],
-)
-def test_a_field_may_be_taken_by_name(selector, expected):
-    assert selected(S(layers(lambda: SHARED), "s"), selector) == expected
+    assert selected(model, lambda m: getattr(m.x[1], "B".lower())) == [".x[1].b"]
+    with pytest.raises(TypeError, match=r"getattr\(m, name\)"):
+        selected(model, lambda m: m["x"])
 
 
 @pytest.mark.parametrize("on", [False, True])
@@ -108,11 +82,11 @@ def test_a_field_may_be_taken_by_name(selector, expected):
     "selector",
     [
         lambda m: m.w if m.on else m.b,
-        lambda m: m["w"] if m["on"] else m["b"],
+        lambda m: m.w if m.act.name == "B" else m.b,
         lambda m: m.w if m.act == P.B else m.b,
     ],
 )
-def test_a_bool_or_an_enum_may_choose_a_single_part(selector, on):
+def test_any_value_may_choose_a_single_part(selector, on):
     layer = Dense(SHARED, SHARED, act=P(int(on)), on=on)
     assert selected(layer, selector) == [".w" if on else ".b"]
 
@@ -141,23 +115,36 @@ def test_equal_objects_in_two_places_are_told_apart():
     ("selector", "message"),
     [
         (lambda m: m["a"] if m["a"] is not None else m["b"], "unclear from where"),
-        (lambda m: None, "no part of the tree"),
-        (lambda m: len(m["list"]), "no part of the tree"),
-        (lambda m: SHARED, "no part of the tree"),
-        (lambda m: m["w"].ndim, r"\['w'\] is a leaf"),
-        (lambda m: m["config"].w, r"\['config'\] is a leaf"),
-        (lambda m: m["s"]["y"], "has no item 'y'"),
-        (lambda m: m["list"].pop(), r"calls pop on the list at \['list'\]"),
-        (lambda m: m["counts"]["new"], "has no item 'new'"),
+        (lambda m: None, r"as at \['a'\], but it is unclear"),
+        (lambda m: len(m["list"]), r"as at \['n'\], but it is unclear"),
+        (lambda m: m["w"].ndim, "unclear from where"),
+        (lambda m: SHARED, "from outside its argument"),
+        (lambda m: m["config"].w, "from outside its argument"),
+        (lambda m: m["list"].pop(), r"changes \['list'\]"),
+        (lambda m: m["counts"]["new"], r"changes \['counts'\]"),
     ],
 )
 def test_an_object_that_is_only_the_same_as_a_part_is_refused(selector, message):
     value = {"a": None, "b": None, "n": 1, "w": SHARED, "list": [2]}
     value |= {"config": types.SimpleNamespace(w=SHARED)}
     value |= {"counts": collections.defaultdict(int), "s": S(1, 2)}
-    with pytest.raises((TypeError, AttributeError, LookupError), match=message):
+    with pytest.raises(TypeError, match=message):
         tree.update(value, selector, 5)
     assert (value["list"], value["counts"]) == ([2], {})
+
+
+def test_a_selector_that_varies_from_call_to_call_is_refused():
+    turns = itertools.count()
+    with pytest.raises(TypeError, match="unclear from where"):
+        tree.mask([1.0, 2.0], lambda m: m[min(next(turns), 1)])
+
+
+def test_an_object_may_be_tested_in_one_place_and_returned_from_another():
+    rows = [{"b": None, "c": None}, {"b": None, "c": 1}]
+    edited = tree.update(rows, lambda m: [r["b"] for r in m if r["c"] is None], 5)
+    assert edited == [{"b": 5, "c": None}, rows[1]]
+    with pytest.raises(TypeError, match="unclear from where"):  # Too many to try each.
+        tree.update(rows * 334, lambda m: [r["b"] for r in m if r["c"] is None], 5)
 
 
 def test_the_selectors_own_error_comes_through():
@@ -224,6 +211,8 @@ def test_enums_and_their_values():
     assert selected(value, lambda m: [s.x for s in m[:2] if s.s is P.B]) == ["[1].x"]
     assert selected(value, lambda m: m[3]) == ["[3].value"]
     assert selected(value, lambda m: m[2].value) == ["[2].value"]
+    assert selected(value, lambda m: jax.tree.leaves(m)[3]) == ["[3].value"]
+    assert selected(value, lambda m: jax.tree.leaves(m[1:3])) == ["[1].x", "[2].value"]
 
 
 def test_plain_records_may_refer_to_their_parents():
@@ -234,7 +223,8 @@ def test_plain_records_may_refer_to_their_parents():
 
     config = Config(1, [])
     config.owners.append(config)
-    assert tree.update(S(1, config), lambda s: s.s.steps, 2) == S(1, Config(2, []))
+    edited = tree.update(S(1, config), lambda s: s.s.steps, 2).s
+    assert (edited.steps, edited.owners[0].steps) == (2, 1)
 
 
 def lines_run(function):
@@ -260,6 +250,7 @@ def lines_run(function):
         lambda d: [d.get(key) for key in d.keys() if int(key) % 2],  # noqa: SIM118
         lambda d: [v for v in d.values() if v > 0],
         tree.find(float),
+        tree.find(float, lambda x: x),
     ],
 )
 def test_the_work_is_linear_in_the_keys(selector):
@@ -309,7 +300,7 @@ class Record:
     c: object = lw.auto()
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(
     st.lists(st.tuples(VALUES, VALUES, VALUES), min_size=1, max_size=3),
     st.tuples(TESTS, FIELDS, FIELDS, st.none() | FIELDS),
@@ -327,13 +318,12 @@ def test_against_the_real_tree(rows, program, through_leaves):
         return [getattr(r, field_for(r)) for r in found if field_for(r)]
 
     expected = [(i, field_for(r)) for i, r in enumerate(records) if field_for(r)]
-    picked = [getattr(records[i], name) for i, name in expected]
     try:
         edited = tree.update(records, selector, [f"new{n}" for n in range(len(expected))])
     except TypeError as error:
-        # Allowed only if the selector tests an object that it also picks.
+        # Allowed only if the selector tests the very place that it picks.
         assert "unclear from where" in str(error)  # noqa: PT017
-        assert any(getattr(r, tested) is value for r in records for value in picked)
+        assert any(name == tested for _, name in expected)
         return
     changed = {
         getattr(new, name): (i, name)

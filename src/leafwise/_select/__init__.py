@@ -2,13 +2,8 @@
 
 from leafwise._select._edit import apply, mask, replace, update
 from leafwise._select._parameters import Selection, Setting, free_steps, settings_of
-from leafwise._select._selector import (
-    covering,
-    data_steps,
-    find,
-    prefix_places,
-    select_groups,
-)
+from leafwise._select._places import covering
+from leafwise._select._selector import data_steps, find, prefix_places, select_groups
 
 __all__ = [
     "Selection",

@@ -1,18 +1,22 @@
 """Change parts of a tree, leaving the original as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import attrs
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.fields import declared_fields
-from leafwise._core.leaves import is_inexact, path_text, step_of
+from leafwise._core.fields import FieldType, check_annotations, declared_fields, layout_of
+from leafwise._core.leaves import is_inexact, is_node
+from leafwise._core.statics import freeze
 from leafwise._core.traversal import flatten, steps_of, suggestion
+from leafwise._select._derived import derive_again
 from leafwise._select._parameters import settings_of
-from leafwise._select._places import Place, editable_parts
-from leafwise._select._rebuild import check_statics, with_fields, with_parts, with_places
-from leafwise._select._selector import covering, data_steps, select, select_groups
+from leafwise._select._places import Place, covering, refuse_overlap
+from leafwise._select._rebuild import with_parts, with_places
+from leafwise._select._selector import data_steps, select, select_groups
 
 T = TypeVar("T")
 
@@ -31,36 +35,38 @@ def replace(obj: T, /, **changes: Any) -> T:
     assert lw.replace(Body(2000.0), name="probe").mass == 2.0
     ```
 
-    `obj` may be any attrs class, dataclass or pytree with named parts. Neither
-    `__init__` nor `__attrs_post_init__` runs, so a derived field keeps its value.
+    `obj` may be any attrs class, dataclass or pytree with named parts.
+
+    An `init=False` field that `__attrs_post_init__` or its default computes from a changed
+    field is derived again, unless you give it too. Any other keeps its value. If such a field
+    holds something else than its derivation gave, the call is refused rather than lose that.
     """
     cls = type(obj)
     fields = {field.name: field for field in declared_fields(cls)}
-    known = set(fields) or {step_of(part.key) for part in editable_parts(obj, True) or ()}
+    known = fields or Place(obj).parts()
     aliases = {getattr(field, "alias", name): name for name, field in fields.items()}
     values: dict[Any, Any] = {}
     for given, value in changes.items():
         name = given if given in known else aliases.get(given)
         if name is None:
-            hint = suggestion(given, aliases or sorted(known, key=str))
+            hint = suggestion(given, aliases or known)
             raise TypeError(f"{cls.__name__} has no field {given!r}. {hint}")
         if name in values:
             raise TypeError(f"{cls.__name__}.{name} is given twice. Keep one of its names.")
         values[name] = value
-    if not attrs.has(cls):
-        for name in values.keys() & fields.keys():
-            # Equinox keeps a field's converter here.
-            if converter := fields[name].metadata.get("converter"):
-                values[name] = converter(values[name])
-        return with_parts(obj, values, values)
-    result = with_fields(obj, values, values)
-    changed = [field for name, field in fields.items() if name in values]
+    for name in () if attrs.has(cls) else values.keys() & fields.keys():
+        if convert := fields[name].metadata.get("converter"):  # As Equinox declares it.
+            values[name] = convert(values[name])
+    result = with_parts(obj, values, values)
+    changed = [
+        field for field in fields.values() if field.name in values and attrs.has(cls)
+    ]
     for field in changed:
         converted = attrs.setters.convert(result, field, values[field.name])
         object.__setattr__(result, field.name, converted)
     for field in changed:
         attrs.setters.validate(result, field, getattr(result, field.name))
-    check_statics(result, values)
+    check_annotations(_finish(Place(obj), result, values))
     return result
 
 
@@ -76,21 +82,28 @@ def update(tree: T, selector: Any, value: Any) -> T:
     ```
 
     If the selector lists several parts, a tuple or list gives one value to each, and
-    anything else goes to all. No converter or validator runs.
+    anything else goes to all. No converter or validator runs. Derived fields follow, as in
+    [`replace`][leafwise.tree.replace].
+
+    A selector function selects what it returns for `tree`. It also runs on copies, to tell
+    apart the places that hold one object. It is refused if it changes the tree, returns what
+    is no part of it, or tests with `is` the very object that it returns, as
+    `[x.bias for x in m if x.bias is None]` does. If it tests with `is` an object that it
+    returns from another place, at most 1,000 places may hold the returned objects.
     """
     places: list[Place] = []
     values: list[Any] = []
     for group, several in select_groups(tree, selector):
         one_each = several and type(value) in (list, tuple)
         if one_each and len(value) != len(group):
-            listed = ", ".join(path_text(place.path) for place in group[:8])
             raise ValueError(
-                f"The selector lists {len(group)} parts ({listed}), but {len(value)} "
-                "values are given. Give one for each."
+                f"The selector lists {len(group)} parts ({', '.join(map(str, group[:8]))}), "
+                f"but {len(value)} values are given. Give one for each."
             )
         places += group
         values += value if one_each else [value] * len(group)
-    return with_places(tree, places, values)
+    refuse_overlap(places)
+    return with_places(Place(tree), dict(zip(places, values, strict=True)), _finish)
 
 
 def apply(tree: T, selector: Any, function: Callable[[Any], Any]) -> T:
@@ -103,7 +116,21 @@ def apply(tree: T, selector: Any, function: Callable[[Any], Any]) -> T:
     ```
     """
     places = select(tree, selector)
-    return with_places(tree, places, [function(place.value) for place in places])
+    refuse_overlap(places)
+    return with_places(Place(tree), {p: function(p.value) for p in places}, _finish)
+
+
+def _finish(old: Place, node: Any, changed: Mapping[Any, Any]) -> Any:
+    """Refuse a JAX array in a changed static field, and bring derived fields up to date."""
+    statics: list[Any] = []
+    if layout := layout_of(type(node)):
+        statics = layout.names(FieldType.META)
+    elif is_node(node) and declared_fields(type(node)):
+        statics = [step for step, part in Place(node).parts().items() if part.role is False]
+    for name in changed.keys() & statics:
+        freeze(getattr(node, name), f"{type(node).__name__}.{name}")
+    derive_again(old, node, changed)
+    return node
 
 
 def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
@@ -118,12 +145,13 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
     ```
 
     The result serves as an Optax mask or labels, as `in_axes`, or as shardings. With
-    `None` as the selector, it marks the leaves that `filter_grad` differentiates.
+    `None` as the selector, it marks the leaves that `filter_grad` differentiates. `tree` may
+    be the result of `jax.eval_shape`.
     """
     leaves, form = flatten(tree)
     if selector is None:
         pairs = zip(settings_of(form, None), leaves, strict=True)
-        chosen = [setting.free and is_inexact(leaf) for setting, leaf in pairs]
+        chosen = [setting.free and _is_inexact(leaf) for setting, leaf in pairs]
     else:
         masks = data_steps(tree, selector).items()
         roots = {steps: True if entries is None else entries for steps, entries in masks}
@@ -132,3 +160,9 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
         np.where(each, selected, rest) if np.ndim(each) else selected if each else rest
         for each in chosen
     )
+
+
+def _is_inexact(leaf: Any) -> bool:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return is_inexact(leaf)

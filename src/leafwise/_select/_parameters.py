@@ -4,13 +4,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from leafwise._core.fields import Field, Layout, Mixed, layout_of
+from leafwise._core.fields import Field, FieldType, Mixed, layout_of
 from leafwise._core.leaves import step_of
 from leafwise._core.traversal import Form, Path, Steps, Wrapper
-from leafwise._select._selector import data_steps
+from leafwise._select._selector import is_function, select
 
 Selection: TypeAlias = frozenset[tuple[Steps, tuple[tuple[int, ...], bytes] | None]]
 """A resolved `free=`, fit for a cache key: each place, and the shape and bytes of its mask."""
+
+_UNMARKED = Field("", FieldType.DATA)
 
 
 class Setting(NamedTuple):
@@ -26,23 +28,32 @@ class Setting(NamedTuple):
     """If only some entries of a free leaf are free: a mask with the leaf's shape."""
 
 
-def free_steps(tree: Any, free: Any, *, tell_ints: bool = False) -> Selection | None:
+def free_steps(tree: Any, free: Any, *, tell_ints: bool = True) -> Selection | None:
     """Resolve a `free=` argument. `None` stays `None`, which means the default."""
     if free is None:
         return None
+    places = select(tree, free, data_only=True)
+    # A mask or a search may cover an int in passing, but a function asks for it.
+    for place in places if is_function(free) else ():
+        if type(place.value) is int:
+            raise TypeError(
+                f"free= selects {place}, but a Python int is no parameter. Write "
+                f"{place.value}.0 for {place.value}, or leave it out."
+            )
     return frozenset(
-        (steps, None if entries is None else (entries.shape, entries.tobytes()))
-        for steps, entries in data_steps(tree, free, tell_ints=tell_ints).items()
+        (p.steps, None if p.entries is None else (p.entries.shape, p.entries.tobytes()))
+        for p in places
     )
 
 
-def _layout_behind(cls: Any, aux: Any) -> Layout | None:
-    """Give the layout of a node, or of the class that a proxy shows in its place."""
+def _fields_behind(cls: Any, aux: Any) -> dict[Any, Field]:
+    """Give the fields of a node, or of the class that a proxy shows in its place."""
     if cls is Mixed:
         cls = aux[0].node_data()[0]
     elif issubclass(cls, Wrapper):
         cls = cls._self_class(aux)
-    return layout_of(cls)
+    layout = layout_of(cls)
+    return {field.name: field for field in layout.fields} if layout else {}
 
 
 def settings_of(form: Form, selected: Selection | None) -> list[Setting]:
@@ -54,30 +65,22 @@ def settings_of(form: Form, selected: Selection | None) -> list[Setting]:
     paths = form.paths()
     chosen = {(): None} if selected is None else dict(selected)
     settings: list[Setting] = []
-    pending: list[tuple[Any, ...]] = [(form.treedef, 0, (), False, (), None)]
-    while pending:
-        node, first, steps, free, bounds, domain = pending.pop()
+
+    def visit(node: Any, steps: Steps, free: bool, bounds: Any, domain: Any) -> None:
         free = free or steps in chosen
-        node_data = node.node_data()
-        if node_data is None:
+        if (node_data := node.node_data()) is None:
             mask = chosen.get(steps)
             entries = np.frombuffer(mask[1], bool).reshape(mask[0]) if mask else None
-            settings.append(Setting(paths[first], free, bounds, domain, entries))
-            continue
-        layout = _layout_behind(*node_data)
-        fields: dict[Any, Field] = {f.name: f for f in layout.fields} if layout else {}
-        below = []
-        for child in node.children():
-            if not child.num_leaves:
-                continue
-            inner = (*steps, step_of(paths[first][len(steps)]))
-            field = fields.get(inner[-1])
-            is_free = free and (field is None or field.trainable)
-            limits = (*bounds, field.bounds) if field and field.bounds else bounds
-            own = getattr(field, "domain", None)
-            below.append(
-                (child, first, inner, is_free, limits, domain if own is None else own)
-            )
-            first += child.num_leaves
-        pending += reversed(below)
+            settings.append(Setting(paths[len(settings)], free, bounds, domain, entries))
+            return
+        fields = _fields_behind(*node_data)
+        for child in (child for child in node.children() if child.num_leaves):
+            # A treedef has no keys, so they come from the path of the child's first leaf.
+            step = step_of(paths[len(settings)][len(steps)])
+            field = fields.get(step, _UNMARKED)
+            limits = (*bounds, field.bounds) if field.bounds else bounds
+            own = domain if field.domain is None else field.domain
+            visit(child, (*steps, step), free and field.trainable, limits, own)
+
+    visit(form.treedef, (), False, (), None)
     return settings

@@ -1,56 +1,35 @@
 """Copy the nodes of a tree that lead to a change, and share the rest."""
 
+import collections
 import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from leafwise._core.fields import (
-    FieldType,
-    attributes,
-    build,
-    keep_role,
-    layout_of,
-    pinned_roles,
-)
-from leafwise._core.leaves import Role, is_container, is_node, open_node, path_text, step_of
-from leafwise._core.statics import freeze
-from leafwise._core.traversal import Wrapper, steps_of
-from leafwise._select._places import Place, editable_parts
+from leafwise._core.fields import attributes, build, keep_role, layout_of, pinned_roles
+from leafwise._core.leaves import is_container, is_node, open_node, step_of
+from leafwise._core.traversal import Wrapper
+from leafwise._select._places import Place
+
+Finish = Callable[[Place, Any, Mapping[Any, Any]], Any]
+"""Gives a copied node its last touches, from its place, the copy, and its new parts."""
 
 
-def with_places(tree: Any, places: list[Place], values: list[Any]) -> Any:
-    """Copy `tree` with one new value at each place."""
-    plan: dict[Hashable, Any] = {}
-    for place, value in zip(places, values, strict=True):
-        level = plan
-        *above, last = None, *steps_of(place.path)
-        for step in above:
-            level = level.setdefault(step, {})
-            if not isinstance(level, dict):
-                break
-        if not isinstance(level, dict) or last in level:
-            raise ValueError(
-                f"{path_text(place.path)} overlaps another selected part. Select each once."
-            )
-        level[last] = (value,)
-    return _edited(tree, True, plan[None]) if plan else tree
+def with_places(root: Place, changes: Mapping[Place, Any], finish: Finish) -> Any:
+    """Copy the tree at `root` with a new value at each place. Of nested ones, the inner wins."""
+    depth = len(root.steps)
+    below: dict[Any, dict[Place, Any]] = collections.defaultdict(dict)
+    for place, value in changes.items():
+        if len(place.steps) > depth:
+            below[place.steps[depth]][place] = value
+    if not below:
+        return next(iter(changes.values()), root.value)
+    parts = root.parts()
+    values = {step: with_places(parts[step], each, finish) for step, each in below.items()}
+    assigned = {place.steps[-1] for place in changes if len(place.steps) == depth + 1}
+    return finish(root, with_parts(root.value, values, assigned), values)
 
 
-def _edited(node: Any, role: Role, plan: Any) -> Any:
-    """Apply a plan: a dict of plans by step, or a new value in a tuple."""
-    if isinstance(plan, tuple):
-        return plan[0]
-    parts = {step_of(part.key): part for part in editable_parts(node, role) or ()}
-    values = {}
-    for step, inner in plan.items():
-        values[step] = _edited(parts[step].value, parts[step].role, inner)
-    assigned = {step for step, inner in plan.items() if isinstance(inner, tuple)}
-    result = with_parts(node, values, assigned)
-    check_statics(result, values)
-    return result
-
-
-def with_parts(node: Any, values: Mapping[Any, Any], assigned: Any) -> Any:
+def with_parts(node: Any, values: Mapping[Any, Any], assigned: Container[Any]) -> Any:
     """Copy one node with new `values`. Those in `assigned` get their roles afresh."""
     if isinstance(node, dict) and is_container(node):
         result = copy.copy(node)  # Unflatten would sort the keys.
@@ -58,34 +37,19 @@ def with_parts(node: Any, values: Mapping[Any, Any], assigned: Any) -> Any:
         return result
     if issubclass(type(node), Wrapper):
         return node._self_with(values)
-    if layout_of(type(node)) or not is_node(node):
-        return with_fields(node, values, assigned)
+    if (layout := layout_of(type(node))) or not is_node(node):
+        result = build(type(node), {**attributes(node), **values})
+        pins = pinned_roles(node, lambda name: getattr(node, name, None))
+        for name, role in pins.items():
+            if layout and name not in assigned:
+                keep_role(result, name, getattr(result, str(name)), role, layout.role_of)
+        return result
     keys, children, treedef = open_node(node)
-    remaining = dict(values)
-    for index, key in enumerate(keys):
-        if step_of(key) in remaining:
-            children[index] = remaining.pop(step_of(key))
-    result = treedef.unflatten(children)
-    if remaining and result is node:  # As `register_static` rebuilds.
+    statics = dict(values)
+    result = treedef.unflatten(map(statics.pop, map(step_of, keys), children))
+    # What is left are the fields that another library keeps in the treedef.
+    if statics and result is node:  # As `register_static` rebuilds.
         result = copy.copy(node)
-    for name, value in remaining.items():
-        freeze(value, f"{type(node).__name__}.{name}")
+    for name, value in statics.items():
         object.__setattr__(result, name, value)
     return result
-
-
-def with_fields(obj: Any, values: Mapping[Any, Any], assigned: Any) -> Any:
-    """Like `with_parts`, for an object whose parts are attributes."""
-    result = build(type(obj), {**attributes(obj), **values})
-    if layout := layout_of(type(obj)):
-        for name, role in pinned_roles(obj, lambda name: getattr(obj, name, None)).items():
-            if name not in assigned:
-                keep_role(result, name, getattr(result, str(name)), role, layout.role_of)
-    return result
-
-
-def check_statics(obj: Any, changed: Mapping[Any, Any]) -> None:
-    """Refuse a JAX array in a static field that has changed."""
-    if layout := layout_of(type(obj)):
-        for name in changed.keys() & layout.names(FieldType.META):
-            freeze(getattr(obj, name), f"{type(obj).__name__}.{name}")

@@ -7,25 +7,17 @@ makes, or a prefix tree of bools.
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from leafwise._core.fields import declared_fields
-from leafwise._core.leaves import (
-    MAX_DEPTH,
-    is_array,
-    is_node,
-    is_traced,
-    path_text,
-    step_of,
-)
-from leafwise._core.statics import freeze
-from leafwise._core.support import warn
-from leafwise._core.traversal import Steps, flatten, refuse_endless, steps_of, suggestion
-from leafwise._select._picks import picked_places
-from leafwise._select._places import Place, editable_parts, search
+from leafwise._core.leaves import MAX_DEPTH, is_array, is_node, is_traced
+from leafwise._core.traversal import Steps, flatten, refuse_endless, suggestion
+from leafwise._select._function import selected_by
+from leafwise._select._matching import is_type, matching
+from leafwise._select._places import Place, refuse_overlap
 from leafwise._text import brief
 
 Group = tuple[list[Place], bool]
@@ -51,8 +43,15 @@ def find(match: Any, then: Any = None) -> "Find":
     `match` is what `isinstance` takes, or a function that tells whether a value matches.
     It sees every part, from the root down and the static ones too, but none inside a
     match. `then` is a selector that picks within each match.
+
+    The search enters pytrees, static containers and frozen records. A mask and `free=` skip
+    static matches, which have no leaves. In the result of `jax.eval_shape`, each leaf counts
+    as the array that it describes.
+
+    A trace makes arrays of Python numbers and NumPy arrays. If that may change the answer,
+    as for `find(float)` or `find(jax.Array)` on a traced `0.5`, the search is refused.
     """
-    if not _is_type(match) and (not callable(match) or typing.get_origin(match)):
+    if not is_type(match) and (not callable(match) or typing.get_origin(match)):
         raise TypeError(
             f"find takes a class, a tuple of classes or a predicate, got {brief(match)}. "
             "Write it like find(Layer), or find(lambda part: part is jnp.tanh)."
@@ -65,141 +64,87 @@ def find(match: Any, then: Any = None) -> "Find":
     return Find(match, then)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Find:
     """The selector that [`find`][leafwise.tree.find] gives."""
 
     match: Any
-    then: Any
+    then: Any = dataclasses.field(hash=False)
 
     def __call__(self, tree: Any) -> list[Any]:
         """List the selected parts of `tree`."""
         return [place.value for place in select(tree, self)]
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Find and freeze(vars(self)) == freeze(vars(other))
-
-    def __hash__(self) -> int:
-        return hash(freeze(self.match))
-
     def __reduce__(self) -> tuple[Any, ...]:
         return find, (self.match, self.then)
 
-    def __repr__(self) -> str:
-        return f"find({brief(self.match)}, {brief(self.then)})"
 
-    def matches(self, root: Place) -> Iterator[Place]:
-        """Yield the outermost places that match."""
-        test = self._is_instance if _is_type(self.match) else self._holds
-        return (place for place, matched in search(root, test) if matched)
+def select_groups(tree: Any, selector: Any, *, data_only: bool = False) -> list[Group]:
+    """Give the selected places, in one group for each match of a `find`.
 
-    def _is_instance(self, place: Place) -> bool:
-        return isinstance(place.value, self.match)
-
-    def _holds(self, place: Place) -> bool:
-        try:
-            return bool(self.match(place.value))
-        except Exception as error:
-            raise TypeError(
-                f"The predicate of find failed on the {type(place.value).__name__} at "
-                f"{path_text(place.path)}: {error}\nIt sees every part of the tree, so test "
-                "the type first. Under jit it can read an array's shape, but not its values."
-            ) from error
-
-
-def _is_type(match: Any) -> bool:
-    if typing.get_origin(match) in (typing.Union, types.UnionType):
-        match = typing.get_args(match)
-    return all(map(_is_type, match)) if type(match) is tuple else isinstance(match, type)
-
-
-def select_groups(tree: Any, selector: Any) -> list[Group]:
-    """Give the selected places, in one group for each match of a `find`."""
-    flatten(tree)  # A cycle is refused even where the selector does not reach it.
-    return list(_groups(Place((), tree, True), selector, data_only=False))
-
-
-def select(tree: Any, selector: Any) -> list[Place]:
-    """Give the selected places."""
-    return [place for group, _ in select_groups(tree, selector) for place in group]
-
-
-def data_steps(
-    tree: Any, selector: Any, *, tell_ints: bool = False
-) -> dict[Steps, np.ndarray | None]:
-    """Give the selected places, for a use that needs their leaves.
-
-    With `tell_ints`, warn of a Python int that a function selects. A mask or a search may
-    cover one in passing.
+    `data_only` is for a use that needs leaves. It rules out statics, and allows a mask of entries.
     """
-    flatten(tree)
-    groups = _groups(Place((), tree, True), selector, data_only=True)
-    places = [place for group, _ in groups for place in group]
-    ints = [place for place in places if type(place.value) is int] if tell_ints else []
-    if ints and type(selector) is not Find and _is_function(selector):
-        warn(
-            f"free= selects {path_text(ints[0].path)}, but a Python int is no parameter, so "
-            f"it stays fixed. Write {ints[0].value}.0 for {ints[0].value}, or leave it out."
-        )
-    return {steps_of(place.path): place.entries for place in places}
+    flatten(tree)  # A cycle is refused even where the selector does not reach it.
+    return list(_groups(Place(tree), selector, data_only))
 
 
-def _groups(root: Place, selector: Any, *, data_only: bool) -> Iterator[Group]:
+def select(tree: Any, selector: Any, *, data_only: bool = False) -> list[Place]:
+    """Give the selected places."""
+    groups = select_groups(tree, selector, data_only=data_only)
+    return [place for group, _ in groups for place in group]
+
+
+def data_steps(tree: Any, selector: Any) -> dict[Steps, np.ndarray | None]:
+    """Give each selected place, with its mask if only some of its entries are selected."""
+    return {place.steps: place.entries for place in select(tree, selector, data_only=True)}
+
+
+def _groups(root: Place, selector: Any, data_only: bool) -> Iterator[Group]:
     if type(selector) is Find:
-        for place in selector.matches(root):
-            if data_only and place.role is False:
-                continue
-            if selector.then is None:
-                yield [place], False
-            else:
-                yield from _groups(place, selector.then, data_only=data_only)
-    elif _is_function(selector):
-        places, several = picked_places(root, selector)
+        for place in matching(selector.match, root):
+            if not data_only or place.role is not False:
+                then = True if selector.then is None else selector.then
+                yield from _groups(place, then, data_only)
+    elif is_function(selector):
+        places, several = selected_by(selector, root)
         for place in places:
             if data_only and place.role is False:
                 raise ValueError(
-                    f"{path_text(place.path)} is static, so it has no leaf to select. Leave "
-                    "it out, declare it with array(), or give an auto() field an array."
+                    f"{place} is static, so it has no leaf to select. Leave it out, declare "
+                    "it with array(), or give an auto() field an array."
                 )
         yield places, several
     else:
-        marked = _prefix_places(root, selector, _is_bool, "bools", partial=False)
-        masks = [(place, _checked_mask(place, mask)) for place, mask in marked]
-        for place, mask in masks:
-            if mask.any() and not mask.all():
-                if not data_only:
-                    raise TypeError(
-                        f"The selector marks single entries of {path_text(place.path)}, as "
-                        "only free= may. Select the whole leaf, and use tree.apply."
-                    )
-                place.entries = mask
-        yield [place for place, mask in masks if mask.any()], False
+        marked = _settings(root, selector, _is_bool, "bools", partial=False)
+        yield [place for place, mask in marked if _is_marked(place, mask, data_only)], False
+
+
+def is_function(selector: Any) -> bool:
+    """Tell a selector function from a search and a prefix tree."""
+    # A model may be callable, and so then is a prefix tree of its class.
+    is_model = is_node(selector) and declared_fields(type(selector))
+    return callable(selector) and not is_model and type(selector) is not Find
 
 
 def _is_bool(value: Any) -> bool:
     return type(value) is bool or (is_array(value) and value.dtype == bool)
 
 
-def _checked_mask(place: Place, mask: Any) -> np.ndarray:
-    """Check a bool, which is for a whole part, or a mask, which is for a leaf's entries."""
+def _is_marked(place: Place, mask: Any, takes_entries: bool) -> bool:
+    """Read a bool, which is for a whole part, or a mask, which goes to `place.entries`."""
     if is_traced(mask):
-        raise TypeError(
-            f"The bools for {path_text(place.path)} are traced, but a selection must be "
-            "known while tracing. Close over Python bools or a NumPy array."
-        )
-    if np.ndim(mask) and mask.shape != getattr(place.value, "shape", None):
+        raise TypeError(f"The mask for {place} is traced. Close over a NumPy array.")
+    mask = np.array(mask)
+    if mask.ndim and mask.shape != getattr(place.value, "shape", None):
         raise ValueError(
-            f"The mask for {path_text(place.path)} has the shape {mask.shape}, but the tree "
-            f"has {brief(place.value)} there. Give one bool, or one for each entry."
+            f"The mask for {place} has the shape {mask.shape}, but the tree has "
+            f"{brief(place.value)} there. Give one bool, or one for each entry."
         )
-    return np.asarray(mask)
-
-
-def _is_function(selector: Any) -> bool:
-    # A model may be callable, and so then is a prefix tree of its class.
-    return callable(selector) and (
-        not is_node(selector) or not declared_fields(type(selector))
-    )
+    if mask.any() and not mask.all():
+        if not takes_entries:
+            raise TypeError(f"Only free= takes single entries. Select all of {place}.")
+        place.entries = mask
+    return bool(mask.any())
 
 
 def prefix_places(
@@ -210,84 +155,51 @@ def prefix_places(
     A dict may stand for a class. The prefix's statics are ignored. With `partial`,
     it may leave parts out, and a dict's key may be a selector in place of a name.
     """
-    found = _prefix_places(Place((), tree, True), prefix, is_setting, of, partial=partial)
-    # Only selectors can reach one leaf twice.
-    covered: dict[Steps, Place] = {}
-    for place, _ in sorted(found, key=lambda pair: len(pair[0].path)):
-        steps = steps_of(place.path)
-        if other := covering(covered, steps):
-            raise ValueError(
-                f"The {of} cover {path_text(place.path)} twice, once through "
-                f"{path_text(other.path)}. Select each part once."
-            )
-        covered[steps] = place
+    found = list(_settings(Place(tree), prefix, is_setting, of, partial))
+    refuse_overlap([place for place, _ in found])  # Selectors as keys may overlap.
     return found
 
 
-def _prefix_places(
-    root: Place, prefix: Any, is_setting: Callable[[Any], bool], of: str, *, partial: bool
-) -> list[tuple[Place, Any]]:
-    found = []
-    pending = [(root, prefix)]
-    while pending:
-        place, setting = pending.pop()
-        if is_setting(setting):
-            found.append((place, setting))
-            continue
-        if setting is None:
-            continue
-        if len(place.path) > MAX_DEPTH:
-            raise refuse_endless(root.value, place.path)
-        if partial and type(setting) is dict:
-            selectors = [key for key in setting if _is_selector_key(key, place.value)]
-            for key in reversed(selectors):
-                for group, _ in _groups(place, key, data_only=True):
-                    pending += [(selected, setting[key]) for selected in group]
-            setting = {key: setting[key] for key in setting if key not in selectors}
-        where = path_text(place.path)
-        settings = editable_parts(setting, True) if is_node(setting) else None
-        if settings is None:
-            raise TypeError(
-                f"Expected a prefix tree of {of}, got {brief(setting)} at {where}."
-            )
-        parts = {step_of(p.key): p for p in editable_parts(place.value, place.role) or ()}
-        if settings and not is_node(place.value):
-            raise TypeError(
-                f"The tree has one leaf at {where}, but the prefix tree has {brief(setting)}. "
-                "For single entries of a leaf, give a NumPy array."
-            )
-        below = []
-        for key, inner, role in settings:
-            part = parts.pop(step_of(key), None)
-            if part is None:
-                raise ValueError(
-                    f"The prefix tree has {path_text((*place.path, key))}, but the tree "
-                    f"does not. {suggestion(step_of(key), _steps(place))}"
-                )
-            if part.role is not False or (type(setting) is dict and is_setting(inner)):
-                if role is not False or is_setting(inner) or is_node(inner):
-                    below.append((place.below(part), inner))
-        lacking = [part for part in parts.values() if part.role is not False]
-        if lacking and not partial:
+def _settings(
+    place: Place, prefix: Any, is_setting: Callable[[Any], bool], of: str, partial: bool
+) -> Iterator[tuple[Place, Any]]:
+    if is_setting(prefix):
+        yield place, prefix
+        return
+    if prefix is None:
+        return
+    if len(place.path) > MAX_DEPTH:
+        raise refuse_endless(prefix, place.path)
+    if not is_node(prefix):
+        raise TypeError(f"Expected a prefix tree of {of}, got {brief(prefix)} at {place}.")
+    below = []
+    if partial and type(prefix) is dict:
+        own = place.value if isinstance(place.value, Mapping) else ()
+        keys = [k for k in prefix if type(k) in (Find, types.FunctionType) and k not in own]
+        for key in keys:
+            groups = _groups(place, key, data_only=True)
+            below += [(selected, prefix[key]) for group, _ in groups for selected in group]
+        prefix = {key: prefix[key] for key in prefix if key not in keys}
+    parts, given = place.parts(), Place(prefix, path=place.path).parts()
+    if given and not is_node(place.value):
+        raise TypeError(
+            f"The tree has one leaf at {place}, but the prefix tree has {brief(prefix)}. "
+            "A bound or a mask for single entries is a NumPy array."
+        )
+    for step, inner in given.items():
+        if step not in parts:
+            hint = suggestion(step, parts)
+            raise ValueError(f"The prefix tree has {inner}, but the tree does not. {hint}")
+        # A setting is static in an `auto()` field, and counts if the tree has data there.
+        counts = inner.role is not False or is_setting(inner.value) or is_node(inner.value)
+        is_named = type(prefix) is dict and is_setting(inner.value)
+        if counts and (parts[step].role is not False or is_named):
+            below.append((parts[step], inner.value))
+    for step, part in () if partial else parts.items():
+        if step not in given and part.role is not False:
             raise ValueError(
-                f"The prefix tree lacks {path_text((*place.path, lacking[0].key))}. "
-                f"Give {of} for all parts, or build it with tree.mask and a selector."
+                f"The prefix tree lacks {part}. Give {of} for all parts, or build it with "
+                "tree.mask and a selector."
             )
-        pending += reversed(below)
-    return found
-
-
-def _is_selector_key(key: Any, value: Any) -> bool:
-    if type(key) not in (Find, types.FunctionType):
-        return False
-    return not (isinstance(value, Mapping) and key in value)
-
-
-def covering(settings: Mapping[Steps, Any], steps: Steps) -> Any:
-    """Give the setting of a prefix tree that covers the leaf at `steps`, or `None`."""
-    above = (steps[:length] for length in range(len(steps) + 1))
-    return next((settings[root] for root in above if root in settings), None)
-
-
-def _steps(place: Place) -> list[Hashable]:
-    return [step_of(part.key) for part in editable_parts(place.value, place.role) or ()]
+    for part, setting in below:
+        yield from _settings(part, setting, is_setting, of, partial)
