@@ -2,14 +2,19 @@
 
 Each function has the signature of its namesake in `jax.lax`. Arrays and Python numbers
 are traced, and all other leaves are static. Where a carry or a branch changes
-structure, the error lists the differences. A change to an object that JAX can't follow
-is refused or warned about, by its path.
+structure, the error lists the differences.
+
+A branch or a body is traced once, however often it runs. So it may assign only to its own
+arguments, and must return what it has changed. Any other assignment to a field is a
+`TypeError`, as is a change to a static value, other than filling a memo. A NumPy integer
+that JAX would wrap around is a `ValueError`.
 """
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +23,30 @@ from jax.typing import ArrayLike
 
 from leafwise._batch import Batch, with_axis
 from leafwise._compare import Comparison, Difference, listing
-from leafwise._core.fields import CHILD
-from leafwise._core.leaves import is_array, is_numeric, warn_of_wrapping
-from leafwise._core.traversal import Filtered, Form, flatten, walk
-from leafwise._transforms import OwnStatics, Watch, is_eager, per_function
+from leafwise._core.leaves import is_array, is_enum, is_numeric, refuse_wrapping
+from leafwise._core.traversal import entries_of, flatten, walk
+from leafwise._transforms import (
+    Graph,
+    Outcome,
+    Watch,
+    build,
+    has_repeats,
+    is_eager,
+    name_of,
+    path_to,
+    per_function,
+    record,
+    split,
+)
 
 __all__ = ["cond", "first_true_index", "fori_loop", "scan", "switch", "while_loop"]
 
 T = TypeVar("T")
 Y = TypeVar("Y")
-Outcome: TypeAlias = tuple[Filtered, OwnStatics]
 
 _ABSENT: Any = object()
 _TYPES = Comparison(leaves="types")
 _SIGNATURE = inspect.signature(lambda *arrays: None)
-_REPAIR = "Return the changed object from a branch or a loop's body, or change a copy."
 _GIVE_THE_AXIS = (
     "\nA scalar can't get an axis inside a loop, so start it with its final shape. For a "
     "batch from filter_vmap, make it an array in each row, as lw.array(default=0) and "
@@ -69,6 +83,11 @@ def switch(
     operand: Any = _ABSENT,
 ) -> T:
     """Call `branches[index]` with `operands`. The index is clamped to the branches."""
+    if is_enum(index):
+        raise TypeError(
+            f"lax.switch takes an integer, not a {type(index).__name__}. Write "
+            "phase.switch({member: branch, ...}, *operands), or pass phase.value."
+        )
     named = {f"branches[{number}]": branch for number, branch in enumerate(branches)}
     return _branch(functools.partial(jax.lax.switch, index), named, operands, operand)
 
@@ -113,12 +132,11 @@ def scan(
 
     Leaves of `xs` that are no arrays, and single enum members, go to every step.
     """
-    step, inputs = _adapted(f, _as_step), _steps(xs, length)
-    carry, (ys, own) = _loop(
-        lambda c: jax.lax.scan(step, c, inputs, length, reverse, unroll), init
+    step = _adapted(f, _as_step)
+    carry, ys, objects = _loop(
+        lambda c: jax.lax.scan(step, c, _steps(xs, length), length, reverse, unroll), init
     )
-    pair = own.model((carry, ys.tree()), init, xs)
-    return carry, _with_statics_of(pair and pair[1], ys)
+    return carry, ys.result(objects + _pack([xs], _is_scanned)[1])
 
 
 def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
@@ -155,32 +173,71 @@ def _is_named_int(leaf: Any) -> bool:
     return issubclass(type(leaf), int) and type(leaf) not in (int, bool)
 
 
-def _wrap(tree: Any) -> Filtered:
-    return _filtered(*flatten(tree), _is_traced)
+def _is_scanned(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, jax.Ref)
 
 
-def _filtered(leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]) -> Filtered:
-    warn_of_wrapping(leaves, lambda index: f"The array at {form.leaf_name(index)}")
+@dataclasses.dataclass
+class _Packed:
+    """Trees as JAX takes them: the traced leaves, and the rest in the treedef."""
+
+    graph: Graph
+    arrays: list[Any]
+    outcome: Any = None
+
+    def trees(self) -> list[Any]:
+        """Give new copies of the trees."""
+        return build(self.graph, self.arrays)[0]
+
+    def result(self, objects: list[Any]) -> Any:
+        """Give what a function returned, with the statics of the caller's own `objects`."""
+        return self.outcome(objects, (), self.arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Aux:
+    graph: Graph
+    # JAX compares the treedefs of the branches' results, and each has its own outcome.
+    outcome: Outcome | None = dataclasses.field(compare=False)
+
+
+jax.tree_util.register_pytree_node(
+    _Packed,
+    lambda packed: (packed.arrays, _Aux(packed.graph, packed.outcome)),
+    lambda aux, arrays: _Packed(aux.graph, list(arrays), aux.outcome),
+)
+
+
+def _pack(
+    trees: Sequence[Any],
+    is_dynamic: Callable[[Any], bool] = _is_traced,
+    repeats: bool = True,
+) -> tuple[_Packed, list[Any]]:
+    """Give `trees` packed for JAX, and their objects."""
+    try:
+        arrays, objects, graph = split(trees, is_dynamic, ordered=False, repeats=repeats)
+    except (TypeError, ValueError):
+        entries_of(*flatten(trees), is_dynamic)  # The same error, with its path.
+        raise
+    refuse_wrapping(arrays, lambda i: path_to(arrays[i], [("value", x) for x in trees]))
     if is_eager():  # JAX would pass NumPy arrays on, and `+=` would change the caller's.
-        leaves = [
-            jnp.array(x) if type(x) is np.ndarray and is_array(x) else x for x in leaves
-        ]
-    return Filtered.of(leaves, form, is_dynamic)
+        arrays = [jnp.array(x) if type(x) is np.ndarray else x for x in arrays]
+    return _Packed(graph, arrays), objects
 
 
-def _steps(xs: Any, length: int | None) -> Filtered:
-    """Wrap the inputs of `scan`, with the scalars that a batch shares repeated per step."""
-    inputs = _filtered(*flatten(xs), is_array)
-    if length is None and not inputs.dynamic:
+def _steps(xs: Any, length: int | None) -> _Packed:
+    """Pack the inputs of `scan`, with the scalars that a batch shares repeated per step."""
+    inputs = _pack([xs], _is_scanned)[0]
+    if length is None and not inputs.arrays:
         raise ValueError(
             "xs holds no array to scan over. A list is a tree, so make an array of it, or "
             "a batch with tree.stack. Or else give length=."
         )
-    if all(leaf.ndim for leaf in inputs.dynamic):
+    if all(leaf.ndim for leaf in inputs.arrays):
         return inputs
     batch = Batch(xs, 0, "xs")
     size = batch.size if length is None else length
-    return Filtered(inputs.aux, [with_axis(leaf, size, 0) for leaf in inputs.dynamic])
+    return _Packed(inputs.graph, [with_axis(leaf, size, 0) for leaf in inputs.arrays])
 
 
 def _with_plain_ints(tree: Any) -> Any:
@@ -192,17 +249,47 @@ def _has_named_ints(tree: Any) -> bool:
     return any(_is_named_int(leaf) and not _is_traced(leaf) for leaf in flatten(tree)[0])
 
 
-def _loop(run: Callable[[Filtered], tuple[Filtered, Any]], init: Any) -> tuple[Any, Any]:
-    first = _wrap(init)
-    try:
+class _SeparatedError(Exception):
+    """What was one object in a carry has become two, so the loop must start with two."""
+
+
+class _FilledMemoError(Exception):
+    """A trace has changed a static value, so JAX must not keep it."""
+
+
+def _settled(run: Callable[[], T]) -> T:
+    """Give `run()`, which starts again when a function has filled a memo."""
+    filled = set()
+    while True:
+        try:
+            return run()
+        except _FilledMemoError as error:
+            function, watch = error.args
+        if function in filled:  # A memo is full the second time.
+            watch.refuse_shared_changes(memos=False)
+        filled.add(function)
+
+
+def _loop(
+    run: Callable[[_Packed], Any], init: Any, repeats: bool = True
+) -> tuple[Any, Any, Any]:
+    """Give the last carry, the other result of `run`, and the objects of `init`."""
+
+    def attempt() -> tuple[Any, Any, Any]:
+        first, objects = _pack([init], repeats=repeats)
         last, outputs = run(first)
+        # A cached trace has the statics of an earlier call, which are only equal to these.
+        return _Packed(first.graph, last.arrays).trees()[0], outputs, objects
+
+    try:
+        return _settled(attempt)
+    except _SeparatedError:
+        repeats = False
     except (AttributeError, TypeError):
         if not _has_named_ints(init):
             raise
-    else:
-        # A cached trace has the statics of an earlier call, which are only equal to these.
-        return Filtered(first.aux, last.dynamic).tree(), outputs
-    return _loop(run, _with_plain_ints(init))
+        init = _with_plain_ints(init)
+    return _loop(run, init, repeats)
 
 
 def _adapted(function: Any, adapt: Callable[..., Any]) -> Any:
@@ -215,69 +302,78 @@ def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
     """Give a function for JAX to trace, which its errors take for the user's."""
 
     def traced(*arrays: Any) -> Any:
-        def call(make_args: Callable[[], Any], kept: Collection[int] = ()) -> Any:
-            watch = Watch(function, traced.__name__, lambda: (None, make_args(), None))
-            result = watch.run(arrays)
-            after = watch.returned(result, *flatten(result))
-            watch.tell(after, _REPAIR, kept=kept)
-            return result, OwnStatics(watch, result, after)
+        def copy() -> Any:
+            built = [
+                build(x.graph, x.arrays) if type(x) is _Packed else ([x], [])
+                for x in arrays
+            ]
+            args, objects = ([x for each in built for x in each[i]] for i in (0, 1))
+            return (None, args, None), objects
 
-        return adapt(call, *arrays)
+        watch = Watch(function, copy, once=not is_eager())
+        result = watch.run(arrays)
+        watch.refuse_lost(result)
+        watch.refuse_shared_changes(memos=True)
+        if watch.changed_statics:
+            raise _FilledMemoError(id(function), watch)
+        return adapt(watch, result, *arrays)
 
-    inner = function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    traced.__name__ = traced.__qualname__ = getattr(inner, "__name__", type(inner).__name__)
+    traced.__name__ = traced.__qualname__ = name_of(function)
     vars(traced).update(__signature__=_SIGNATURE, __wrapped__=function)
     return traced
 
 
-def _as_test(call: Callable[..., Any], carry: Filtered) -> Any:
-    return call(lambda: (carry.tree(),), kept=[0])[0]
+def _as_test(_watch: Watch, result: Any, _carry: _Packed) -> Any:
+    return result
 
 
-def _as_branch(call: Callable[..., Any], operands: Filtered) -> Outcome:
-    result, own = call(operands.tree, kept=range(len(operands.tree())))
-    return _wrap(result), own
+def _as_branch(watch: Watch, result: Any, *_: Any, repeats: bool = True) -> _Packed:
+    packed = _pack([result], repeats=repeats)[0]
+    how = {"is_dynamic": _is_traced, "ordered": False, "repeats": repeats}
+    packed.outcome = record(watch, result, **how)[0]  # type: ignore[arg-type]
+    return packed
 
 
-def _as_int_branch(call: Callable[..., Any], operands: Filtered) -> Outcome:
-    result, own = _as_branch(call, operands)
-    return _wrap(_with_plain_ints(result.tree())), own
+def _as_plain_branch(watch: Watch, result: Any, *_: Any) -> _Packed:
+    return _as_branch(watch, result, repeats=False)
 
 
-def _as_body(call: Callable[..., Any], *arguments: Any) -> Filtered:
-    *index, carry = arguments
-    return _next_carry(carry, call(lambda: (*index, carry.tree()))[0])
+def _as_int_branch(watch: Watch, result: Any, *_: Any) -> _Packed:
+    return _as_plain_branch(watch, _with_plain_ints(result))
 
 
-def _as_step(call: Callable[..., Any], carry: Filtered, x: Filtered) -> Any:
-    result, own = call(lambda: (carry.tree(), x.tree()))
+def _as_step(watch: Watch, result: Any, carry: _Packed, _x: _Packed) -> Any:
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError("The function of scan must return (carry, y). y may be None.")
-    return _next_carry(carry, result[0]), (_wrap(result[1]), own)
+    return _as_body(watch, result[0], carry), _as_branch(watch, result[1])
 
 
-def _next_carry(carry: Filtered, result: Any) -> Filtered:
-    leaves, form = flatten(result)
-    # Read afresh, since the body may have filled a cache in a mutable static object.
-    aux = Filtered.of(*flatten(carry.tree()), _is_traced).aux
-    if form == aux[0]:
-        leaves = [
-            int(leaf) if entry is CHILD and _is_named_int(leaf) else leaf
-            for leaf, entry in zip(leaves, aux[1], strict=True)
-        ]
-    wrapped = _filtered(leaves, form, _is_traced)
-    if wrapped.aux != aux or not all(map(_can_follow, carry.dynamic, wrapped.dynamic)):
+def _as_body(_watch: Watch, result: Any, *arguments: Any) -> _Packed:
+    carry = arguments[-1]
+    (before,) = carry.trees()
+    if (
+        _has_named_ints(result)
+        and (old := flatten(before))[1] == (new := flatten(result))[1]
+    ):
+        pairs = zip(old[0], new[0], strict=True)
+        result = new[1].unflatten(
+            [int(b) if _is_traced(a) and _is_named_int(b) else b for a, b in pairs]
+        )
+    repeats = has_repeats(carry.graph)
+    packed = _pack([result], repeats=repeats)[0]
+    is_same = packed.graph == carry.graph
+    if repeats and not is_same:
+        raise _SeparatedError
+    if not (is_same and all(map(_can_follow, carry.arrays, packed.arrays))):
         heading = (
             "The carry must keep its structure, statics, shapes and dtypes (in != out):"
         )
-        found = list(_TYPES.differences(carry.tree(), result))
-        message = listing(heading, found) + _static_number(carry.tree(), found)
-        pairs = zip(carry.dynamic, wrapped.dynamic, strict=False)
-        grows = wrapped.aux == aux and any(jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs)
+        found = list(_TYPES.differences(before, result))
+        message = listing(heading, found) + _static_number(before, found)
+        pairs = zip(carry.arrays, packed.arrays, strict=False)
+        grows = is_same and any(jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs)
         raise TypeError(message + _GIVE_THE_AXIS * grows)
-    return Filtered(carry.aux, wrapped.dynamic)
+    return _Packed(carry.graph, packed.arrays)
 
 
 def _static_number(carry: Any, found: list[Difference]) -> str:
@@ -299,15 +395,8 @@ def _can_follow(before: Any, after: Any) -> bool:
     return bool(old.shape == new.shape and (old.dtype == new.dtype or old.weak_type))
 
 
-def _with_statics_of(model: Any, result: Filtered) -> Any:
-    """Give `result` as a tree, with the statics of `model` if there is one."""
-    if model is not None and (aux := _wrap(model).aux) == result.aux:
-        return Filtered(aux, result.dynamic).tree()
-    return result.tree()
-
-
 def _branch(
-    run: Callable[[list[Any], Filtered], Outcome],
+    run: Callable[[list[Any], _Packed], _Packed],
     branches: dict[str, Any],
     operands: Any,
     operand: Any,
@@ -317,21 +406,23 @@ def _branch(
         if operands:
             raise TypeError("Give the operands by position or as operand=, not both.")
         operands = (operand,)
-    given = _wrap(operands)
     calls = [_adapted(branch, adapt) for branch in branches.values()]
+
+    def attempt() -> Any:
+        given, objects = _pack(operands)
+        return run(calls, given).result(objects)
+
     try:
-        result, own = run(calls, given)
+        return _settled(attempt)
     except TypeError as error:
         failure = error
-    else:
-        return _with_statics_of(own.model(result.tree(), *operands), result)
     # If a branch itself raised, it does so again here.
-    results = {
-        name: jax.eval_shape(call, given)[0].tree()
-        for name, call in zip(branches, calls, strict=True)
-    }
+    packed = _settled(lambda: [jax.eval_shape(call, _pack(operands)[0]) for call in calls])
+    results = {name: each.trees()[0] for name, each in zip(branches, packed, strict=True)}
     if _has_named_ints(list(results.values())):
         return _branch(run, branches, operands, _ABSENT, _as_int_branch)
+    if any(has_repeats(each.graph) for each in packed):  # One object only in some branches.
+        return _branch(run, branches, operands, _ABSENT, _as_plain_branch)
     (first_name, first), *others = results.items()
     for name, result in others:
         if found := list(_TYPES.differences(first, result)):

@@ -1,244 +1,190 @@
 """The functions that `filter_jit` hands to `jax.jit`, and who shares them."""
 
 import contextlib
-import enum
 import functools
 import inspect
 import itertools
-import operator
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from leafwise._core.fields import CHILD
-from leafwise._core.leaves import is_array, is_jax_array, is_node
-from leafwise._core.statics import Identity, is_frozen
-from leafwise._core.traversal import Filtered, Form, flatten, merge
+from leafwise._core.leaves import is_jax_array, refuse_wrapping
+from leafwise._core.statics import freeze
+from leafwise._core.support import signature_of
 from leafwise._transforms._explain import Explainer
+from leafwise._transforms._graph import build, split
 from leafwise._transforms._jax_internals import is_eager
+from leafwise._transforms._naming import Arguments
 from leafwise._transforms._options import Options
-from leafwise._transforms._order import Orders, Route, reordered
-from leafwise._transforms._outcome import Build, opened, outcome_of
-from leafwise._transforms._per_function import is_function, per_function, remembered
+from leafwise._transforms._outcome import Outcome, record
+from leafwise._transforms._per_function import (
+    is_function,
+    name_of,
+    per_function,
+    remembered,
+    take_apart,
+)
+from leafwise._transforms._snapshot import path_to
 from leafwise._transforms._transformed import Transformed
 from leafwise._transforms._watch import Watch
 
 _MOST_VARIANTS = 2048  # As many traces as JAX keeps of one function.
-_MOST_BYTES_READ = 1 << 16
-
-
-class Kind(enum.Enum):
-    """Which part of a callable is passed with the arguments, as their owner."""
-
-    CLOSED = enum.auto()
-    """None: the compiled code knows the callable."""
-    METHOD = enum.auto()
-    """The pytree that the method is bound to."""
-    INSTANCE = enum.auto()
-    """The callable itself, which is a pytree or is compared by its contents."""
-
-
-def kind_of(fun: Any) -> Kind:
-    """Decide how `fun` reaches the compiled code."""
-    if type(fun) is types.MethodType:
-        return Kind.METHOD if is_node(fun.__self__) else Kind.CLOSED
-    return Kind.INSTANCE if is_node(fun) or is_frozen(type(fun)) else Kind.CLOSED
-
-
-def owner_of(fun: Any, kind: Kind) -> Any:
-    """Give the part of `fun` that is passed with the arguments, or `None`."""
-    return None if kind is Kind.CLOSED else fun.__self__ if kind is Kind.METHOD else fun
-
-
-def watch_on_copies(
-    function: Any, kind: Kind, name: str, make_call: Callable[[], Any]
-) -> Watch:
-    """Give a `Watch` that calls the copy of the owner, or `function` as its method."""
-    watch = Watch(function, name, make_call)
-    if kind is not Kind.CLOSED:
-        owner = watch.call[0]
-        watch.function = types.MethodType(function, owner) if kind is Kind.METHOD else owner
-    return watch
-
-
-def variants_of(fun: Any, kind: Kind, options: Options) -> "Variants":
-    """Give the table of compiled code for `fun`, shared with earlier wrappers if that is safe."""
-    name = getattr(fun, "__name__", type(fun).__name__)
-    variant = kind, name, options
-    make = functools.partial(_variants, kind=kind, name=name, options=options)
-    if type(fun) is functools.partial:
-        return remembered(fun, variant, lambda: make(weakref.proxy(fun)))
-    if kind is Kind.CLOSED:
-        return per_function(fun, variant, make)
-    owner, statics = owner_of(fun, kind), None
-    with contextlib.suppress(AttributeError, TypeError, ValueError):  # The call will say.
-        statics = Filtered.of(*flatten(owner), is_array).aux
-    # A class lives for good, so it keeps the code for only its last few sets of statics.
-    if kind is Kind.METHOD:
-        return remembered(
-            owner,
-            (fun.__func__, variant, statics),
-            lambda: per_function(fun.__func__, (variant, statics), make),
-        )
-    return remembered(
-        owner,
-        (variant, statics),
-        lambda: remembered(type(fun), (variant, statics), lambda: make(operator.call)),
-    )
-
-
-def _variants(function: Any, *, kind: Kind, name: str, options: Options) -> "Variants":
-    callee = _Callee(function, kind, name, Explainer(name) if options.explain else None)
-    if kind is Kind.CLOSED and _wrapped_model(function) is not None:
-        return _ForOneModel(callee, options)
-    return _table(callee, options)
-
-
-def _table(callee: "_Callee", options: Options) -> Any:
-    # As static arguments, the statics would outlive the function in JAX's global caches.
-    return functools.lru_cache(_MOST_VARIANTS)(functools.partial(Variant, callee, options))
-
-
-def _wrapped_model(function: Any) -> Any:
-    """Give the pytree below wrappers such as `filter_grad` and `jax.vmap`, or `None`."""
-    inner = function
-    while isinstance(inner, (types.FunctionType, Transformed)) and not is_node(inner):
-        if (inner := getattr(inner, "__wrapped__", None)) is None:
-            return None
-    if inner is function or is_function(inner):
-        return None
-    return owner_of(inner, kind_of(inner))
-
-
-class _ForOneModel:
-    """The variants of a function that closes over a pytree. They go when that changes.
-
-    Its arrays stay constants, since the model may compute with them in NumPy.
-    """
-
-    def __init__(self, callee: "_Callee", options: Options) -> None:
-        self._function = callee.function
-        # What the model does to itself in a trace, such as filling a cache, is no change.
-        self._table = _table(callee._replace(after_trace=self._has_changed), options)
-        self._seen: Any = None
-
-    def __call__(self, *key: Any) -> "Variant":
-        if self._has_changed():
-            self._table.cache_clear()
-        return self._table(*key)
-
-    def _has_changed(self) -> bool:
-        try:
-            state = Filtered.of(*flatten(_wrapped_model(self._function)), _by_identity)
-        except (
-            AttributeError,
-            TypeError,
-            ValueError,
-        ):  # A closure need be no valid pytree.
-            return False
-        before, self._seen = self._seen, (state.aux, list(map(Identity, state.dynamic)))
-        return bool(before != self._seen)
-
-
-def _by_identity(leaf: Any) -> bool:
-    # A small NumPy array is read, since it may change in place. A mesh would take too long.
-    return is_jax_array(leaf) or (is_array(leaf) and leaf.nbytes > _MOST_BYTES_READ)
-
-
-class _Callee(NamedTuple):
-    function: Any
-    kind: Kind
-    name: str
-    explainer: Explainer | None
-    after_trace: Callable[[], Any] = lambda: None
-
-    def watch(self, make_call: Callable[[], Any]) -> Watch:
-        """Prepare a call of the user's function, on the arguments that `make_call` gives."""
-        watch = watch_on_copies(self.function, self.kind, self.name, make_call)
-        owner = None if self.kind is Kind.CLOSED else watch.call[0]
-        if self.explainer:
-            self.explainer.record(watch.function, owner, watch.call[1], watch.call[2] or {})
-        return watch
 
 
 class Variant:
-    """A `jax.jit` function of a call's arrays, for one structure and one set of statics."""
+    """The compiled code for calls with one graph."""
 
-    def __init__(
-        self,
-        callee: _Callee,
-        options: Options,
-        form: Form,
-        entries: tuple[Any, ...] | None,
-        orders: Orders = (),
-        spare: bool = False,
-    ) -> None:
-        entries = entries or (CHILD,) * form.treedef.num_leaves
-        is_traced = [entry is CHILD for entry in entries]
-        gifts = () if spare else itertools.compress(options.donated_leaves(form), is_traced)
-        self.donated = donated = tuple(index for index, gift in enumerate(gifts) if gift)
-        self.dicts: list[Route] | None = None
-        """Where the arguments of a step in place hold dicts. The first call finds out."""
-        self.orders = orders
-        self._reads: dict[tuple[Any, ...], list[int]] = {}
-        self._builds: list[Any] = []
-        builds: list[Build] = self._builds
+    def __init__(self, *_key: Any) -> None:
+        self.graph: Any = None
+        """That of the latest call: a trace must see the caller's statics, not equal ones."""
+        self.jitted: Any = None
+        self.donated: list[int] = []
+        self.outcomes: list[Outcome] = []
+        self._reads: dict[Any, list[int]] = {}
 
-        def run(*arrays: Any) -> Any:
-            placed = list(map(_on_device, arrays))
-
-            def make_copy() -> Any:
-                return form.unflatten(merge(entries, placed))
-
-            watch = callee.watch(lambda: reordered(make_copy, orders))
-            result = watch.run(arrays)
-            callee.after_trace()
-            return outcome_of(watch, result, options, [placed[i] for i in donated], builds)
-
-        run.__name__ = run.__qualname__ = callee.name
-        # JAX's errors then point at the user's source.
-        vars(run).update(__signature__=inspect.signature(run), __wrapped__=callee.function)
-        for_jax = dict(options.for_jax)
-        if options.inputs:
-            placements = options.placed_leaves(form)
-            for_jax["in_shardings"] = tuple(itertools.compress(placements, is_traced))
-        if options.outputs:
-            for_jax["out_shardings"] = options.outputs.each, None
-        self.jitted = jax.jit(run, donate_argnums=self.donated, **for_jax)
-        self.statics = form, entries
-
-    def reads(self, arrays: list[Any]) -> list[int]:
-        """List the positions of the arrays that the function uses. The call reuses the trace."""
-        if is_eager():
-            return list(range(len(arrays)))
+    def read_among(self, jitted: Any, arrays: list[Any]) -> list[Any]:
+        """Give the arrays that the function uses. The call reuses the trace."""
         key = tuple((array.shape, array.dtype) for array in arrays)
         if key not in self._reads:
-            jaxpr = self.jitted.trace(*arrays).jaxpr.jaxpr
+            jaxpr = jitted.trace(*arrays).jaxpr.jaxpr
             uses = itertools.chain(jaxpr.outvars, *(step.invars for step in jaxpr.eqns))
             used, inputs = set(map(id, uses)), jaxpr.invars[-len(arrays) :]
             self._reads[key] = [i for i, each in enumerate(inputs) if id(each) in used]
-        return self._reads[key]
-
-    def refuse_before_donating(self, call: Any, arrays: list[Any]) -> None:
-        """Refuse now what could not be written back, while the caller still has its arrays."""
-        if not is_eager() and (
-            not self._builds or self._builds[-1].has_an_object_twice(call)
-        ):
-            # What the function changes may depend on shapes. The call reuses this trace.
-            opened(self.jitted.eval_shape(*arrays))[0].checked_slots(call)
+        return [arrays[i] for i in self._reads[key]]
 
 
-Variants: TypeAlias = Callable[..., Variant]
-"""Gives the variant for a call's form and entries, which are `None` if all are arrays.
+class Compiled:
+    """All variants of one function with one set of options."""
 
-A step in place may add the order of its dicts' keys, and whether to spare donated arrays.
-"""
+    def __init__(self, function: Any, name: str, options: Options, sorts: bool) -> None:
+        self.options, self.sorts_keywords = options, sorts
+        self.has_state = function is not None and not is_function(function)
+        self.donates_in_place = options.mutate and bool(options.donated)
+        self._callee = function, name, Explainer(name) if options.explain else None
+        # As static arguments, the statics would outlive the function in JAX's global caches.
+        self.variant = functools.lru_cache(_MOST_VARIANTS)(Variant)
+        self._state: Any = None
+
+    def follow(self, state: Any) -> None:
+        """Drop the code if the object that the function is bound to has changed.
+
+        Its arrays are constants, since it may compute with them in NumPy.
+        """
+        # Inside a namespace, JAX arrays are compared by identity, and not refused.
+        key = freeze(types.SimpleNamespace(self=state), f"The state of {self._callee[1]}")
+        if key != self._state:
+            self.variant.cache_clear()
+            self._state = key
+
+    def jit(self, variant: Variant, arrays: list[Any], *, donate: bool) -> Any:
+        """Give `variant` its `jax.jit` function, which takes arrays like these."""
+        (function, name, explainer), options = self._callee, self.options
+        for_jax = options.for_arrays(variant.graph, arrays)
+        donated = for_jax.pop("donate_argnums", [])
+        variant.donated = donated if donate else []
+        weak: Any = weakref.proxy(variant)  # A cycle would keep the code past its function.
+
+        def run(*arrays: Any) -> Any:
+            # Under `disable_jit`, JAX would pass a NumPy array as it is.
+            inputs = [x if is_jax_array(x) else jnp.array(x) for x in arrays]
+            watch = Watch(function, functools.partial(build, weak.graph, inputs), once=True)
+            if explainer:
+                explainer.record(Arguments.of(watch.call, watch.function))
+            return _traced(watch, watch.run(arrays), inputs, options, weak)
+
+        run.__name__ = run.__qualname__ = name
+        # JAX's errors then point at the user's source.
+        vars(run).update(__signature__=inspect.signature(run), __wrapped__=function)
+        variant.jitted = jitted = jax.jit(run, donate_argnums=variant.donated, **for_jax)
+        return jitted
+
+    # As a part of a static value, it is not looked into. A pickle leaves it out.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
-def _on_device(array: Any) -> Any:
-    # Under `disable_jit`, JAX would pass a NumPy array as it is.
-    return array if is_jax_array(array) else jnp.array(array)
+def _traced(
+    watch: Watch, result: Any, inputs: list[Any], options: Options, variant: Variant
+) -> Any:
+    """Give what the compiled function returns in place of `result`. `opened` reads it."""
+    if options.mutate:
+        watch.inspect("returns", Arguments([("result", result)]))
+        watch.inspect("stores", Arguments.of(watch.call, watch.function))
+        outcome, outputs = record(
+            watch, result, watch.changes, inputs, set(variant.donated)
+        )
+    else:
+        watch.refuse_lost(result, memos := watch.memos(), "use filter_jit(mutate=True), ")
+        outcome, outputs = record(watch, result, memos, inputs)
+    refuse_wrapping(
+        outputs, lambda i: f"In {watch.name}, {path_to(outputs[i], [('result', result)])}"
+    )
+    if watch.changed_statics or watch.shared_changes:
+        variant.jitted = None  # The compiled code would not repeat that change.
+    ticket: Callable[[], Any] = lambda: outcome  # noqa: E731
+    if not is_eager():  # There, nothing is cached, and each call comes here.
+        variant.outcomes.append(outcome)
+        ticket = weakref.ref(
+            outcome
+        )  # JAX's global caches keep a result's treedef for long.
+    if not options.outputs:
+        return {ticket: outputs}
+    placed = tuple({i: outputs[i] for i in part} for part in options.placed_outputs(result))
+    taken = set().union(*placed)
+    return placed, {ticket: [None if i in taken else x for i, x in enumerate(outputs)]}
+
+
+def opened(returned: Any) -> tuple[Outcome, list[Any]]:
+    """Give the outcome and the outputs, from what a compiled function returned."""
+    placed, rest = ((), returned) if type(returned) is dict else returned
+    ((ticket, outputs),) = rest.items()
+    for part in placed:
+        outputs = [part.get(i, output) for i, output in enumerate(outputs)]
+    return ticket(), outputs
+
+
+def compiled_for(fun: Any, options: Options) -> Compiled:
+    """Give the compiled code for `fun`, shared with earlier wrappers if that is safe."""
+    (function, owner), name = take_apart(fun), name_of(fun)
+
+    def make(function: Any) -> Compiled:
+        return Compiled(function, name, options, _has_only_named_keywords(fun))
+
+    if owner is None and is_function(fun):
+        return per_function(fun, options, make)
+    if owner is None:
+        # Its state may refer back to it, so that a global table would keep both for good.
+        is_wrapper = isinstance(fun, types.FunctionType | functools.partial | Transformed)
+        kept = vars(fun).get("_compiled") if is_wrapper else None
+        if kept is None or kept._callee[0] is not fun or kept.options != options:
+            kept = make(fun)
+            (vars(fun) if is_wrapper else {})["_compiled"] = kept
+        return kept
+    statics = None
+    with contextlib.suppress(AttributeError, TypeError, ValueError):  # The call will say.
+        statics = split([owner])[2]
+    # A class lives for good, so it keeps the code for only its last few sets of statics.
+    key = name, options, statics
+    if function is not None:
+        return remembered(owner, (function, key), lambda: per_function(function, key, make))
+    return remembered(owner, key, lambda: remembered(type(fun), key, lambda: make(None)))
+
+
+def _has_only_named_keywords(fun: Any) -> bool:
+    """Tell whether `fun` can't see the order of its keyword arguments."""
+    try:
+        return all(
+            p.kind is not p.VAR_KEYWORD for p in signature_of(fun).parameters.values()
+        )
+    except (TypeError, ValueError):
+        return False

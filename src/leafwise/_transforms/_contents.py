@@ -6,173 +6,118 @@ import enum
 import functools
 import gc
 import operator
-import pickle
-import random
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
-import jax.tree_util as jtu
 import numpy as np
 import wrapt
 
-from leafwise._core.fields import attributes, forget_role
-from leafwise._core.leaves import Key, is_jax_array, is_node, step_of
+from leafwise._core.fields import forget_role
+from leafwise._core.leaves import is_jax_array
 
 ABSENT: Any = object()
-"""The value at a key that an object does not have."""
+"""The value at a step that an object does not have."""
 
-IMMUTABLE = (tuple, types.MethodType, functools.partial)
-"""The holders that must be built again in order to hold something else."""
+WHOLE: Any = object()
+"""The step that stands for all the items of a container."""
+
+COLLECTIONS = (list, tuple, dict, collections.deque)
+"""The classes whose steps are indices or keys. Any other object's are attribute names."""
 
 _ATOMS = (str, bytes, int, float, complex, type, enum.Enum, types.ModuleType, np.generic)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_SAMPLE = 1 << 20
+_VIEWS = (type({}.values()), type({}.items()), type(iter([])), map, filter, zip, enumerate)
 
 
 def is_atom(value: Any) -> bool:
     """Tell whether `value` has no parts that a user's function could change."""
-    cls = type(value)
-    if value is None or issubclass(cls, _ATOMS) or is_jax_array(value):
-        return True
-    library = _library(cls)
-    return library in ("jax", "jaxlib", "numpy") and not (
-        issubclass(cls, np.ndarray) or cls in _GENERATORS or is_node(value)
-    )
+    return value is None or issubclass(type(value), _ATOMS) or is_jax_array(value)
 
 
-def _library(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
-def contents(holder: Any) -> dict[Key, Any]:
-    """Give the items or the attributes of `holder`."""
+def contents(holder: Any) -> dict[Any, Any]:
+    """Give the items or the attributes of `holder`, by their steps."""
     cls = type(holder)
-    if issubclass(cls, (list, tuple, collections.deque)):
-        return {jtu.SequenceKey(index): item for index, item in enumerate(holder)}
-    if issubclass(cls, dict):
-        return {jtu.DictKey(key): item for key, item in dict.items(holder)}
+    if issubclass(cls, COLLECTIONS):
+        return dict(holder.items() if issubclass(cls, dict) else enumerate(holder))
+    if issubclass(cls, wrapt.ObjectProxy):
+        return {"__wrapped__": holder.__wrapped__}
     if cls is types.MethodType:
-        found = {"__self__": holder.__self__}
-    elif issubclass(cls, functools.partial):
-        found = {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
-    elif issubclass(cls, wrapt.ObjectProxy):
-        found = {"__wrapped__": holder.__wrapped__}
-    elif str(cls.__module__).startswith("leafwise._vectors."):
-        found = {"statics": getattr(holder, "statics", None)}  # The rest is its own notes.
-    elif _library(cls) in sys.stdlib_module_names and not _is_record(holder):
-        found = {}  # What a logger or a file does to itself is no state of the user's.
-    else:
-        found = attributes(holder)
-        if not is_node(holder):  # A cached property may keep a tracer.
-            found.update(getattr(holder, "__dict__", ()))
-    return {jtu.GetAttrKey(name): value for name, value in found.items()}
+        return {"__self__": holder.__self__, "__func__": holder.__func__}
+    if issubclass(cls, functools.partial):
+        return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}
+    if issubclass(cls, _VIEWS):  # Only the garbage collector sees what these hold.
+        return {f"<part {i}>": x for i, x in enumerate(gc.get_referents(holder))}
+    found = dict(vars(holder)) if cls.__dictoffset__ else {}
+    if issubclass(cls, BaseException):
+        found["args"] = holder.args
+    for base in cls.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                # Not `getattr`, which would compute a slotted class's cached property.
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(holder)
+    return found
 
 
-def _is_record(holder: Any) -> bool:
-    # A class that `make_dataclass` or a metaclass made may name a standard module.
-    cls = type(holder)
-    is_own = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is not cls
-    return cls.__name__.endswith(("Namespace", "UserDict", "UserList")) or (
-        is_own and cls.__module__ != "builtins"
-    )
-
-
-def captured(holder: Any) -> dict[Key, Any]:
-    """Give the `contents` of `holder`, or else what a closure, an iterator or a view reads."""
-    if type(holder) is types.FunctionType:
-        return _closed_over(holder)
-    if (found := contents(holder)) or _library(type(holder)) not in (
-        "builtins",
-        "itertools",
-    ):
-        return found
-    parts = () if type(holder) is types.TracebackType else gc.get_referents(holder)
-    return {jtu.SequenceKey(index): part for index, part in enumerate(parts)}
-
-
-def _closed_over(function: Any) -> dict[Key, Any]:
-    if str(function.__globals__.get("__name__")).startswith("jax."):
+def variables(function: Any, *, with_globals: bool) -> dict[str, Any]:
+    """Give what a Python function closes over, and the globals that its code names."""
+    scope, code = function.__globals__, function.__code__
+    if str(scope.get("__name__")).startswith("jax."):  # JAX looks after its own tracers.
         return {}
     found = {"__defaults__": function.__defaults__, **(function.__kwdefaults__ or {})}
-    names = function.__code__.co_freevars
-    for name, cell in zip(names, function.__closure__ or (), strict=True):
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable is not yet assigned.
             found[name] = cell.cell_contents
-    return {jtu.GetAttrKey(name): value for name, value in found.items()}
+    codes = [code] if with_globals else []
+    for each in codes:
+        codes += [inner for inner in each.co_consts if type(inner) is types.CodeType]
+        for name in scope.keys() & each.co_names:
+            # Functions of other modules would lead to half the process.
+            if (
+                type(value := scope[name]) is not types.FunctionType
+                or value.__globals__ is scope
+            ):
+                found[name] = value
+    return found
 
 
-def bulk(holder: Any) -> Any:
-    """Copy what `holder` has beside its `contents`, so that `==` shows a change."""
-    cls = type(holder)
-    if issubclass(cls, np.ndarray):
-        array = np.asarray(holder)
-        return array.shape, array.flat[:: 1 + array.size // _SAMPLE].tobytes()
-    if cls in _GENERATORS:
-        return pickle.dumps(holder)
-    if issubclass(cls, (set, bytearray)):
-        return holder.copy()
-    if issubclass(cls, (list, collections.deque)):
-        return len(holder)
-    return list(holder) if issubclass(cls, collections.OrderedDict) else None
+def reader(holder: Any) -> Callable[[Any, Any], Any]:
+    """Give the function that reads an object like `holder` at a step."""
+    return operator.getitem if issubclass(type(holder), COLLECTIONS) else getattr
 
 
-def reader(key: Key) -> Callable[[Any, Any], Any]:
-    """Give the function that reads a holder at the step of `key`."""
-    return getattr if type(key) is jtu.GetAttrKey else operator.getitem
-
-
-def writer(key: Key, value: Any) -> Callable[[Any, Any, Any], None]:
-    """Give the function of a holder, a step and a value that stores `value` at `key`."""
-    if type(key) is jtu.GetAttrKey:
-        return _delete_attribute if value is ABSENT else _set_attribute
-    return _delete_item if value is ABSENT else operator.setitem
+def writer(holder: Any, step: Any, value: Any) -> Callable[[Any, Any, Any], None]:
+    """Give the function of a holder, a step and a value that makes such a change."""
+    if step is WHOLE:
+        return _refill
+    if issubclass(type(holder), COLLECTIONS):
+        return operator.setitem
+    if issubclass(type(holder), wrapt.ObjectProxy):
+        return setattr
+    return _delete_attribute if value is ABSENT else _set_attribute
 
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
     # Converters and validators have run on the copy, and must not run twice.
-    is_proxy = issubclass(type(holder), wrapt.ObjectProxy)
-    (setattr if is_proxy else object.__setattr__)(holder, name, value)
+    object.__setattr__(holder, name, value)
     forget_role(holder, name)
 
 
 def _delete_attribute(holder: Any, name: str, _: Any) -> None:
-    object.__delattr__(holder, name)
+    with contextlib.suppress(AttributeError):  # A cached property may never have been read.
+        object.__delattr__(holder, name)
 
 
-def _delete_item(holder: Any, key: Any, _: Any) -> None:
-    del holder[key]
-
-
-def refill(holder: Any, _: Any, source: Any) -> None:
-    """Give a container or a NumPy array all the items of `source`, in place of its own."""
+def _refill(holder: Any, _: Any, items: Any) -> None:
     if isinstance(holder, np.ndarray):
-        holder[...] = source
-        return
-    holder.clear()
-    (holder.update if isinstance(holder, (dict, set)) else holder.extend)(source)
-
-
-def restore(holder: Any, before: dict[Key, Any], old_bulk: Any) -> None:
-    """Give `holder` back the `contents` and the `bulk` that it had."""
-    if isinstance(holder, np.ndarray):
-        if holder.size < _SAMPLE and not holder.dtype.hasobject:
-            refill(
-                holder, None, np.frombuffer(old_bulk[1], holder.dtype).reshape(holder.shape)
-            )
-    elif type(holder) in _GENERATORS:
-        old = pickle.loads(old_bulk)  # noqa: S301
-        if type(holder) is np.random.Generator:
-            holder.bit_generator.state = old.bit_generator.state
-        else:
-            holder.__setstate__(old.__getstate__())
-    elif isinstance(holder, (set, bytearray)):
-        refill(holder, None, old_bulk)
-    elif isinstance(holder, dict):
-        refill(holder, None, {key.key: item for key, item in before.items()})
-    elif isinstance(holder, (list, collections.deque)):
-        refill(holder, None, before.values())
+        holder[...] = items
     else:
-        for key, value in (dict.fromkeys(contents(holder), ABSENT) | before).items():
-            writer(key, value)(holder, step_of(key), value)
+        holder.clear()
+        (holder.update if isinstance(holder, (dict, set)) else holder.extend)(items)
+
+
+def items_of(holder: Any, found: dict[Any, Any]) -> Any:
+    """Give what to write at `WHOLE`, so that `holder` has the contents `found`."""
+    if isinstance(holder, COLLECTIONS):
+        return found if isinstance(holder, dict) else list(found.values())
+    return holder.copy()

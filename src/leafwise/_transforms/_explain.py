@@ -3,16 +3,16 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from leafwise._compare import Comparison, Difference, listing, same_static
 from leafwise._core.leaves import is_array
-from leafwise._core.support import signature_of
 from leafwise._core.traversal import flatten, flatten_with_paths
 from leafwise._text import brief
+from leafwise._transforms._graph import any_leaf, build, split
+from leafwise._transforms._naming import Arguments
 
 _logger = logging.getLogger("leafwise")
 
@@ -28,19 +28,17 @@ class Explainer:
             maxlen=_REMEMBERED
         )
 
-    def record(
-        self, function: Callable[..., Any], owner: Any, args: Any, kwargs: Any
-    ) -> None:
-        """Note a trace. `owner` is the callable itself, if it is an argument too."""
-        leaves, form = flatten({"self": owner} | _by_name(function, args, kwargs))
-        trace = form.unflatten(map(_abstract, leaves))
+    def record(self, named: Arguments) -> None:
+        """Note a trace with these arguments."""
+        leaves, _, graph = split([dict(named)], any_leaf)
+        (trace,), _ = build(graph, list(map(_abstract, leaves)))
         if self._traces:
             nearest = min((_causes(old, trace) for old in reversed(self._traces)), key=len)
             heading = f"{self._name} is traced again (earlier != now):"
             if not nearest:
                 heading += (
-                    " the arguments match, so a sharding or JAX's configuration changed, "
-                    "or a static object was changed in place."
+                    " the values match, so what changed is the order of a dict, which objects "
+                    "are the same, a static object in place, a sharding or JAX's configuration."
                 )
             _logger.warning("%s", listing(heading, nearest))
         self._traces.append(trace)
@@ -65,13 +63,6 @@ def _abstract(leaf: Any) -> Any:
     return jax.ShapeDtypeStruct(
         leaf.shape, leaf.dtype, weak_type=jax.typeof(leaf).weak_type
     )
-
-
-def _by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    try:
-        return signature_of(function).bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):
-        return {"args": args, "kwargs": kwargs}
 
 
 def _causes(old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:

@@ -2,29 +2,34 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
 from leafwise._core.leaves import is_array, is_inexact, is_key, is_numeric
-from leafwise._core.traversal import Filtered, flatten
+from leafwise._core.traversal import combine_leaves, flatten
 from leafwise._select import free_steps, settings_of
+from leafwise._transforms._graph import any_leaf, build, split
+from leafwise._transforms._outcome import call_watched
 from leafwise._transforms._per_function import note_recipe
 from leafwise._transforms._transformed import check_callable
-from leafwise._transforms._watch import warn_of_hidden_tracer
 
 P = ParamSpec("P")
+T = TypeVar("T")
+Loss: TypeAlias = Callable[Concatenate[Any, P], Any]
 
 
 @overload
 def filter_value_and_grad(
-    fun: Callable[P, Any], *, has_aux: bool = False, free: Any = None
-) -> Callable[P, tuple[Any, Any]]: ...
+    fun: Loss[P], *, has_aux: bool = False, free: Any = None
+) -> Callable[Concatenate[T, P], tuple[Any, T]]: ...
 @overload
 def filter_value_and_grad(
     *, has_aux: bool = False, free: Any = None
-) -> Callable[[Callable[P, Any]], Callable[P, tuple[Any, Any]]]: ...
+) -> Callable[
+    [Callable[Concatenate[T, P], Any]], Callable[Concatenate[T, P], tuple[Any, T]]
+]: ...
 def filter_value_and_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, free: Any = None
 ) -> Any:
@@ -39,45 +44,63 @@ def filter_value_and_grad(
     @functools.wraps(fun, updated=())
     def value_and_grad(tree: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         leaves, form = flatten(tree)
-        settings = settings_of(form, free_steps(tree, free, tell_ints=True))
-        chosen = {
-            i: leaf
-            for i, leaf in enumerate(leaves)
-            if settings[i].free and is_inexact(leaf)
-        }
+        settings = settings_of(form, free_steps(tree, free))
+        chosen = {i: x for i, x in enumerate(leaves) if settings[i].free and is_inexact(x)}
         if not chosen:
             raise ValueError(
                 "The first argument has no free float or complex leaf to differentiate. "
                 "Write 1.0 for 1, and check free= and trainable=False."
             )
 
-        def of_chosen(values: dict[int, Any]) -> tuple[Any, Filtered]:
-            merged = form.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
-            result = fun(merged, *args, **kwargs)
+        rest: list[Any] = []
+
+        def of_chosen(values: dict[int, Any]) -> tuple[Any, list[Any]]:
+            merged = [values.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+            def copy() -> Any:
+                # As under `jax.grad`, only this argument is a copy, with each part its own.
+                copied = form.unflatten(merged)
+                return (None, (copied, *args), kwargs), _objects(copied)
+
+            result = call_watched(fun, copy, _objects(tree))
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
                 raise TypeError("With has_aux=True, the function must return (value, aux).")
             value, aux = result if has_aux else (result, None)
-            parts = flatten(aux)
-            warn_of_hidden_tracer(aux, *parts)
-            return value, Filtered.of(*parts, is_array)
+            parts, _, graph = split([aux], any_leaf)
+            rest[:] = graph, [None if is_array(x) else x for x in parts]
+            return value, [x if is_array(x) else None for x in parts]
 
-        (value, aux), found = jax.value_and_grad(of_chosen, has_aux=True)(chosen)
+        (value, arrays), found = jax.value_and_grad(of_chosen, has_aux=True)(chosen)
+        (aux,), _ = build(rest[0], combine_leaves(arrays, rest[1]))
         gradient = [
-            found[i] if i in found else _no_gradient(leaf) for i, leaf in enumerate(leaves)
+            _of_free(found[i], settings[i].entries) if i in found else _no_gradient(leaf)
+            for i, leaf in enumerate(leaves)
         ]
-        return (value, aux.tree()) if has_aux else value, form.unflatten(gradient)
+        return (value, aux) if has_aux else value, form.unflatten(gradient)
 
     return note_recipe(value_and_grad, filter_value_and_grad, has_aux=has_aux, free=free)
 
 
 @overload
 def filter_grad(
-    fun: Callable[P, Any], *, has_aux: bool = False, free: Any = None
-) -> Callable[P, Any]: ...
+    fun: Loss[P], *, has_aux: Literal[False] = False, free: Any = None
+) -> Callable[Concatenate[T, P], T]: ...
 @overload
 def filter_grad(
-    *, has_aux: bool = False, free: Any = None
-) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+    fun: Loss[P], *, has_aux: Literal[True], free: Any = None
+) -> Callable[Concatenate[T, P], tuple[T, Any]]: ...
+@overload
+def filter_grad(
+    *, has_aux: Literal[False] = False, free: Any = None
+) -> Callable[[Callable[Concatenate[T, P], Any]], Callable[Concatenate[T, P], T]]: ...
+@overload
+def filter_grad(
+    *, has_aux: Literal[True], free: Any = None
+) -> Callable[
+    [Callable[Concatenate[T, P], Any]], Callable[Concatenate[T, P], tuple[T, Any]]
+]: ...
+@overload
+def filter_grad(fun: Any = None, *, has_aux: bool = False, free: Any = None) -> Any: ...
 def filter_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, free: Any = None
 ) -> Any:
@@ -110,6 +133,15 @@ def filter_grad(
         return (gradient, value[1]) if has_aux else gradient
 
     return note_recipe(grad, filter_grad, has_aux=has_aux, free=free)
+
+
+def _objects(tree: Any) -> list[Any]:
+    return split([tree], any_leaf, ordered=False, repeats=False)[1]
+
+
+def _of_free(gradient: Any, entries: Any) -> Any:
+    # Not a product, since a held entry's gradient may be NaN.
+    return gradient if entries is None else jnp.where(entries, gradient, 0)
 
 
 def _no_gradient(leaf: Any) -> Any:

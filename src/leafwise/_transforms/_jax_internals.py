@@ -1,6 +1,6 @@
 """The two questions about a tracer that JAX's public API does not answer.
 
-The answers serve only diagnostics. If JAX drops an attribute, they raise no false alarm.
+If JAX drops an attribute, the answers raise no false alarm, and the tests of this module fail.
 """
 
 from collections.abc import Iterable
@@ -19,25 +19,21 @@ def is_eager() -> bool:
 
 def ends_with_this_trace(value: Any) -> bool:
     """Tell whether `value` is a tracer, and not one of a transform further out."""
-    if not is_traced(value) or is_eager():
-        return False
+    trace = getattr(value, "_trace", None) if is_traced(value) else None
     with jax.extend.core.take_current_trace() as current:
-        try:
-            return value._trace is current or not value._trace.is_valid()
-        except AttributeError:
-            return False
+        return trace is not None and (trace is current or not trace.is_valid())
 
 
-def origins(results: Iterable[Any]) -> set[int] | None:
-    """Give the `id`s of `results` and of what they are made from, or `None` if unknown."""
-    seen, pending = set(), list(results)
+def origins(results: Iterable[Any]) -> dict[int, Any]:
+    """Give `results` and what they are made from, by `id`.
+
+    Only the tracers of `jit` and of control flow keep that record.
+    """
+    seen: dict[int, Any] = {}
+    pending = list(results)
     while pending:
-        value = pending.pop()
-        if id(value) not in seen:
-            seen.add(id(value))
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value
             if is_traced(value):
-                try:
-                    pending += () if value.parent is None else value.parent.in_tracers
-                except AttributeError:  # Only the tracers of `jit` and loops keep a record.
-                    return None
+                pending += getattr(getattr(value, "parent", None), "in_tracers", ())
     return seen

@@ -1,7 +1,6 @@
 """`jit` for functions whose arguments and results hold more than arrays."""
 
 import functools
-import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -11,23 +10,17 @@ import jax.tree_util as jtu
 
 from leafwise._compare import diff, listing
 from leafwise._core.fields import CHILD
-from leafwise._core.leaves import JAX_TYPES, is_array, is_node, is_traced, warn_of_wrapping
-from leafwise._core.statics import Identity, StaticFieldError, freeze
-from leafwise._core.traversal import Form, entries_of, flatten, merge
-from leafwise._transforms._compiled import (
-    Kind,
-    Variant,
-    Variants,
-    kind_of,
-    owner_of,
-    variants_of,
-)
+from leafwise._core.leaves import JAX_TYPES, is_array, is_node, is_traced, refuse_wrapping
+from leafwise._core.statics import Identity, freeze
+from leafwise._core.traversal import merge
+from leafwise._transforms._compiled import Compiled, Variant, compiled_for, opened
+from leafwise._transforms._graph import Graph, build, split
+from leafwise._transforms._jax_internals import is_eager
+from leafwise._transforms._naming import Arguments
 from leafwise._transforms._options import Options, distinct
-from leafwise._transforms._order import key_orders, routes_to_dicts
-from leafwise._transforms._outcome import finish
+from leafwise._transforms._per_function import state_of, take_apart
+from leafwise._transforms._snapshot import path_to
 from leafwise._transforms._transformed import Transformed, check_callable
-from leafwise._transforms._vmap import Mapped
-from leafwise._transforms._watch import NamedCall, parameter_names, spelled
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -101,83 +94,64 @@ def filter_jit(
     if fun is None:
         return functools.partial(filter_jit, **given)
     check_callable("filter_jit", fun)
-    kind, options = kind_of(fun), Options(fun, given)
-    return Jitted((variants_of(fun, kind, options), kind, options), fun)
+    return Jitted(compiled_for(fun, Options(fun, given)), fun)
 
 
 class Jitted(Transformed, Generic[P, R]):
     """What `filter_jit` gives. It is a pytree, with the wrapped callable as its child."""
 
-    def __init__(
-        self, code: tuple[Variants, Kind, Options], fun: Any, bound: tuple[Any, ...] = ()
-    ) -> None:
-        self._code = code
-        self._variants, kind, self._options = code
-        self._fun = fun
-        self._bound = bound
-        self._owner = owner_of(fun, kind)
-        if not bound:
+    def __init__(self, code: Compiled, fun: Any, bound: tuple[Any, ...] = ()) -> None:
+        self._code, self._fun, self._bound = code, fun, bound
+        self._owner = self._state = None
+        if not bound:  # Only a function binds, and it is bound anew for every call.
+            self._owner = take_apart(fun)[1]
             functools.update_wrapper(self, fun, updated=())
+        if self._owner is None and code.has_state:
+            self._state = state_of(fun)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        call = self._owner, self._bound + args, kwargs or None
-        variant, arrays = self._prepare(call)
-        outcome = variant.jitted(*arrays)
-        if type(outcome) is not dict:
-            return finish(outcome, call)
-        ticket, arrays = outcome.popitem()
-        return ticket()(arrays, call)
+        _variant, jitted, arrays, objects = self._prepare(args, kwargs)
+        returned = jitted(*arrays)
+        if type(returned) is not dict:
+            outcome, outputs = opened(returned)
+            return outcome(objects, arrays, outputs)
+        ticket, outputs = returned.popitem()
+        return ticket()(objects, arrays, outputs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
         """Lower for these arguments, in which a `ShapeDtypeStruct` may stand for an array."""
-        call = self._owner, self._bound + args, kwargs or None
-        variant, arrays = self._prepare(call, _is_array_or_abstract)
-        return Lowered(self, variant, variant.jitted.lower(*arrays))
+        variant, jitted, arrays, _ = self._prepare(args, kwargs, _is_array_or_abstract)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        return Lowered(self, (variant, variant.graph, shapes), jitted.lower(*arrays))
 
     def _prepare(
-        self, call: tuple[Any, Any, Any], is_dynamic: Callable[[Any], bool] = is_array
-    ) -> tuple[Variant, list[Any]]:
+        self, args: Any, kwargs: Any, is_dynamic: Callable[[Any], bool] = is_array
+    ) -> tuple[Variant, Any, list[Any], list[Any]]:
+        """Give the variant for a call, its `jax.jit` function, the arrays and the objects."""
+        code = self._code
+        if self._state is not None:
+            code.follow(self._state)
+        if len(kwargs) > 1 and code.sorts_keywords:
+            kwargs = dict(sorted(kwargs.items()))  # Another order must not compile again.
+        call = self._owner, self._bound + args, kwargs or None
         try:
-            leaves, form = flatten(call)
-        except ValueError:
-            flatten(NamedCall(call, self._fun))  # For readable paths.
+            arrays, objects, graph = split(call, is_dynamic)
+        except (TypeError, ValueError):
+            Arguments.of(call, self._fun).explain_error(is_dynamic)
             raise
-        entries, arrays = None, leaves
-        if not JAX_TYPES.issuperset(map(type, leaves)):
-            try:
-                entries = entries_of(leaves, form, is_dynamic)
-            except StaticFieldError:
-                entries_of(*flatten(NamedCall(call, self._fun)), is_dynamic)  # Likewise.
-                raise
-            arrays = [leaf for leaf, entry in zip(leaves, entries) if entry is CHILD]  # noqa: B905
-            if len(arrays) == len(leaves):
-                entries = None
-        variant = self._variants(form, entries)
-        if self._options.mutate:
-            if variant.dicts is None:
-                variant.dicts = routes_to_dicts(functools.partial(form.unflatten, leaves))
-            orders = key_orders(call, variant.dicts)
-            # An eager `vmap` or `grad` would lose the arrays of its own caller, whose
-            # objects can't be given new ones.
-            spare = bool(variant.donated) and any(map(is_traced, arrays))
-            if orders or spare:
-                variant = self._variants(form, entries, orders, spare)
-        if arrays is not leaves and not JAX_TYPES.issuperset(map(type, arrays)):
-            self._check_numpy(leaves, form, variant, arrays)
+        # An eager `vmap` or `grad` would lose the arrays of its own caller, whose objects
+        # can't be given new ones.
+        spare = code.donates_in_place and any(map(is_traced, arrays))
+        variant = code.variant(graph, spare)
+        variant.graph = graph
+        jitted = variant.jitted or code.jit(variant, arrays, donate=not spare)
+        if not JAX_TYPES.issuperset(map(type, arrays)) and _would_wrap(arrays):
+            # A column of ids does no harm if the function never reads it.
+            read = arrays if is_eager() else variant.read_among(jitted, arrays)
+            refuse_wrapping(read, lambda i: path_to(read[i], Arguments.of(call, self._fun)))
         if variant.donated:
             arrays = distinct(arrays, variant.donated)
-            if self._options.mutate:
-                variant.refuse_before_donating(call, arrays)
-        return variant, arrays
-
-    def _check_numpy(
-        self, leaves: list[Any], form: Form, variant: Variant, arrays: list[Any]
-    ) -> None:
-        warn_of_wrapping(
-            leaves,
-            lambda i: spelled(form.paths()[i], parameter_names(self._fun)),
-            lambda i: id(leaves[i]) in {id(arrays[j]) for j in variant.reads(arrays)},
-        )
+        return variant, jitted, arrays, objects
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -186,7 +160,10 @@ class Jitted(Transformed, Generic[P, R]):
         self: "Jitted[Concatenate[Any, Q], R]", instance: Any, owner: type | None = None
     ) -> "Jitted[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = issubclass(type(self._fun), (types.FunctionType, Mapped))
+        binds = (
+            issubclass(type(self._fun), types.FunctionType | Transformed)
+            and self._owner is None
+        )
         if instance is None or self._bound or not binds:
             return self
         return Jitted(self._code, self._fun, (instance,))
@@ -199,12 +176,20 @@ class Jitted(Transformed, Generic[P, R]):
         return super().__getattr__(name)
 
     def _recipe(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
-        return filter_jit, self._fun, self._options.given
+        return filter_jit, self._fun, self._code.options.given
 
     def __reduce__(self) -> Any:
         if self._bound:
             return getattr, (self._bound[0], self._fun.__name__)
         return super().__reduce__()
+
+
+def _would_wrap(arrays: list[Any]) -> bool:
+    try:
+        refuse_wrapping(arrays, str)
+    except ValueError:
+        return True
+    return False
 
 
 def _is_array_or_abstract(leaf: Any) -> bool:
@@ -214,40 +199,35 @@ def _is_array_or_abstract(leaf: Any) -> bool:
 class Lowered:
     """A lowered or compiled `filter_jit` function. It has the methods of JAX's own."""
 
-    def __init__(self, function: Jitted[..., Any], variant: Variant, stage: Any) -> None:
-        self._function = function
-        self._variant = variant
-        self._stage = stage
+    def __init__(
+        self, function: Jitted[..., Any], call: tuple[Variant, Graph, list[Any]], stage: Any
+    ) -> None:
+        self._function, self._call, self._stage = function, call, stage
 
     def compile(self, *args: Any, **kwargs: Any) -> "Lowered":
         """Compile. The result is called like the function, with the same statics."""
-        return Lowered(self._function, self._variant, self._stage.compile(*args, **kwargs))
+        return Lowered(self._function, self._call, self._stage.compile(*args, **kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self._function
-        call = function._owner, function._bound + args, kwargs or None
-        variant, arrays = function._prepare(call)
-        if variant is not self._variant and variant.statics != self._variant.statics:
-            trees = [
-                form.unflatten(merge(entries, itertools.repeat("an array")))[1:]
-                for form, entries in (self._variant.statics, variant.statics)
-            ]
-            heading = "Lower again: (args, kwargs) have other statics (lowered != given):"
-            raise TypeError(listing(heading, diff(*trees)))
-        if variant.orders != self._variant.orders:
-            raise TypeError(
-                "Lower again: the dicts have their keys in another order (lowered != "
-                f"given): {self._variant.orders} != {variant.orders}"
+        variant, _, arrays, objects = self._function._prepare(args, kwargs)
+        if variant.graph != self._call[1]:
+            graphs = self._call[1], variant.graph
+            trees = [build(g, ["an array"] * g[0].count(CHILD))[0][1:] for g in graphs]
+            heading = (
+                "Lower again: (args, kwargs) have other statics, a dict in another order, or "
+                "other objects twice (lowered != given):"
             )
-        return finish(self._stage(*arrays), call)
+            raise TypeError(listing(heading, diff(*trees)))
+        outcome, outputs = opened(self._stage(*arrays))
+        return outcome(objects, arrays, outputs)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(vars(self).get("_stage"), name)
         if name == "out_tree":
             return jax.tree.structure(self.out_info)
         if name in ("out_info", "output_shardings", "output_formats"):
-            form, entries = self._variant.statics
-            return finish(value, form.unflatten(merge(entries, itertools.repeat(0))))
+            (outcome, outputs), (_, graph, shapes) = opened(value), self._call
+            return outcome(build(graph, shapes)[1], shapes, outputs)
         return value
 
 

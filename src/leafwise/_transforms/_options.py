@@ -1,7 +1,7 @@
 """The options of `filter_jit`, and how those for whole arguments reach each array."""
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,9 @@ import jax.tree_util as jtu
 from leafwise._core.leaves import TreeDef, is_jax_array
 from leafwise._core.statics import freeze
 from leafwise._core.support import signature_of
-from leafwise._core.traversal import Form, flatten, suggestion
-
-Donated = tuple[frozenset[int], frozenset[str]]
+from leafwise._core.traversal import suggestion
+from leafwise._transforms._graph import Graph, build, split
+from leafwise._transforms._snapshot import leaves_of
 
 
 class Shardings(NamedTuple):
@@ -51,7 +51,9 @@ class Options:
         self.donated = _donated_arguments(
             fun, rest.pop("donate_argnums"), rest.pop("donate_argnames")
         )
-        given["donate_argnums"], given["donate_argnames"] = self.donated or ((), ())
+        # The given ones may be iterators, and a pickle needs them again.
+        given["donate_argnums"] = [x for x in self.donated if type(x) is int]
+        given["donate_argnames"] = [x for x in self.donated if type(x) is str]
         if isinstance(rest.get("in_shardings"), list):
             rest["in_shardings"] = tuple(rest["in_shardings"])
         self.inputs, self.outputs = (
@@ -70,32 +72,41 @@ class Options:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def donates(self, argument: int | str) -> bool:
-        """Tell whether the argument with this position or name is donated."""
-        return self.donated is not None and argument in self.donated[type(argument) is str]
-
-    def donated_leaves(self, form: Form) -> list[bool]:
-        """Mark the donated leaves of a call, which is `(owner, args, kwargs)`."""
-        owner, args, kwargs = form.treedef.children()
-        names = kwargs.node_data()[1] or ()
-        arguments = [
-            *enumerate(args.children()),
-            *zip(names, kwargs.children(), strict=True),
-        ]
-        gifts = [False] * owner.num_leaves
-        for name, argument in arguments:
-            gifts += [self.donates(name)] * argument.num_leaves
-        return gifts
-
-    def placed_leaves(self, form: Form) -> list[Any]:
-        """Give the sharding of each leaf of a call. Only positional arguments have any."""
-        placements: list[Any] = [None] * form.treedef.num_leaves
+    def for_arrays(self, graph: Graph, arrays: list[Any]) -> dict[str, Any]:
+        """Give the options of `jax.jit` for a function of a call's arrays."""
+        options = dict(self.for_jax)
+        if self.outputs:
+            options["out_shardings"] = self.outputs.each, None
+        if not (self.donated or self.inputs):
+            return options
+        (owner, args, kwargs), positions = _located(graph, arrays)
+        if self.donated:
+            # An object that is also in an argument that is not donated keeps its arrays.
+            named = [*enumerate(args), *(kwargs or {}).items()]
+            kept = positions([owner, *(x for name, x in named if name not in self.donated)])
+            options["donate_argnums"] = sorted(set(range(len(arrays))).difference(kept))
         if self.inputs:
-            parts = self.inputs.covered(form.skeleton()[1])
-            for sharding, part in zip(self.inputs.each, parts, strict=True):
-                for index in flatten(part)[0]:
-                    placements[index] = sharding
-        return placements
+            placed = zip(self.inputs.each, self.inputs.covered(args), strict=True)
+            found = {i: sharding for sharding, part in placed for i in positions(part)}
+            options["in_shardings"] = tuple(map(found.get, range(len(arrays))))
+        return options
+
+    def placed_outputs(self, result: Any) -> list[list[int]]:
+        """Give the positions of the arrays of `result` that each of `out_shardings` covers."""
+        arrays, _, graph = split([result])
+        (tree,), positions = _located(graph, arrays)
+        return list(map(positions, self.outputs.covered(tree))) if self.outputs else []
+
+
+def _located(
+    graph: Graph, arrays: list[Any]
+) -> tuple[list[Any], Callable[[Any], list[int]]]:
+    """Give stand-ins for trees, and a function that lists the arrays in a part of those."""
+    stand_ins = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    index = {id(x): i for i, x in enumerate(stand_ins)}
+    return build(graph, stand_ins)[0], lambda part: [
+        index[id(x)] for x in leaves_of(part) if id(x) in index
+    ]
 
 
 def distinct(arrays: list[Any], donated: Sequence[int]) -> list[Any]:
@@ -118,12 +129,12 @@ def _shardings(name: str, tree: Any) -> Shardings | None:
     return Shardings(name, tuple(each), prefix)
 
 
-def _donated_arguments(fun: Any, argnums: Any, argnames: Any) -> Donated | None:
+def _donated_arguments(fun: Any, argnums: Any, argnames: Any) -> frozenset[int | str]:
     """Give each donated argument by position and by name, since a call may use either."""
     positions = {argnums} if isinstance(argnums, int) else set(argnums or ())
     names = {argnames} if isinstance(argnames, str) else set(argnames or ())
     if not (positions or names):
-        return None
+        return frozenset()
     parameters = signature_of(fun).parameters.values()
     kinds = {parameter.kind.name for parameter in parameters}
     ordered = [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")]
@@ -138,9 +149,7 @@ def _donated_arguments(fun: Any, argnums: Any, argnames: Any) -> Donated | None:
             raise ValueError(
                 f"donate_argnames has the unknown {name!r}. {suggestion(name, every)}"
             )
-    chosen = [
-        (i, name) for i, name in enumerate(ordered) if i in positions or name in names
-    ]
-    return frozenset(positions.union(i for i, _ in chosen)), frozenset(
-        names.union(n for _, n in chosen)
+    given = positions | names
+    return frozenset(
+        given.union(*(pair for pair in enumerate(ordered) if given & set(pair)))
     )

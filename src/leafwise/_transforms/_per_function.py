@@ -1,4 +1,4 @@
-"""One wrapper per user function, so that JAX's caches recognize it on the next call."""
+"""Take a callable apart, and keep one wrapper per function, which JAX's caches recognize."""
 
 import functools
 import types
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from leafwise._core.statics import StaticFieldError, freeze, thaw
+from leafwise._core.leaves import is_node
+from leafwise._core.statics import freeze, is_frozen, thaw
 from leafwise._core.traversal import Wrapper
-from leafwise._transforms._transformed import Transformed
 
 T = TypeVar("T")
 
@@ -18,9 +18,44 @@ _FEW = 8
 """How many variants are remembered for one object."""
 
 _tables: dict[int, tuple[weakref.ref[Any], Callable[[Hashable], list[Any]]]] = {}
-_recipes: "weakref.WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]]" = (
-    weakref.WeakKeyDictionary()
-)
+
+
+def take_apart(fun: Any) -> tuple[Any, Any]:
+    """Give the function and the owner of `fun`. The owner is passed like an argument.
+
+    A pytree's method has both. A callable pytree or frozen record is only an owner, and
+    anything else only a function.
+    """
+    if type(fun) is types.MethodType:
+        return (fun.__func__, fun.__self__) if is_node(fun.__self__) else (fun, None)
+    return (None, fun) if is_node(fun) or is_frozen(type(fun)) else (fun, None)
+
+
+def state_of(fun: Any) -> Any:
+    """Give the object that `fun` is, or is bound to, below its decorators. Or else `None`."""
+    # A bound method and a proxy pass on the attributes of what they hold.
+    while not issubclass(type(fun), types.MethodType | Wrapper):
+        if "__wrapped__" not in getattr(fun, "__dict__", ()):
+            return None if isinstance(fun, types.FunctionType | type | jnp.ufunc) else fun
+        fun = fun.__wrapped__
+    return fun.__self__ if type(fun) is types.MethodType else fun
+
+
+def is_function(fun: Any) -> bool:
+    """Tell a function, also under a decorator such as `jax.jit`, from an object with state."""
+    return state_of(fun) is None
+
+
+def is_model(fun: Any) -> bool:
+    """Tell whether `fun` is a pytree with state, or a method of one."""
+    return is_node(fun) and take_apart(fun)[1] is not None and not is_function(fun)
+
+
+def name_of(fun: Any) -> str:
+    """Give a name for `fun`, for messages."""
+    while type(fun) is functools.partial:
+        fun = fun.func
+    return getattr(fun, "__name__", type(fun).__name__)
 
 
 def remembered(anchor: Any, variant: Hashable, make: Callable[[], T]) -> T:
@@ -42,9 +77,9 @@ def remembered(anchor: Any, variant: Hashable, make: Callable[[], T]) -> T:
     return slot[0]
 
 
-def note_recipe(function: T, transform: Callable[..., Any], **options: Any) -> T:
+def note_recipe(function: Any, transform: Callable[..., Any], **options: Any) -> Any:
     """Record that `function` is `transform(function.__wrapped__, **options)`."""
-    _recipes[function] = transform, options
+    function._made_by = transform, function.__wrapped__, options
     return function
 
 
@@ -56,34 +91,21 @@ def per_function(function: Any, variant: Hashable, make: Callable[[Any], T]) -> 
     """
     if not is_function(function):
         return make(function)
-    if (
-        issubclass(type(function), (types.FunctionType, Transformed))
-        and function in _recipes
-    ):
-        transform, options = _recipes[function]
-        try:
-            settings = freeze(options)
-        except StaticFieldError:
-            return make(function)
-        return per_function(
-            function.__wrapped__,
-            (variant, transform, settings),
-            lambda inner: make(transform(inner, **thaw(settings))),
-        )
+    transform, inner, options = getattr(function, "__dict__", {}).get(
+        "_made_by", (None,) * 3
+    )
     try:
+        # A decorator on top has copied the recipe, but wraps something else.
+        if transform and inner is function.__wrapped__:
+            settings = freeze(options)
+            return per_function(
+                inner,
+                (variant, transform, settings),
+                lambda inner: make(transform(inner, **thaw(settings))),
+            )
         stand_in = weakref.proxy(function)
-    except TypeError:
+    except (
+        TypeError
+    ):  # The options can't be compared, or the function has no weak references.
         return make(function)
     return remembered(function, variant, lambda: make(stand_in))
-
-
-def is_function(value: Any) -> bool:
-    """Tell a function, also under a decorator such as `jax.jit`, from an object with state."""
-    if issubclass(type(value), (types.FunctionType, type, jnp.ufunc)):
-        return True
-    if issubclass(type(value), (types.MethodType, Wrapper)):
-        return False
-    # Only an attribute of its own counts: a bound method passes on that of its function.
-    return "__wrapped__" in getattr(value, "__dict__", ()) and is_function(
-        value.__wrapped__
-    )

@@ -1,160 +1,206 @@
-"""What the objects in a tree held at one moment, and what has changed since."""
+"""What the objects in some trees held at one moment, and what has changed since."""
 
 import collections
-import contextlib
+import dataclasses
+import itertools
+import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from leafwise._compare import same_static
+import numpy as np
+
 from leafwise._core.fields import disposable_names, has_layout
-from leafwise._core.leaves import Key, is_container, is_jax_array, is_node, open_node
-from leafwise._core.traversal import Path, flatten
+from leafwise._core.leaves import is_enum, is_node
+from leafwise._core.statics import freeze
+from leafwise._core.traversal import parts_of
 from leafwise._transforms._contents import (
     ABSENT,
-    bulk,
-    captured,
+    COLLECTIONS,
+    WHOLE,
     contents,
     is_atom,
-    restore,
+    items_of,
+    writer,
 )
+from leafwise._transforms._graph import any_leaf, split
 
-_MOST_OPAQUE_PARTS = 20_000  # An object that is no pytree may lead to half the process.
 
-
-class Spot(NamedTuple):
-    """One object in the tree."""
+@dataclasses.dataclass(slots=True, eq=False)
+class Spot:
+    """One object, and where it was found."""
 
     value: Any
-    path: Path
-    parent: int
-    opaque: bool
-    """Whether JAX passes this very object around, where it would copy a pytree."""
-    contents: dict[Key, Any]
-    bulk: Any
-    opened: Any
-    """What JAX sees of another library's node, which may keep caches beside that."""
+    twin: Any
+    holder: "Spot | None"
+    step: Any
+    contents: dict[Any, Any]
+    watched: bool
+
+    @property
+    def shared(self) -> bool:
+        """Whether JAX passes this very object around, where it would copy a pytree."""
+        return self.value is self.twin
+
+    def lineage(self) -> list["Spot"]:
+        """Give this spot, and then those that hold it."""
+        found = [self]
+        while found[-1].holder:
+            found.append(found[-1].holder)
+        return found
+
+    def outermost_plain(self) -> "Spot | None":
+        """Give the outermost watched object here or above that is shared and no pytree."""
+        watched = itertools.takewhile(lambda spot: spot.watched, self.lineage())
+        found = [spot for spot in watched if spot.shared and not is_node(spot.value)]
+        return found[-1] if found else None
+
+    def path(self, step: Any = WHOLE) -> str:
+        """Spell the path to this object, or to its part at `step`."""
+        text = ""
+        for spot in self.lineage():
+            if step is not WHOLE:
+                is_item = issubclass(type(spot.value), COLLECTIONS)
+                text = (f"[{step!r}]" if is_item else f".{step}") + text
+            step = spot.step
+        return f"{step}{text}".lstrip(".")
 
 
 class Change(NamedTuple):
-    """A new value at one key of an object, or new contents if `key` is `None`."""
+    """A new value at one step of an object, or new items if the step is `WHOLE`."""
 
     spot: Spot
-    key: Key | None
+    step: Any
     old: Any
     new: Any
 
     @property
-    def path(self) -> Path:
+    def path(self) -> str:
         """Where the change is."""
-        return self.spot.path if self.key is None else (*self.spot.path, self.key)
+        return self.spot.path(self.step)
+
+    def is_cache(self) -> bool:
+        """Tell whether this is a `cached_property`, or the like, that no user would miss."""
+        cls = type(self.spot.value)
+        return not issubclass(cls, COLLECTIONS) and self.step in disposable_names(cls)
 
     def matters(self) -> bool:
         """Tell whether the new value differs in more than its identity."""
-        return self.key is None or not equivalent(self.old, self.new)
+        is_same = self.step is not WHOLE and equivalent(self.old, self.new)
+        return not (is_same or self.is_cache())
 
-    def fills_a_blank(self) -> bool:
-        """Tell whether doing this again would change nothing, as with a lazy cache."""
-        if self.key is None:
-            return isinstance(self.new, (set, dict)) and set(self.old) < set(self.new)
-        name = getattr(self.key, "name", "")
-        if name.startswith("_") and type(self.new) is bool and self._comes_with_a_value():
-            return True
-        if self.old is ABSENT:  # `self.count += 1` may start from a default of the class.
-            default = getattr(type(self.spot.value), name, None)
-            return type(default) not in (int, float, complex)
-        return self.old is None
+    def fills_a_memo(self) -> bool:
+        """Tell whether this is inside a static value, and replaces nothing there."""
+        if not self.spot.outermost_plain() and not any(
+            map(_is_static, self.spot.lineage())
+        ):
+            return False
+        if self.step is WHOLE:
+            return type(self.new) is dict and all(
+                self.new.get(key, ABSENT) is value for key, value in self.old.items()
+            )
+        # `self.count += 1` may start from a default of the class.
+        default = getattr(type(self.spot.value), str(self.step), None)
+        is_unset = default is None or hasattr(default, "__get__")
+        return self.old is None or (self.old is ABSENT and is_unset)
 
-    def _comes_with_a_value(self) -> bool:
-        """Tell whether the object got a value that it lacked, as beside `_built = True`."""
-        return any(
-            self.spot.contents.get(key) is None and value is not None
-            for key, value in contents(self.spot.value).items()
-        )
+    def undo(self) -> None:
+        """Put the old value back."""
+        writer(self.spot.value, self.step, self.old)(self.spot.value, self.step, self.old)
+
+
+def has_fields(value: Any) -> bool:
+    """Tell whether `value` is a pytree, and more than a container or a bound method."""
+    return is_node(value) and not issubclass(type(value), (*COLLECTIONS, types.MethodType))
+
+
+def _is_static(spot: Spot) -> bool:
+    """Tell whether `spot` is the value of a static field."""
+    parts = (
+        parts_of(spot.holder.value) if spot.holder and has_fields(spot.holder.value) else ()
+    )
+    return any(part.value is spot.value and part.role is False for part in parts or ())
 
 
 class Snapshot:
-    """The objects in `tree`, parents first.
+    """The objects in some named trees, holders first.
 
-    `twin` is another tree unflattened from the same leaves. What the two have in common is
-    opaque: asking so needs no knowledge of how any class is flattened.
+    Each root is `(name, tree, twin)`, where the twin is built from the same leaves. What the
+    two have in common is shared: asking so needs no knowledge of how any class is flattened.
+
+    `variables` says what to see of a function. Below one, only objects with fields and those
+    in `also` become `spots`. The rest is `passed`: as under JAX, it is the function's own.
     """
 
-    def __init__(self, tree: Any, twin: Any, *, closures: bool = False) -> None:
-        self.spots: list[Spot] = []
-        self.numbers: dict[int, int] = {}
-        budget = _MOST_OPAQUE_PARTS
-        pending: collections.deque[tuple[Any, Any, Path, int]] = collections.deque(
-            [(tree, twin, (), -1)]
-        )
+    def __init__(
+        self,
+        roots: Iterable[tuple[str, Any, Any]],
+        variables: Callable[[Any], dict[str, Any]] = lambda _: {},
+        also: Container[int] = (),
+    ) -> None:
+        self.spots: dict[int, Spot] = {}
+        self.passed: dict[int, Spot] = {}
+        pending: Any = collections.deque((*root, None, True) for root in roots)
         while pending:
-            value, other, path, parent = pending.popleft()
-            is_function = type(value) is types.FunctionType
-            if (
-                id(value) in self.numbers
-                or is_atom(value)
-                or (is_function and not closures)
-            ):
+            step, value, twin, holder, kept = pending.popleft()
+            if is_atom(value) or (value is twin and type(value) is np.ndarray):
                 continue
-            opaque = value is other
-            if opaque and budget < (len(value) if is_container(value) else 1):
+            # `isinstance` also knows the weak proxy of a function.
+            is_function = not is_node(value) and isinstance(value, types.FunctionType)
+            kept = not is_function and (kept or id(value) in also or has_fields(value))
+            if id(value) in self.spots or (id(value) in self.passed and not kept):
                 continue
-            parts = captured(value) if closures and opaque else contents(value)
-            budget -= len(parts) * opaque
-            others = parts if opaque else {} if is_atom(other) else contents(other)
-            opened = open_node(value) if not opaque and _is_foreign(value) else None
-            number = self.numbers[id(value)] = len(self.spots)
-            self.spots.append(Spot(value, path, parent, opaque, parts, bulk(value), opened))
-            pending += [(v, others.get(k), (*path, k), number) for k, v in parts.items()]
-
-    def lineage(self, spot: Spot) -> Iterator[Spot]:
-        """Give `spot`, and then the objects that hold it."""
-        yield spot
-        while spot.parent >= 0:
-            spot = self.spots[spot.parent]
-            yield spot
+            parts = variables(value) if is_function else contents(value)
+            spot = Spot(value, twin, holder, step, parts, kept)
+            (self.spots if kept else self.passed)[id(value)] = spot
+            twins = parts if spot.shared else {} if is_atom(twin) else contents(twin)
+            pending += [(k, v, twins.get(k), spot, kept) for k, v in parts.items()]
 
     def changes(self) -> list[Change]:
         """List what has been assigned, added or removed."""
-        return [change for spot in self.spots for change in _changes_of(spot)]
-
-    def restore_opaque(self) -> None:
-        """Undo the changes to objects that belong to the caller."""
-        for spot in self.spots:
-            if spot.opaque and _changes_of(spot):
-                restore(spot.value, spot.contents, spot.bulk)
+        return [change for spot in self.spots.values() for change in _changes_of(spot)]
 
 
-def _is_foreign(value: Any) -> bool:
-    return is_node(value) and not (is_container(value) or has_layout(type(value)))
+def path_to(leaf: Any, named: Sequence[tuple[str, Any]]) -> str:
+    """Spell the path to an array in named trees, or give `""`. This is slow, for errors."""
+    found = [name for name, tree in named if holds(tree, lambda x: x is leaf)]
+    for spot in Snapshot((name, tree, None) for name, tree in named).spots.values():
+        found += [
+            spot.path(k) for k, v in spot.contents.items() if holds(v, lambda x: x is leaf)
+        ]
+    return found[0] if found else ""
+
+
+def holds(value: Any, test: Callable[[Any], bool]) -> bool:
+    """Tell whether `value` passes `test`, or is an enum whose array does."""
+    return any(map(test, leaves_of(value) if is_enum(value) else [value]))
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """Give the leaves of `tree`, but for its strings."""
+    return split([tree], any_leaf)[0]
 
 
 def _changes_of(spot: Spot) -> list[Change]:
-    if bulk(spot.value) != spot.bulk:
-        return [Change(spot, None, spot.bulk, spot.value)]
-    before, after = spot.contents, contents(spot.value)
+    value, before, after = spot.value, spot.contents, contents(spot.value)
+    if issubclass(type(value), COLLECTIONS):
+        is_refilled = list(before) != list(after)
+    else:  # Only the key of a static set or array shows what it holds.
+        is_bulk = type(value) in (set, bytearray, np.ndarray) and not spot.shared
+        is_refilled = is_bulk and freeze(value) != freeze(spot.twin)
+    if is_refilled:
+        return [Change(spot, WHOLE, items_of(value, before), items_of(value, after))]
     pairs = [(k, before.get(k, ABSENT), after.get(k, ABSENT)) for k in before | after]
-    found = [Change(spot, key, old, new) for key, old, new in pairs if old is not new]
-    if found and not spot.opaque:
-        caches = disposable_names(type(spot.value))
-        found = [
-            change for change in found if getattr(change.key, "name", None) not in caches
-        ]
-    if found and spot.opened:
-        with contextlib.suppress(Exception):  # A node that JAX now refuses has changed.
-            _, children, treedef = open_node(spot.value)
-            if treedef == spot.opened[2] and equivalent(children, spot.opened[1]):
-                return []
-    return found
+    found = [Change(spot, step, old, new) for step, old, new in pairs if old is not new]
+    # Another library's node may keep a cache beside what it shows to JAX.
+    is_foreign = found and has_fields(value) and not has_layout(type(value))
+    return [] if is_foreign and not spot.shared and equivalent(value, spot.twin) else found
 
 
 def equivalent(old: Any, new: Any) -> bool:
     """Tell whether two values have the same structure, the same arrays and equal statics."""
     try:
-        (ours, form), (theirs, other_form) = flatten(old), flatten(new)
-        return form == other_form and all(
-            a is b or not (is_jax_array(a) or is_jax_array(b) or not same_static(a, b))
-            for a, b in zip(ours, theirs, strict=True)
-        )
-    except (AttributeError, TypeError, ValueError):
+        (ours, _, graph), (theirs, _, other) = split([old]), split([new])
+        return graph == other and all(map(operator.is_, ours, theirs))
+    except (AttributeError, TypeError, ValueError):  # What JAX now refuses has changed.
         return False

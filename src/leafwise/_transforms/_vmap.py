@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 
 from leafwise._batch import Batch, is_axis
-from leafwise._core.leaves import check_narrowing, describe, is_array, is_node, path_text
+from leafwise._core.leaves import check_narrowing, describe, is_array, path_text
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import flatten, flatten_with_paths, steps_of
 from leafwise._select import covering, prefix_places
-from leafwise._transforms._compiled import Kind, kind_of, owner_of, watch_on_copies
-from leafwise._transforms._per_function import is_function, note_recipe
-from leafwise._transforms._snapshot import Snapshot
+from leafwise._transforms._graph import rejoin
+from leafwise._transforms._naming import parameter_names, spelled
+from leafwise._transforms._outcome import call_on_copies
+from leafwise._transforms._per_function import is_model, note_recipe
 from leafwise._transforms._transformed import Transformed, check_callable
-from leafwise._transforms._watch import Watch, parameter_names, spelled
 
 
 @overload
@@ -82,7 +82,7 @@ def filter_vmap(
     if fun is None:
         return functools.partial(filter_vmap, **options)
     check_callable("filter_vmap", fun)
-    if is_node(fun) and kind_of(fun) is not Kind.CLOSED and not is_function(fun):
+    if is_model(fun):
         return MappedTree(fun, options)
     return note_recipe(Mapped(fun, options), filter_vmap, **options)
 
@@ -130,7 +130,7 @@ class Mapped(Transformed):
                 "No argument holds an array to map. A list is a tree, so make an array of "
                 "it, or a batch with tree.stack. Or else give axis_size=."
             )
-        return _map(fun, type(self) is MappedTree, batch, self._options)
+        return _map(fun, (None, args, kwargs), batch, self._options)
 
 
 class MappedTree(Mapped):
@@ -144,28 +144,18 @@ jtu.register_pytree_node(
 )
 
 
-def _map(fun: Any, is_tree: bool, batch: Batch, options: dict[str, Any]) -> Any:
+def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
     out_axes, name, size = options["out_axes"], options["axis_name"], options["axis_size"]
-    kind = kind_of(fun) if is_tree else Kind.CLOSED
-    owner = owner_of(fun, kind)
     returned: list[Any] = []
     # A Python number that is passed through stays shared, also if a loop has traced it.
     numbers = set(map(id, batch.shared_numbers))
 
     def of_row(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         row = dict(enumerate(batch.leaves)) | dict(zip(batch.axes, arrays, strict=True))
-        label = getattr(fun, "__name__", type(fun).__name__)
-
-        def make_call() -> Any:
-            own, form = flatten(owner)
-            return form.unflatten(own), *batch.form.unflatten(row.values())[1:]
-
-        function = fun.__func__ if kind is Kind.METHOD else fun
-        watch = watch_on_copies(function, kind, label, make_call)
-        result = watch.function(*watch.call[1], **watch.call[2])
-        watch.refuse_stored_tracers()
+        row_axes = [batch.axes.get(index) for index in row]
+        _, args, kwargs = rejoin(batch.form.unflatten(row.values()), call, row_axes)
+        result = call_on_copies(fun, args, kwargs)
         leaves, form = flatten(result)
-        _tell_lost_changes(watch, watch.returned(result, leaves, form))
         axes = _leaf_axes(result, out_axes, "out_axes")
         stacked: dict[int, Any] = {}
         shared: dict[int, Any] = {}
@@ -217,20 +207,6 @@ def _split(over: Any, array: Any, axis: int) -> Any:
         return array
     spec[axis] = over
     return jax.sharding.reshard(array, jax.P(*spec))
-
-
-def _tell_lost_changes(watch: Watch, after: Snapshot) -> None:
-    # `vmap` keeps no record of what a value was computed from. So any object of the same
-    # type in the result counts as the changed one.
-    returned = {type(spot.value) for spot in after.spots}
-    lost = [
-        change
-        for change in watch.before.changes()
-        if not change.spot.opaque
-        and type(change.spot.value) not in returned
-        and change.matters()
-    ]
-    watch.warn_of_lost(lost, "Return the changed object.")
 
 
 def _check_result(leaf: Any, axis: int | None, where: Callable[[], str]) -> None:
