@@ -429,6 +429,7 @@ class TestMutableDefaults:
             (lambda: ({1}, "a"), lambda v: v[0].add(2)),
             (lambda: np.zeros(3), lambda v: v.fill(1)),
             (lambda: types.SimpleNamespace(a=[]), lambda v: v.a.append(1)),
+            (lambda: lw.PyTreeProxy([[0]]), lambda v: v[0].append(1)),
         ],
     )
     def test_no_instance_changes_anothers(self, decorate, specify, make, change):
@@ -439,6 +440,19 @@ class TestMutableDefaults:
         change(default)
         assert repr(first.x) != repr(make())
         assert repr(second.x) == repr(cls().x) == repr(make())
+
+    def test_a_table_and_a_sparse_matrix(self):
+        table = with_default(pytest.importorskip("pandas").DataFrame({"a": [1.0]}))
+        table().x.iloc[0, 0] = 2.0
+        sparse = with_default(pytest.importorskip("scipy.sparse").eye_array(1).tocsr())
+        sparse().x.data[0] = 2.0
+        assert table().x.iloc[0, 0] == sparse().x[0, 0] == 1
+
+    def test_a_part_that_occurs_twice_stays_one_object(self):
+        part = types.SimpleNamespace()
+        part.itself = part
+        first, second = with_default([part, part])().x
+        assert first is second is first.itself is not part
 
     def test_parts_that_compare_by_identity_are_shared(self):
         parts = [object(), lambda x: x, P.A]

@@ -52,7 +52,8 @@ def test_a_gained_field_gets_what_the_constructor_gives(version):
     first, second, axes = pickle.loads(stored)
     assert first == new(2.0)
     assert isinstance(first.rate, jax.Array)
-    assert first.rate is not second.rate and first.log is not second.log
+    assert first.rate is not second.rate
+    assert first.log is not second.log
     assert jax.tree.leaves(axes) == [0, 0.5, 0]
 
 

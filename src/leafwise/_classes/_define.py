@@ -307,11 +307,7 @@ def _resolve_field(cls: type, declared: Any, pytree: PyTreeType) -> Any:
         metadata = {**metadata, ROLE: True}
     if default is not attrs.NOTHING and not isinstance(default, attrs.Factory):  # type: ignore[arg-type]
         is_static = metadata.get(ROLE) in (True, FieldType.META)
-        is_pytree = pytree is not PyTreeType.NONE
-        if is_static and is_pytree and declared.converter is None:
-            freeze(default, where)
-        if is_pytree or not is_static:
-            default = unshared_default(
-                default, f"The default of {where}", mutable_too=is_pytree, static=is_static
-            )
+        if is_static and pytree is not PyTreeType.NONE and declared.converter is None:
+            freeze(default, where)  # This refuses a JAX array.
+        default = unshared_default(default, f"The default of {where}", static=is_static)
     return declared.evolve(metadata=metadata, default=default)

@@ -82,6 +82,7 @@ class Enum(enum.Enum, metaclass=EnumType):
     `Phase(x)` takes a valid int, a list or an array of them, or a tracer. Any other
     concrete value goes to `_missing_`. A traced value can't be checked.
 
+    `enum.auto()` starts at 0, and then gives one more than the largest value so far.
     Each value must fit an `int32`. Mixing in `enum.Flag`, `int` or `str` is refused.
     Each flatten gives a new array, so change a member with `tree.update`, and not with
     `equinox.tree_at`, which goes by the identity of leaves.

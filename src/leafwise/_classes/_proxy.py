@@ -49,7 +49,7 @@ class PyTreeProxy(wrapt.ObjectProxy, Wrapper):  # type: ignore[type-arg,misc,unu
     ```
 
     For an object that is no pytree, each attribute is treated like an `auto()` field.
-    The object itself is `proxy.__wrapped__`.
+    It is rebuilt without its `__init__`. The object itself is `proxy.__wrapped__`.
     """
 
     def __new__(cls, value: Any) -> Any:

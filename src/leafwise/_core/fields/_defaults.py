@@ -1,8 +1,7 @@
 """Defaults of which each instance gets its own copy."""
 
+import copy
 import functools
-import io
-import pickle
 import types
 from typing import Any
 
@@ -24,7 +23,7 @@ from leafwise._core.leaves import (
     refuse_lossy,
     why_unreadable,
 )
-from leafwise._core.statics import SCALARS, builtin_base, is_frozen, needs_rebuild, rebuild
+from leafwise._core.statics import copy_container, is_frozen
 
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 
@@ -44,14 +43,10 @@ def with_exact_defaults(tree: Any) -> Any:
         if not _is_attrs_node(node):
             return node
         keys, children, treedef = open_node(node)
-        fields = attrs.fields_dict(type(node))
+        defaults = {field.name: field.default for field in attrs.fields(type(node))}
         for index, key in enumerate(keys):
             child = with_exact_defaults(children[index])
-            factory = (
-                getattr(fields[key.name].default, "factory", None)
-                if key.name in fields
-                else None
-            )
+            factory = getattr(defaults.get(key.name), "factory", None)
             children[index] = (
                 factory.exact(child) if type(factory) is ArrayDefault else child
             )
@@ -141,83 +136,47 @@ def array_default(default: Any, where: str) -> Any:
     return attrs.Factory(ArrayDefault(default, where))
 
 
-def unshared_default(default: Any, where: str, *, mutable_too: bool, static: bool) -> Any:
+def unshared_default(default: Any, where: str, *, static: bool) -> Any:
     """Turn a default into a factory if one instance could spoil it for the others.
 
     Donation deletes a JAX array, and a list, a NumPy array or any other unhashable
     value can change in place. So can a pytree that holds one, although it has a hash.
     """
-    if mutable_too and not _is_shared(default, static):
-        try:
-            return attrs.Factory(_Snapshot(default, static))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            if not (is_immutable(default) or _holds_jax_array(default)):
-                raise TypeError(
-                    f"{where} is mutable, and can't be copied for each instance: {error}. "
-                    "Give the field a factory= instead."
-                ) from error
-    if _holds_jax_array(default):
-        return attrs.Factory(functools.partial(_with_own_arrays, default))
-    return default
+    try:
+        snapshot = _copied(default, static)
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise TypeError(
+            f"{where} is mutable, and can't be copied for each instance: {error}. "
+            "Give the field a factory= instead."
+        ) from error
+    if snapshot is default:
+        return default
+    return attrs.Factory(functools.partial(_copied, snapshot, static))
 
 
-class _Snapshot:
-    """Makes deep copies of a value, which share its hashable parts.
+def _copied(root: Any, static: bool) -> Any:
+    """Make a deep copy that shares the hashable parts.
 
     `copy.deepcopy` would also copy a part that compares by identity, such as a sentinel.
     The defaults of two instances would then differ, and `jit` would compile for each.
     """
+    copies: dict[int, Any] = {}  # The originals stay in it, so that no `id` is reused.
 
-    def __init__(self, value: Any, static: bool) -> None:
-        self._parts: list[tuple[Any, bool]] = []
-        stream = io.BytesIO()
-        _Writer(stream, self._parts, static).dump(value)
-        self._pickle = stream.getvalue()
+    def visit(value: Any) -> Any:
+        if is_enum(value) or _is_shared(value, static):
+            return _with_own_arrays(value)
+        if id(value) in copies:
+            return copies[id(value)][1]
+        new = copy_container(value, visit)
+        if new is NotImplemented and hasattr(type(value), "__deepcopy__"):
+            new = copy.deepcopy(value)  # Its parts may be other than its attributes.
+        parts = attributes(new := copy.copy(value)) if new is NotImplemented else {}
+        copies[id(value)] = value, new  # First, since a part may refer back to it.
+        for name, part in parts.items():
+            object.__setattr__(new, name, visit(part))
+        return new
 
-    def __call__(self) -> Any:
-        parts = [_with_own_arrays(part) if copied else part for part, copied in self._parts]
-        return _Reader(self._pickle, parts).load()
-
-
-class _Writer(pickle.Pickler):
-    def __init__(
-        self, stream: io.BytesIO, parts: list[tuple[Any, bool]], static: bool
-    ) -> None:
-        super().__init__(stream, protocol=4)
-        self._parts, self._static = parts, static
-
-    def persistent_id(self, obj: Any) -> int | None:
-        # `pickle` takes a tuple apart itself, and needs real ones for its own calls.
-        if type(obj) in (tuple, str, bytes, int) or not _is_shared(obj, self._static):
-            return None
-        self._parts.append((obj, _holds_jax_array(obj)))
-        return len(self._parts) - 1
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is types.MappingProxyType:
-            return _read_only, (dict(obj),)
-        # `pickle` drops the attributes of an array, and trips over a dict's `__getattr__`.
-        base = builtin_base(type(obj))
-        if base is None or base in SCALARS or not needs_rebuild(type(obj), base):
-            return NotImplemented
-        return functools.partial(rebuild, rebuild(obj, _copied), _copied), ()
-
-
-def _read_only(items: dict[Any, Any]) -> Any:
-    return types.MappingProxyType(items)
-
-
-def _copied(value: Any) -> Any:
-    return _Snapshot(value, True)()
-
-
-class _Reader(pickle.Unpickler):
-    def __init__(self, data: bytes, parts: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._parts = parts
-
-    def persistent_load(self, pid: int) -> Any:
-        return self._parts[pid]
+    return visit(root)
 
 
 def is_immutable(value: Any) -> bool:
@@ -247,12 +206,10 @@ def _is_shared(value: Any, static: bool) -> bool:
     return all(_is_shared(child, static) for child in children)
 
 
-def _holds_jax_array(value: Any) -> bool:
-    return is_data(value) and any(map(is_jax_array, jax.tree.leaves(value, is_enum)))
-
-
 def _with_own_arrays(value: Any) -> Any:
-    return jax.tree.map(_own_array, value, is_leaf=is_enum)
+    if is_data(value) and any(map(is_jax_array, jax.tree.leaves(value, is_enum))):
+        return jax.tree.map(_own_array, value, is_leaf=is_enum)
+    return value
 
 
 def _own_array(leaf: Any) -> Any:

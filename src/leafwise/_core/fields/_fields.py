@@ -69,6 +69,8 @@ def field(
         size: int = lw.field(static=True, converter=int)
     ```
 
+    The role is stored in the field's metadata under JAX's own key, `static`.
+
     Args:
         static: A [`FieldType`][leafwise.tree.FieldType], or a bool. `None` keeps the
             role that the field has in a base class, and otherwise means data.
@@ -173,6 +175,12 @@ def auto(**options: Unpack[FieldOptions]) -> Any:
     assert len(jax.tree.leaves(Boundary("periodic"))) == 0
     assert len(jax.tree.leaves(Boundary(jnp.ones(3)))) == 1
     ```
+
+    An instance that JAX rebuilds keeps the role whatever its new leaves are, and so do its
+    copies and pickles. Assigning to the field decides afresh, and so does `attrs.evolve`.
+    `copy.replace` works like `attrs.evolve`, or like `leafwise.replace` if that would lose
+    a role. In a class from `register_generic` or `register_fieldz`, assigning the very
+    object that the field holds changes nothing.
 
     Args:
         **options: Any option of `attrs.field`.

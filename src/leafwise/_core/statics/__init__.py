@@ -10,21 +10,16 @@ from leafwise._core.statics._static import (
     thaw,
     unpickle_static,
 )
-from leafwise._core.statics._subclasses import SCALARS, builtin_base, needs_rebuild, rebuild
 
 __all__ = [
     "PLAIN",
-    "SCALARS",
     "Identity",
     "Static",
     "StaticFieldError",
-    "builtin_base",
     "compared_fields",
     "copy_container",
     "freeze",
     "is_frozen",
-    "needs_rebuild",
-    "rebuild",
     "recent",
     "thaw",
     "unpickle_static",
