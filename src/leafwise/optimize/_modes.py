@@ -1,27 +1,30 @@
-"""Keep JAX's modes and caches from changing a fit. A mode holds in this thread only."""
+"""Keep the process's settings from changing a fit. Each mode holds in this thread only."""
 
 import contextlib
-import types
+import re
+import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from leafwise._core.leaves import is_node, is_traced
+from leafwise._core.leaves import is_traced
 
 
 def x64_is_on() -> bool:
     """Tell whether JAX keeps doubles at the moment."""
-    return jax.dtypes.canonicalize_dtype(float) == np.float64
+    return bool(jax.enable_x64.value)
 
 
 def refuse_tracers(leaves: Iterable[Any]) -> None:
     """Refuse a fit whose parameters or data belong to an outer trace."""
     if any(map(is_traced, leaves)):
         raise TypeError(
-            "SciPy runs on the host, so a fit can't run inside jit, grad or vmap. For many "
-            "fits at once, pass in_axes= to curve_fit or least_squares."
+            "SciPy runs on the host, so a fit can't run inside jit, grad or vmap. Use "
+            "Optimistix to compile or differentiate a fit. For many fits at once, pass "
+            "in_axes= to curve_fit or least_squares."
         )
 
 
@@ -33,6 +36,8 @@ def solver_modes() -> Iterator[None]:
         jax.transfer_guard("allow"),
         jax.debug_nans(False),
         jax.debug_infs(False),
+        # A GPU would multiply float32 matrices with 3 digits, and the verdict counts on 7.
+        jax.default_matmul_precision("highest"),
         np.errstate(all="ignore"),
     ):
         yield
@@ -45,9 +50,29 @@ def standard_promotion() -> Iterator[None]:
         yield
 
 
-def unjitted(function: Any) -> Any:
-    """Unwrap `jax.jit`, which would answer from its own cache, whatever has changed since."""
-    if type(function) is types.FunctionType or type(function) is types.MethodType:
-        return function
-    is_jitted = isinstance(function, jax.stages.Wrapped) and not is_node(function)
-    return getattr(function, "__wrapped__", function) if is_jitted else function
+class _InThisThread:
+    """Stands for the pattern in a filter of warnings, and matches in one thread only."""
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern, self.thread = pattern, threading.get_ident()
+
+    def match(self, text: str) -> bool:
+        return self.thread == threading.get_ident() and bool(re.match(self.pattern, text))
+
+
+@contextlib.contextmanager
+def ignoring(message: str) -> Iterator[None]:
+    """Ignore the warnings whose text starts with the regular expression `message`.
+
+    `warnings.catch_warnings` restores the whole list of filters, so two threads in it
+    can leave each other's filters behind. This adds one filter, and removes that one.
+    """
+    pattern, filters = _InThisThread(message), warnings.filters
+    entry = "ignore", pattern, Warning, None, 0
+    filters.insert(0, entry)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        pattern.thread = 0  # Another thread may hold a copy of the list.
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)  # type: ignore[attr-defined]

@@ -1,6 +1,5 @@
 """A loss on a tree, in the form that any NumPy solver takes."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -10,10 +9,9 @@ import scipy.optimize
 from numpy.typing import ArrayLike
 
 from leafwise._select import mask
-from leafwise.optimize._coordinates._space import Coordinates
+from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import solver_modes, x64_is_on
-from leafwise.optimize._solvers._task import Task
-from leafwise.optimize._tracing._objective import UNSUPPORTED
+from leafwise.optimize._objective import Call, Values, functions_of
 
 T = TypeVar("T")
 
@@ -54,23 +52,20 @@ class Problem(Generic[T]):
             "tie": tie,
         }
         self._given = loss, params, args, options, x64_is_on()
-        self._space = space = Coordinates(params, free, bounds, tie, x64)
-        self._start = space.checked_start(space.start)
-        self._task = Task(loss, space, args, scalar=True, has_aux=has_aux)
-        self._objective = self._task.objective
-        # One compilation then serves both. A loss without a gradient is fine until `jac`.
-        with contextlib.suppress(*UNSUPPORTED):
-            self._objective.derivative(self._start)
-        self._objective.check_start(self._start, None, space.first_name)
+        self._coordinates = coordinates = Coordinates(params, free, bounds, tie, x64)
+        self._start = coordinates.checked_start(coordinates.start)
+        args = args if type(args) is tuple else (args,)
+        call = Call(loss, coordinates.template, args, scalar=True, has_aux=has_aux)
+        [self._function] = functions_of([call], coordinates)
+        self._function.check_start(self._start, needs_slope=False)
+        self._values = Values(self._function)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Give the arguments, so that another process can trace the loss for itself."""
         loss, params, args, options, is_x64_on = self._given
         # A mask stands for the selector, which is often a lambda.
         free = (
-            options["free"] and mask(params, options["free"])
-            if callable(options["free"])
-            else options["free"]
+            mask(params, options["free"]) if callable(options["free"]) else options["free"]
         )
         return loss, params, args, {**options, "free": free}, is_x64_on
 
@@ -95,17 +90,19 @@ class Problem(Generic[T]):
     @property
     def bounds(self) -> scipy.optimize.Bounds:
         """The bounds, with the vectors `lb` and `ub`. They are infinite where none is set."""
-        return scipy.optimize.Bounds(self._space.low.copy(), self._space.high.copy())
+        return scipy.optimize.Bounds(
+            self._coordinates.low.copy(), self._coordinates.high.copy()
+        )
 
     @property
     def names(self) -> list[str]:
         """A name for each entry of the vector."""
-        return list(self._space.names)
+        return list(self._coordinates.names)
 
     @solver_modes()
     def fun(self, x: ArrayLike) -> float:
         """Give the loss."""
-        return float(self._objective.value(self._checked(x)))
+        return float(self._function.value(self._checked(x)))
 
     def jac(self, x: ArrayLike) -> np.ndarray:
         """Give the gradient."""
@@ -114,15 +111,15 @@ class Problem(Generic[T]):
     @solver_modes()
     def value_and_grad(self, x: ArrayLike) -> tuple[float, np.ndarray]:
         """Give the loss and the gradient, as SciPy's `jac=True` expects."""
-        gradient = self._objective.derivative(x := self._checked(x)).copy()
-        return float(self._objective.value(x)), gradient
+        gradient = self._function.derivative(x := self._checked(x)).copy()
+        return float(self._function.value(x)), gradient
 
     @solver_modes()
     def hessp(self, x: ArrayLike, p: ArrayLike) -> np.ndarray:
         """Give the product of the Hessian at `x` with the vector `p`."""
-        return self._objective.hessp(self._checked(x), self._checked(p))
+        return self._function.hessp(self._checked(x), self._checked(p))
 
     @solver_modes()
     def unravel(self, x: ArrayLike) -> T:
         """Give the tree at `x`. Leading axes, as of a population, become those of leaves."""
-        return self._task.tree(self._checked(x, batches=True))
+        return self._values.tree(self._checked(x, batches=True))

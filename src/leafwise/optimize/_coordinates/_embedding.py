@@ -5,12 +5,13 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from leafwise._core.fields import with_exact_defaults
 from leafwise._core.leaves import is_enum
 from leafwise._core.traversal import flatten, walk
 
@@ -25,6 +26,13 @@ class Template:
         self._orders = [list(each) for each in self._dicts(tree)]
         if all(map(_is_sorted, self._orders)):
             self._orders = []
+
+    @functools.cached_property
+    def exact_leaves(self) -> list[Any]:
+        """The leaves, with the doubles of `array()` defaults in place of the rounded ones."""
+        if not self.form.classes:
+            return self.leaves
+        return flatten(with_exact_defaults(self.form.unflatten(self.leaves)), is_enum)[0]
 
     def _dicts(self, tree: Any) -> list[dict[Any, Any]]:
         """List the dicts that JAX rebuilds with sorted keys."""
@@ -80,7 +88,9 @@ def _is_sorted(keys: list[Any]) -> bool:
 class Embedding:
     """The leaves at `indices`, as a vector of doubles. A complex element takes two entries."""
 
-    def __init__(self, leaves: Sequence[Any], indices: Sequence[int]) -> None:
+    def __init__(
+        self, leaves: Sequence[Any] | Mapping[int, Any], indices: Sequence[int]
+    ) -> None:
         self.indices = tuple(indices)
         self.shapes = tuple(np.shape(leaves[index]) for index in indices)
         self.is_complex = tuple(np.iscomplexobj(leaves[index]) for index in indices)
@@ -114,7 +124,16 @@ class Embedding:
             for span, shape, both in layout
         ]
 
+    def per_entry(self, arrays: Iterable[Any]) -> np.ndarray:
+        """Join one real array per leaf, whose elements hold for both parts of a complex one."""
+        pairs = zip(arrays, self.is_complex, strict=True)
+        return np.concatenate([np.repeat(each, 1 + both) for each, both in pairs])
 
-def paired(piece: jax.Array) -> jax.Array:
-    """Give the complex array whose parts are on the last axis."""
-    return jax.lax.complex(piece[..., 0], piece[..., 1])
+    def entry_names(self, names: Iterable[list[str]]) -> list[str]:
+        """Name the entries, given the names of each leaf's elements."""
+        return [
+            name + part
+            for own, both in zip(names, self.is_complex, strict=True)
+            for name in own
+            for part in ((".real", ".imag") if both else ("",))
+        ]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from leafwise._core.leaves import is_enum, is_inexact, path_text
 from leafwise._core.traversal import flatten
@@ -14,7 +14,7 @@ from leafwise.optimize._coordinates._embedding import Template
 
 
 def tied_leaves(
-    tie: Callable[[Any], Any], template: Template
+    tie: Callable[[Any], Any], template: Template, *, traces: bool
 ) -> tuple[list[int], list[int]]:
     """Give the leaves that `tie` changes, and those of them whose old value it ignores.
 
@@ -25,25 +25,41 @@ def tied_leaves(
             f"tie= must be a function from the tree to a tree, got {brief(tie)}."
         )
     floats = [index for index, leaf in enumerate(template.leaves) if is_inexact(leaf)]
-    changed: list[int] = []
+    convert: Any = jax.device_put if traces else lambda array: array[()]
 
-    def leaves_after(*new: Any) -> list[Any]:
+    def after(*new: Any) -> list[Any]:
         leaves = _checked(tie(template.tree(floats, new)), template)
-        pairs = zip(floats, new, strict=True)
-        changed[:] = [index for index, old in pairs if leaves[index] is not old]
-        return [leaves[index] for index in changed]
+        return [leaves[index] for index in floats]
 
-    starts = [jnp.array(template.leaves[index]) for index in floats]
-    jax.eval_shape(leaves_after, *starts)
-    tied, computed = list(changed), []
-    for index in tied:
+    starts = [convert(np.array(template.leaves[index])) for index in floats]
+    if traces:
+        sources = _sources(jax.make_jaxpr(after)(*starts).jaxpr)
+        changed = [n for n, source in enumerate(sources) if source != n]
+    else:
+        changed = [n for n, leaf in enumerate(after(*starts)) if leaf is not starts[n]]
+
+    def is_read(n: int) -> bool:
         # NaN spreads to whatever is computed from it.
-        marked = list(starts)
-        marked[floats.index(index)] = jnp.full_like(starts[floats.index(index)], np.nan)
-        after = flatten(tie(template.tree(floats, marked)), is_enum)[0][index]
-        if not np.isnan(after).any():
-            computed.append(index)
-    return tied, computed
+        marked = convert(np.full(starts[n].shape, np.nan, starts[n].dtype))
+        return bool(np.isnan(after(*starts[:n], marked, *starts[n + 1 :])[n]).any())
+
+    return [floats[n] for n in changed], [floats[n] for n in changed if not is_read(n)]
+
+
+def _sources(jaxpr: Any) -> list[int | None]:
+    """Tell which input each output is, if any, also where `jax.jit` hands one through."""
+    sources: dict[Any, int | None] = {var: n for n, var in enumerate(jaxpr.invars)}
+
+    def source(atom: Any) -> int | None:
+        return None if isinstance(atom, core.Literal) else sources.get(atom)
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is core.primitives.jit_p:
+            for var, n in zip(
+                eqn.outvars, _sources(eqn.params["jaxpr"].jaxpr), strict=True
+            ):
+                sources[var] = None if n is None else source(eqn.invars[n])
+    return list(map(source, jaxpr.outvars))
 
 
 def _checked(tree: Any, template: Template) -> list[Any]:

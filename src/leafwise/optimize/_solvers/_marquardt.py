@@ -1,7 +1,7 @@
 """Levenberg and Marquardt's method with bounds, in compiled code.
 
-It is the first try at an ordinary fit, and at each lane of a batch. A few iterations of SciPy's
-take as long as all the rest of a small fit, and Optimistix's method has no bounds.
+It is the first try at each lane of a batch. SciPy steps one fit at a time, and Optimistix's
+method has no bounds.
 """
 
 import dataclasses
@@ -10,8 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from leafwise.optimize._tracing._derivatives import Arrays, Programs
-from leafwise.optimize._verdict._robust import Robust
+from leafwise.optimize._objective import Programs, Robust
 
 # No entry moves by more than this share of its size. Longer steps leap to other minima.
 _MAX_STEP = 0.7
@@ -45,7 +44,7 @@ class Marquardt:
 
     def __call__(
         self, programs: Programs, start: jax.Array, bounds: jax.Array, limits: jax.Array
-    ) -> Arrays:
+    ) -> tuple[jax.Array, ...]:
         """Give the end point, its residuals and Jacobian, the units and the evaluations.
 
         `limits` holds `f_scale` and the most evaluations.
@@ -55,6 +54,7 @@ class Marquardt:
         def advance(state: _State) -> _State:
             best, new = state.best, self._local(programs, state.trial, limits[0])
             is_first, step = state.evaluations == 0, new.x - best.x
+            # A start of zero has no size. Take the step that would change the cost by itself.
             natural = jnp.sqrt(2 * new.cost / new.hessian.diagonal())
             natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1)
             unit = jnp.where(is_first & (start == 0), natural, state.unit)
@@ -73,6 +73,7 @@ class Marquardt:
             best = jax.tree.map(
                 lambda a, b: jnp.where(is_first | is_better, a, b), new, best
             )
+            # Marquardt's rule: damp less after a step that gained as the model promised.
             damping = jnp.where(
                 is_first | (is_better & (is_tiny | (gain > 0.25 * promised))),
                 jnp.maximum(
@@ -123,6 +124,7 @@ def _damped_step(
     hessian: jax.Array, gradient: jax.Array, damping: jax.Array, held: jax.Array
 ) -> jax.Array:
     still = held | (hessian.diagonal() == 0)
+    # Marquardt's scaling gives the matrix a diagonal of ones, and Cholesky solves it.
     units = jnp.where(still, 0, jax.lax.rsqrt(hessian.diagonal()))
     matrix = hessian * units * units[:, None] + jnp.diag(damping + still)
     factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)

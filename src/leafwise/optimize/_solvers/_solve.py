@@ -1,39 +1,28 @@
 """Run a solver and the verdict in turn, until a point passes or nothing helps."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from scipy.optimize import OptimizeResult
 
+from leafwise.optimize import _verdict
+from leafwise.optimize._modes import ignoring
+from leafwise.optimize._objective import Objective, Squares
+from leafwise.optimize._solvers._units import units_at
 from leafwise.optimize._solvers._watch import Watch
-from leafwise.optimize._verdict._judge import Judge, Verdict
-from leafwise.optimize._verdict._units import restart_units
 
-CONVERGED = "No step improves on this point."
 OVERRULED = -1
 """The status of a fit that failed, although SciPy's last run reported success."""
-
-Solver = Callable[[np.ndarray, np.ndarray | None, Mapping[str, int]], OptimizeResult]
-"""Takes a start, its units or `None` for the user's, and what is left of the budgets."""
-
+_MAX_RUNS = 8
 _COUNTERS = ("nfev", "njev", "nhev", "nit")
-
-
-class Budgets(NamedTuple):
-    """The user's limits on work, by option, and the counter that each one limits."""
-
-    limits: Mapping[str, int] = {}
-    counters: Mapping[str, str] = {}
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any], **counters: str) -> "Budgets":
-        """Pick the budgets from the user's options. The keywords name their counters."""
-        return cls({k: options[k] for k in counters if options.get(k)}, counters)
-
-    def left(self, used: Mapping[str, int]) -> dict[str, int]:
-        """Give what remains of each."""
-        return {key: n - used.get(self.counters[key], 0) for key, n in self.limits.items()}
+# What solvers say of their own difficulties. The verdict says what matters.
+_DIFFICULTIES = (
+    "Singular Jacobian|delta_grad|Values in x were outside|Setting `gtol` below|Diagonal number"
+    "|(An i|I)ll-conditioned|(overflow|invalid value|divide by zero) encountered"
+)
 
 
 def loosest(options: Mapping[str, Any]) -> float:
@@ -42,125 +31,141 @@ def loosest(options: Mapping[str, Any]) -> float:
     return float(max((value for value in named if value is not None), default=0.0))
 
 
-class Effort(NamedTuple):
-    """How often the solver may start, and how many steps the verdict may add each time."""
+def for_verdict(objective: Objective) -> Any:
+    """Give the objective as the plain functions that the verdict takes."""
+    if objective.constraints or not isinstance(objective, Squares):
+        return _verdict.Loss(objective.value, objective.gradient, objective.eps)
+    robust = None if objective.robust.loss == "linear" else objective.robust.terms
+    return _verdict.Squares(objective.residuals, objective.jacobian, objective.eps, robust)
 
-    rounds: int = 8
-    steps: int = 30
 
+@dataclasses.dataclass
+class Search:
+    """One fit's search for a point that passes the verdict. A subclass runs the solver.
 
-def solve(
-    solver: Solver,
-    judge: Judge,
-    watch: Watch,
-    *,
-    budgets: Budgets,
-    effort: Effort,
-    as_given: bool = False,
-    begin: np.ndarray | None = None,
-) -> tuple[OptimizeResult, Verdict]:
-    """Give SciPy's last result with the total of its counters, and the verdict.
-
-    With `as_given`, the first run is in the user's units, since options are.
+    Attributes:
+        options: SciPy's options, as the user gave them.
+        unit: The size of each entry at the start.
     """
-    landscape, x = judge.landscape, judge.start if begin is None else begin
-    used: dict[str, int] = {}
-    first = landscape.loss(x)
-    unit = judge.unit if begin is None else restart_units(landscape, x, judge.unit)
-    for number in range(effort.rounds):
-        before = landscape.loss(x)
-        found = watch.run(
-            solver, x, None if as_given and not number else unit, budgets.left(used)
+
+    objective: Any
+    start: np.ndarray
+    unit: np.ndarray
+    method: Any = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    watch: Watch = dataclasses.field(default_factory=Watch)
+
+    def run(
+        self, x: np.ndarray, unit: np.ndarray, left: Mapping[str, int], is_first: bool
+    ) -> OptimizeResult:
+        """Run the solver from `x`, within what is `left` of the budgets."""
+        raise NotImplementedError
+
+    def budgets(self) -> dict[str, str]:
+        """Give the options that limit the work, each with the counter that it limits."""
+        raise NotImplementedError
+
+    def converged(self) -> int:
+        """Give the status with which the method reports a success."""
+        raise NotImplementedError
+
+    def judge(self, x: np.ndarray) -> _verdict.Verdict:
+        """Test whether `x` is a solution."""
+        objective = self.objective
+        constraints = [
+            _verdict.Constraint(each.value, each.jacobian, each.low, each.high)
+            for each in objective.constraints
+        ]
+        return _verdict.judge(
+            for_verdict(objective),
+            x,
+            start=self.start,
+            unit=self.unit,
+            name=objective.function.coordinates.some_names,
+            bounds=(objective.low, objective.high),
+            constraints=constraints,
+            tol=loosest(self.options),
         )
-        for key in _COUNTERS:
-            if found.get(key) is not None:
-                found[key] = used[key] = used.get(key, 0) + found[key]
-        ended = np.array(found.x, float).reshape(x.shape)
-        spent = [key for key, left in budgets.left(used).items() if left <= 0]
-        if watch.stopped or (spent and not found.get("success")):
-            return found, Verdict(ended, _interrupted(budgets, spent, watch))
-        verdict = _review(
-            judge, _usable(judge, x, before, ended), watch, found, effort.steps
-        )
-        used["nit"] = found.get("nit") or 0
-        if watch.stopped:
-            return found, Verdict(verdict.x, _interrupted(budgets, [], watch))
-        is_spent = any(left <= 0 for left in budgets.left(used).values())
-        after = landscape.loss(verdict.x)
-        size = min(abs(before), abs(first - before)) if number else 0.0
-        is_crawling = number and not after < before - 1e-3 * size
-        if not verdict.reason or is_spent or is_crawling or judge.is_lost(verdict.x).any():
-            break
-        x, unit = verdict.x, restart_units(landscape, verdict.x, judge.unit)
-        if landscape.feasible(x, judge.scale(x)) is None:
-            if number > 1:
+
+    def solve(self, begin: np.ndarray | None = None) -> OptimizeResult:
+        """Give SciPy's last result, with the verdict and the totals of its counters."""
+        used = dict.fromkeys(_COUNTERS, 0)
+        found, objective = self._solve_from(begin, used), self.objective
+        # On a domain's edge, the loss may fall along a way that another point of the box has.
+        pending = list(objective.function.coordinates.equivalents(found.x))
+        while pending and not self.watch.stopped:
+            other, least = self._solve_from(pending.pop(), used), objective.value(found.x)
+            if objective.value(other.x) < least - 100 * objective.eps * abs(least):
+                found = other
+                pending = list(objective.function.coordinates.equivalents(found.x))
+        found.update({key: used[key] for key in _COUNTERS if found.get(key) is not None})
+        return found
+
+    def _solve_from(self, begin: np.ndarray | None, used: dict[str, int]) -> OptimizeResult:
+        x, budgets = self.start if begin is None else begin, self.budgets()
+        limits = {k: self.options[k] for k in budgets if self.options.get(k) is not None}
+        for number in range(1 if callable(self.method) else _MAX_RUNS):
+            is_first = begin is None and not number
+            unit = self.unit if is_first else units_at(self.objective, x, self.unit)
+            left = {
+                key: max(limit - used[budgets[key]], 0) for key, limit in limits.items()
+            }
+            found = self._watched(x, unit, left, is_first)
+            for key in _COUNTERS:
+                used[key] += found.get(key) or 0
+            x = np.array(found.x, float).reshape(x.shape)
+            spent = [f"{k}={n}" for k, n in limits.items() if used[budgets[k]] >= n]
+            if self.watch.stopped:
                 break
-            # A constraint may have no slope here, as that of a circle has none at its center.
-            nudge = 0.1 * unit * np.random.default_rng(number).uniform(0.5, 1, x.size)
-            x = np.clip(x + nudge, landscape.low, landscape.high)
-    if verdict.is_step and not (last := judge(verdict.x, is_last=True)).is_step:
-        verdict = last
-    return found, verdict
+            if spent and not found.get("success"):
+                reason = (
+                    f"The fit reached {spent[0]}. Raise that, or fit again from `params`."
+                )
+                return self._concluded(found, x, False, reason)
+            verdict = self.judge(x)
+            x = verdict.x
+            if not np.array_equal(x, self.watch.last):  # The verdict's steps count as one.
+                used["nit"] += 1
+                with contextlib.suppress(StopIteration):
+                    self.watch.step(x)
+            if spent or self.watch.stopped or not verdict.retry:
+                break
+        if self.watch.stopped:
+            return self._concluded(found, x, False, "The callback stopped the fit.")
+        inverse = verdict.inverse_hessian
+        return self._concluded(found, x, verdict.success, verdict.message, inverse)
 
+    def _watched(self, *arguments: Any) -> OptimizeResult:
+        """Run the solver. Some of SciPy's let the callback's `StopIteration` through."""
+        watch = self.watch
+        iterations, evaluations = watch.iterations, watch.evaluations
+        try:
+            with ignoring(_DIFFICULTIES):
+                return self.run(*arguments)
+        except StopIteration:
+            if not watch.stopped:
+                raise
+        counts = {
+            "nit": watch.iterations - iterations,
+            "nfev": watch.evaluations - evaluations,
+        }
+        return OptimizeResult(counts, x=watch.last, success=False, status=99)
 
-def _usable(
-    judge: Judge, start: np.ndarray, before: float, ended: np.ndarray
-) -> np.ndarray:
-    """Give where the solver ended, unless that is worse than where it began."""
-    landscape = judge.landscape
-    if not np.isfinite(ended).all():
-        return start
-    ended = np.clip(ended, landscape.low, landscape.high)
-    if landscape.constraints is None:
-        return ended if landscape.loss(ended) <= before else start
-    feasible = [
-        x
-        for each in (ended, start)
-        if (x := landscape.feasible(each, judge.scale(each))) is not None
-    ]
-    return min(feasible, key=landscape.loss, default=ended)
-
-
-def _review(
-    judge: Judge,
-    x: np.ndarray,
-    watch: Watch,
-    found: OptimizeResult,
-    steps: int,
-) -> Verdict:
-    for _ in range(steps):
-        verdict = judge(x)
-        if not verdict.is_step:
-            break
-        x = verdict.x
-        if "nit" in found:
-            found.nit += 1
-        if watch.step(x):
-            break
-    return verdict
-
-
-def _interrupted(budgets: Budgets, spent: list[str], watch: Watch) -> str:
-    if watch.stopped:
-        return "The callback stopped the fit."
-    limit = f"{spent[0]}={budgets.limits[spent[0]]}"
-    return f"The fit reached {limit}. Raise that, or fit again from `params`."
-
-
-def concluded(
-    found: OptimizeResult, verdict: Verdict, converged: int, trouble: Any
-) -> None:
-    """Put the verdict in place of SciPy's. `converged` is the status of a success."""
-    said, reason = " ".join(str(found.get("message", "nothing")).split()), verdict.reason
-    if not reason:
-        if not found.get("success") or "message" not in found:
-            found.update(status=converged, message=CONVERGED)
-    else:
-        if trouble:
-            reason += (
-                f" At some steps the function raised: {trouble[0]} If it solves an equation "
-                "with Diffrax or Optimistix, pass throw=False to that."
-            )
-        status = OVERRULED if found.get("success") else found.get("status", OVERRULED)
-        found.update(status=status, message=f"{reason} (SciPy said: {said})")
-    found.update(x=verdict.x, success=not reason)
+    def _concluded(
+        self,
+        found: OptimizeResult,
+        x: np.ndarray,
+        success: bool,
+        message: str,
+        inverse: Any = None,
+    ) -> OptimizeResult:
+        """Put the verdict in place of SciPy's."""
+        if not success and (trouble := self.objective.function.trouble):
+            message += f" At some steps the function raised: {trouble[0]}"
+        if bool(found.get("success")) != success or "status" not in found:
+            found.status = self.converged() if success else OVERRULED
+        # A quasi-Newton estimate can be wrong by any factor, and the verdict has measured it.
+        if found.pop("hess_inv", None) is not None and inverse is not None:
+            found.hess_inv = inverse
+        found.update(x=x, success=bool(success), message=message)
+        return found

@@ -1,16 +1,16 @@
 """What each method of `scipy.optimize.minimize` uses, and its default options."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from leafwise._core.traversal import suggestion
-from leafwise.optimize._verdict._landscape import MAX_DENSE
+from leafwise.optimize._coordinates import MAX_DENSE
 
 # Any other option may be in the user's units.
 _WITHOUT_UNITS = frozenset(
-    "maxiter maxfev maxfun disp verbose iprint return_all adaptive maxcor maxls c1 c2 norm "  # noqa: SIM905
+    "maxiter maxfev maxfun return_all adaptive maxcor maxls c1 c2 norm "  # noqa: SIM905
     "xrtol eta inexact maxCGit subproblem_maxiter sparse_jacobian factorization_method".split()
 )
 
@@ -40,17 +40,14 @@ METHODS = {
     "dogleg": Method(("jac", "hess")),
     "trust-exact": Method(("jac", "hess")),
 }
-_CUSTOM = Method(("jac", "hess", "hessp"), bounds=True, constraints=True)
 
 
-def choose(
-    method: Any, size: int, *, bounded: str | None, constrained: bool
-) -> tuple[Any, Method]:
+def choose(method: Any, size: int, bounded: str | None, constrained: bool) -> Any:
     """Give the method to use. `bounded` names a bounded entry, if there is one."""
     if callable(method):
-        return method, _CUSTOM
+        return method
     if method is None:
-        method = (
+        return (
             "slsqp"
             if constrained
             else "l-bfgs-b"
@@ -70,18 +67,25 @@ def choose(
         raise ValueError(
             f"{method} would ignore the constraints. Use SLSQP or trust-constr."
         )
-    return name, METHODS[name]
+    return name
 
 
-def has_units(options: Iterable[str]) -> bool:
-    """Tell whether SciPy must see the user's own units for these options to keep their meaning."""
-    return not _WITHOUT_UNITS.issuperset(options)
+def without_units(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the options that mean the same in any units. What `disp` prints does not."""
+    return {
+        key: value
+        for key, value in options.items()
+        if key in _WITHOUT_UNITS or (key in ("disp", "verbose") and not value)
+    }
 
 
-def default_tolerances(name: Any, eps: float, size: int) -> dict[str, float]:
-    """Give tolerances for a problem whose parameters and slopes are near 1.
+def default_options(
+    name: str, eps: float, size: int, tol: float | None
+) -> dict[str, float]:
+    """Give tolerances for a problem whose parameters and slopes are near 1, and room for them.
 
-    Where the verdict has a Hessian, its Newton steps supply the last digits.
+    Where the verdict has a Hessian, its Newton steps supply the last digits. The user's `tol`
+    can only tighten these: the verdict would send a solver that stopped early back to work.
     """
     gtol = (
         eps ** (2 / 3)
@@ -102,15 +106,12 @@ def default_tolerances(name: Any, eps: float, size: int) -> dict[str, float]:
         "trust-krylov": {"gtol": max(gtol, 1e-7)},
         "trust-constr": {"gtol": min(gtol, 1e-8)},
     }
-    return {} if callable(name) else special.get(name, {"gtol": gtol})
-
-
-def default_budget(name: Any, size: int) -> dict[str, int]:
-    """Give room for those tolerances where SciPy's default budget is small."""
     budgets = {
         "nelder-mead": {"maxiter": 2000 * size},
         "cobyla": {"maxiter": 2000 * size},
         "slsqp": {"maxiter": min(100 + 20 * size, 1000)},
         "tnc": {"maxfun": 15000},
     }
-    return {} if callable(name) else budgets.get(name, {})
+    tolerances = special.get(name, {"gtol": gtol}).items()
+    tightest = np.inf if tol is None else max(tol, eps**2)
+    return {key: min(value, tightest) for key, value in tolerances} | budgets.get(name, {})

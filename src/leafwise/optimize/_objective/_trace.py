@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend import core
 
 from leafwise.optimize._modes import refuse_tracers
-from leafwise.optimize._tracing._conversions import forget_conversion
-from leafwise.optimize._tracing._survey import Survey
+from leafwise.optimize._objective._internals import forget_conversion
+from leafwise.optimize._objective._survey import Survey
 
 # Beyond this many, numbers stay in the code, where equal layers can share a kernel.
 _MAX_LIFTED_NUMBERS = 256
@@ -52,33 +52,16 @@ class Trace:
         flags = [end - varying <= n < end for n in range(len(jaxpr.invars))]
         return cls(jaxpr, constants, Survey(jaxpr, flags, conversions))
 
-    def rounded_integers(self, inputs: Sequence[Any]) -> list[Any]:
-        """List the constants and `inputs` that hold integers and are turned into float32."""
-        converted = {
-            id(eqn.invars[0])
-            for eqn in self.jaxpr.eqns
-            if eqn.primitive is core.primitives.convert_element_type_p
-            and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)
-            and eqn.outvars[0].aval.dtype == np.float32
-        }
-        pairs = zip([*self.constants[:-1], *inputs], self.jaxpr.invars, strict=False)
-        return [array for array, var in pairs if id(var) in converted]
-
-    def large_integers(self) -> list[np.ndarray]:
-        """List the NumPy constants with integers beyond 16 bits, as wrapped ones have."""
-        own = [c for c in self.constants if type(c) is np.ndarray and c.dtype.kind in "iu"]
-        return [
-            each
-            for each in (*own, *self.survey.integers)
-            if each.size and max(int(each.max()), -int(each.min())) > 2**16
-        ]
-
     def __call__(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the computation, as part of another trace."""
         *arrays, numbers = constants
-        lifted = self.jaxpr.invars[len(arrays) + len(inputs) :]
-        scalars = [numbers[n].astype(var.aval.dtype) for n, var in enumerate(lifted)]
-        return jax.core.eval_jaxpr(self.jaxpr, (), *arrays, *inputs, *scalars)
+        arrays += [*inputs, *(jnp.unstack(numbers) if numbers.size else ())]
+        # Converting here spares a wider copy of the data, and a program that makes it.
+        converted = [
+            each if each.dtype == var.aval.dtype else each.astype(var.aval.dtype)
+            for each, var in zip(arrays, self.jaxpr.invars, strict=True)
+        ]
+        return jax.core.eval_jaxpr(self.jaxpr, (), *converted)
 
 
 def _opened(
@@ -94,7 +77,7 @@ def _opened(
             return atom
         aval: Any = atom.aval
         forget_conversion(atom.val)
-        if jnp.issubdtype(aval.dtype, jnp.floating) and len(lifted) < _MAX_LIFTED_NUMBERS:
+        if aval.dtype.kind == "f" and len(lifted) < _MAX_LIFTED_NUMBERS:
             lifted[var := new_var(atom.aval)] = float(atom.val)
             return var
         is_view = isinstance(atom.val, np.ndarray)

@@ -68,11 +68,6 @@ class Programs:
         """Multiply `p` by the Hessian of the outputs' weighted sum, forward over reverse."""
         return jax.jvp(lambda x: self._weighted(weights).reverse(x)[1], (x,), (p,))[1:]
 
-    def reverse_hessp(self, x: jax.Array, p: jax.Array, weights: jax.Array) -> Arrays:
-        """Do the same for a function with a `custom_vjp`, which has no forward mode."""
-        gradient, split = jax.grad(self._weighted(weights).function), self.buffer.split
-        return (self._join(jax.vjp(gradient, split(x))[1](split(p))[0]),)
-
     def forward_hessp(self, x: jax.Array, p: jax.Array, weights: jax.Array) -> Arrays:
         """Do the same for a function with a `while_loop`, which has no reverse mode."""
         return jax.jvp(lambda x: self._weighted(weights).forward(x)[1], (x,), (p,))[1:]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from leafwise.optimize._modes import standard_promotion
-from leafwise.optimize._tracing._trace import Trace
+from leafwise.optimize._objective._trace import Trace
 
 
 class _Recent:
@@ -25,12 +25,13 @@ class _Recent:
         key = (
             key,
             tuple([(x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves]),
-            jax.default_device.value,
-            jax.enable_x64.value,
+            # Any of JAX's settings may change how it differentiates or compiles.
+            tuple(jax.config.values.values()),
         )
         with self._lock:
             found = self._entries.pop(key, None)
         if found is None:
+            # The lambda is new, so JAX has no trace of it to reuse.
             found = jax.jit(lambda *each: function(*each)).lower(*arguments).compile()
         with self._lock:
             self._entries[key] = found

@@ -1,0 +1,146 @@
+"""Data that JAX can't take as they are: tables, masks and units."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise._core.leaves import is_inexact
+from leafwise.optimize._coordinates import Template
+
+_MASKED = (
+    "Use curve_fit, which leaves masked points out, or select the others yourself, as in "
+    "`x[~y.mask], y.compressed()`."
+)
+_UNTRACED = (
+    'To call the function with NumPy values instead, pass jac="2-point" to curve_fit or '
+    "least_squares. Data are not traced either if the function closes over them."
+)
+
+
+def mask_of(leaf: Any) -> Any:
+    """Give the mask of an array from NumPy, astropy or elsewhere, or `None`."""
+    mask = getattr(leaf, "mask", None) if hasattr(leaf, "__array__") else None
+    return None if callable(mask) else mask  # pandas has a method of that name.
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Columns(dict[Any, Any]):
+    """The columns of a DataFrame, as arrays that can be read by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The table has no column {name!r}; it has {list(self)}.")
+        return self[name]
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """Give the columns in their order."""
+        return [(jax.tree_util.DictKey(k), v) for k, v in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], columns: Any) -> "Columns":
+        """Undo `tree_flatten_with_keys`."""
+        return cls(zip(keys, columns, strict=True))
+
+
+def is_table(leaf: Any) -> bool:
+    """Tell whether `leaf` is a Series or a DataFrame."""
+    return hasattr(type(leaf), "to_numpy")
+
+
+def without_tables(tree: Any) -> Any:
+    """Turn each Series into an array, and each DataFrame into its `Columns`."""
+
+    def converted(leaf: Any) -> Any:
+        if hasattr(type(leaf), "columns"):
+            return Columns({name: converted(leaf[name]) for name in leaf.columns})
+        return leaf.to_numpy()
+
+    template = Template(tree)
+    tables = [index for index, leaf in enumerate(template.leaves) if is_table(leaf)]
+    return template.tree(tables, [converted(template.leaves[index]) for index in tables])
+
+
+def check_plain(leaves: list[Any], name: Callable[[int], str]) -> None:
+    """Refuse a leaf that means something else as the plain array that JAX makes of it."""
+    for n, leaf in enumerate(leaves):
+        cls = type(leaf)
+        if cls is np.ndarray:
+            continue
+        is_subclass = isinstance(leaf, np.ndarray)
+        if (is_subclass and hasattr(leaf, "mask")) or (
+            hasattr(cls, "has_masked_values") and leaf.has_masked_values
+        ):
+            raise TypeError(f"{name(n)} is a masked array, and JAX has no masks. {_MASKED}")
+        if is_subclass and cls.__mul__ is not np.ndarray.__mul__:
+            raise TypeError(
+                f"{name(n)} is a {cls.__name__}, but the function would get a plain array, "
+                "which has no unit, and multiplies element by element. Convert it yourself, "
+                "with np.asarray or .to_value(unit)."
+            )
+
+
+def check_rows(leaves: list[Any], name: Callable[[int], str]) -> None:
+    """Refuse pandas objects that have the same labels in different orders."""
+    seen: list[int] = []
+    for n, leaf in enumerate(leaves):
+        if not (
+            is_table(leaf) and hasattr(leaf, "reindex") and hasattr(type(leaf), "index")
+        ):
+            continue
+        if any(leaf.index.equals(leaves[other].index) for other in seen):
+            continue
+        for other in seen:
+            if len(leaf) == len(leaves[other]) and set(leaf.index) == set(
+                leaves[other].index
+            ):
+                raise ValueError(
+                    f"{name(other)} and {name(n)} have their rows in different orders. "
+                    "pandas would pair the rows by label, but the fit gets arrays, "
+                    "which pair by position. Write b.loc[a.index], or call .to_numpy()."
+                )
+        seen.append(n)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Add the cause and the repair to JAX's errors about NumPy, pandas, `if` and masks."""
+    try:
+        yield
+    except jax.errors.TracerArrayConversionError as error:
+        error.args = (
+            "The function hands a parameter, or an array from `args`, to NumPy, SciPy or "
+            "pandas, which JAX can't differentiate. Write jnp.exp for np.exp, with "
+            "`import jax.numpy as jnp`, and use jax.scipy for SciPy's functions. If the "
+            f"function reads a pandas Series, call .to_numpy() on it. {_UNTRACED} The traceback "
+            f"shows the line.\n\nJAX said: {error}",
+        )
+        raise
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.NonConcreteBooleanIndexError,
+    ) as error:
+        error.args = (
+            "The function needs the value of a parameter, or of an array from "
+            "`args`, as `if`, `math`, `float` and a mask do. JAX traces these without values. "
+            f"Write jnp.where for `if` and for a mask, and jnp.sqrt for math.sqrt. {_UNTRACED} "
+            f"The traceback shows the line.\n\nJAX said: {str(error).splitlines()[0]}",
+        )
+        raise
+    except (ValueError, np.ma.MaskError) as error:
+        if "masked array" not in str(error) or _MASKED in str(error):
+            raise
+        message = f"The function reads a masked array, and JAX has no masks. {_MASKED}"
+        raise ValueError(message) from None
+
+
+def first_not_finite(array: Any) -> str | None:
+    """Say what and where the first NaN or infinity of `array` is, if it has one."""
+    if not is_inexact(array) or np.isfinite(array := np.asarray(array)).all():
+        return None
+    bad = np.isnan(array) if np.isnan(array).any() else ~np.isfinite(array)
+    at = np.unravel_index(np.argmax(bad), array.shape)
+    kind = "NaN" if np.isnan(array[at]) else "an infinity"
+    return f"{kind} at [{','.join(map(str, at))}]" if at else kind

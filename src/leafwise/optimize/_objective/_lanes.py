@@ -1,0 +1,181 @@
+"""The fits of a batch, its *lanes*: read `in_axes`, and evaluate a function in all of them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise._batch import is_axis, stack
+from leafwise._core.leaves import is_array, is_enum, is_inexact, is_key
+from leafwise._core.traversal import flatten, steps_of
+from leafwise._select import covering, prefix_places
+from leafwise._text import brief
+from leafwise.optimize._coordinates import Template
+from leafwise.optimize._objective._function import Function
+from leafwise.optimize._objective._internals import unlogged_callbacks
+from leafwise.optimize._objective._programs import Programs
+from leafwise.optimize._objective._traced import UNSUPPORTED, Traced
+
+# A chunk's Jacobians should stay in the cache, and every lane waits for the slowest.
+_ENTRIES_PER_CHUNK = 1 << 17
+_MAX_LANES = 128
+
+
+def axes_of(tree: Any, in_axes: Any, name: str) -> dict[int, int]:
+    """Give the mapped axis of each leaf that a prefix tree of axes covers, by its position."""
+    if in_axes is None:
+        return {}
+    found = prefix_places(tree, in_axes, is_axis, "axes", partial=True)
+    settings, axes = {steps_of(place.path): int(axis) for place, axis in found}, {}
+    leaves, form = flatten(tree, is_enum)
+    for index, (path, leaf) in enumerate(zip(form.paths(), leaves, strict=True)):
+        axis = covering(settings, steps_of(path))
+        if axis is None or not (is_array(leaf) or is_enum(leaf) or is_inexact(leaf)):
+            continue
+        ndim = np.ndim(jax.tree.leaves(leaf)[0])
+        if not -ndim <= axis < ndim:
+            raise ValueError(
+                f"in_axes maps {name}{jax.tree_util.keystr(path)} along axis {axis}, but "
+                f"it is {brief(leaf)}. Give one array with that axis, not a list or a "
+                "DataFrame, or give None in in_axes."
+            )
+        axes[index] = axis
+    return axes
+
+
+def _module(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def lanes_first(tree: Any, axis: int) -> Any:
+    """Move the mapped axis of each array to the front."""
+    return jax.tree.map(lambda a: _module(a).moveaxis(a, axis, 0) if axis else a, tree)
+
+
+def split_lanes(
+    trees: Sequence[Any], in_axes: Sequence[Any], names: Sequence[str]
+) -> tuple[list[Any], dict[int, Any], int]:
+    """Give the trees of the first lane, the mapped leaves by position, and the lanes' number."""
+    first, mapped, counts, offset = [], {}, dict[int, str](), 0
+    for tree, axes, name in zip(trees, in_axes, names, strict=True):
+        template, rows = Template(tree), {}
+        for index, axis in axes_of(tree, axes, name).items():
+            [array], treedef = jax.tree.flatten(lanes_first(template.leaves[index], axis))
+            if len(array) not in counts:
+                counts[len(array)] = template.name(name, index)
+            if len(counts) > 1 or 0 in counts:
+                sizes = ", and ".join(f"{where} has {n}" for n, where in counts.items())
+                raise ValueError(
+                    f"in_axes needs the same number of fits, at least 1, everywhere: {sizes}."
+                )
+            mapped[offset + index] = treedef.unflatten([array])
+            rows[index] = treedef.unflatten([array[0, ...]])
+        first.append(template.tree(rows, rows.values()) if rows else tree)
+        offset += len(template.leaves)
+    if not counts:
+        raise ValueError(
+            "in_axes maps no array. Give an axis for one, or leave in_axes out."
+        )
+    return first, mapped, *counts
+
+
+class Vectorized:
+    """Evaluates a function in a chunk of lanes, in compiled code if it is traced.
+
+    Attributes:
+        chunks: All lanes, in groups whose Jacobians take bounded memory.
+    """
+
+    def __init__(self, function: Function, count: int) -> None:
+        self._function: Any = function
+        self._compiled: dict[Hashable, Any] = {}
+        self.modes = function.modes if isinstance(function, Traced) else ()
+        fitting = _ENTRIES_PER_CHUNK // (function.size * function.coordinates.start.size)
+        # A power of two lets batches of similar sizes share their compiled code.
+        self._width = max(1, min(fitting, _MAX_LANES, 1 << (count - 1).bit_length()))
+        self.chunks = np.split(np.arange(count), range(self._width, count, self._width))
+
+    def _run(
+        self, program: Any, lanes: np.ndarray, x: np.ndarray, *shared: Any
+    ) -> list[Any]:
+        """Give the arrays of `program(programs, x, *shared)`. It is its own key in caches."""
+        function, count = self._function, len(lanes)
+        constants, inputs = function.arrays
+        axes = [0 if index in function.call.mapped else None for index in function.inputs]
+
+        def mapped(constants: Any, inputs: Any, x: Any, *shared: Any) -> Any:
+            def lane(inputs: Any, x: Any) -> Any:
+                return program(function.programs(constants, inputs), x, *shared)
+
+            return jax.vmap(lane, (axes, 0))(inputs, x)
+
+        # The last chunk is filled up, so that one compiled shape serves all.
+        rows = np.minimum(np.arange(self._width), count - 1)
+        with jax.enable_x64(function.x64):
+            inputs = [
+                a if n is None else a[lanes[rows]]
+                for a, n in zip(inputs, axes, strict=True)
+            ]
+            arguments = constants, inputs, *function.cast(x[rows], *shared)
+            if program not in self._compiled:
+                self._compiled[program] = None  # If it fails, it is not tried again.
+                self._compiled[program] = function.compile(
+                    (program, *axes), mapped, *arguments
+                )
+            results = self._compiled[program](*arguments)
+            return [(a if is_key(a) else np.asarray(a))[:count] for a in results]
+
+    def first(
+        self, programs: Sequence[Any], lanes: np.ndarray, x: np.ndarray, *shared: Any
+    ) -> list[np.ndarray]:
+        """Run the first of the `programs` that works. None does if a callback raises."""
+        for program in programs if self.modes else ():
+            with (
+                contextlib.suppress(*UNSUPPORTED, jax.errors.JaxRuntimeError),
+                unlogged_callbacks(),
+            ):
+                return [np.array(a, float) for a in self._run(program, lanes, x, *shared)]
+        return []
+
+    def values(self, lanes: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
+        """Give the values in the `lanes`, which are at the rows of `x`, as a list of one."""
+        alone = (self._alone(lane).value(row) for lane, row in zip(lanes, x, strict=True))
+        return self.first([Programs.value], lanes, x) or [np.array(list(alone))]
+
+    def derivatives(self, lanes: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
+        """Give the values and the derivatives in the `lanes`."""
+        shape, programs = (
+            (len(lanes), self._function.size),
+            [getattr(Programs, m) for m in self.modes],
+        )
+        blank = np.full(shape, np.nan), np.full((*shape, x.shape[1]), np.nan)
+        values, slopes = self.first(programs, lanes, x) or blank
+        # A single lane can take differences, as where the chain rule met 0 times infinity.
+        for n in np.flatnonzero(
+            np.isnan(slopes.sum(axis=(1, 2))) & np.isfinite(x).all(axis=1)
+        ):
+            alone = self._alone(lanes[n])
+            slopes[n], values[n] = alone.derivative(x[n]), alone.value(x[n])
+        return [values, slopes]
+
+    def _alone(self, lane: int) -> Function:
+        function = self._function.lane(lane)
+        function.trouble = []
+        return function
+
+    def joined(self, method: Callable[..., list[Any]], x: np.ndarray) -> list[Any]:
+        """Give the arrays of a method, such as `values`, for all lanes."""
+        chunks = [method(lanes, x[lanes]) for lanes in self.chunks]
+        return [_module(parts[0]).concatenate(parts) for parts in zip(*chunks, strict=True)]
+
+    def aux(self, x: np.ndarray) -> Any:
+        """Give the auxiliary results of all lanes, as one tree."""
+        if not self.modes:
+            return stack([self._function.lane(lane).aux(row) for lane, row in enumerate(x)])
+        return self._function.aux_tree(
+            self.joined(functools.partial(self._run, Programs.aux), x)
+        )

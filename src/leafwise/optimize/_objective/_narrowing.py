@@ -1,0 +1,91 @@
+"""Find data and integer arithmetic that don't fit in the dtypes of a trace."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+Range = tuple[float, float] | None
+
+
+def loses_values(array: Any) -> bool:
+    """Tell whether 32 bits would wrap, overflow or merge the values of a 64-bit array."""
+    if not isinstance(array, (np.ndarray, np.generic)) or array.dtype.itemsize != 8:
+        return False
+    if array.dtype.kind in "iu":
+        return bool(np.any(array.astype(f"{array.dtype.kind}4") != array))
+    if array.dtype.kind != "f" or not (array := array[np.isfinite(array)]).size:
+        return False
+    low, high = array.min(), array.max()
+    size = np.float32(max(-low, high))
+    if np.isinf(size) or (size == 0 and array.any()):
+        return True
+    # Any long array loses a few values. It matters only if they all lie close together.
+    if not _is_crowded(low, high):
+        return False
+    return np.unique(array.astype(np.float32)).size < 0.99 * np.unique(array).size
+
+
+def _is_crowded(low: float, high: float) -> bool:
+    """Tell whether float32 leaves a range under 5 digits. A constant with rounding has none."""
+    size = np.float32(max(-low, high))
+    return bool(1e-13 * size < high - low < 1e5 * np.spacing(size))
+
+
+def range_of(array: Any) -> Range:
+    """Give the least and the greatest of an array of integers, and `None` for any other."""
+    if getattr(np.asarray(array).dtype, "kind", "") not in "iu" or not np.size(array):
+        return None
+    return float(np.min(np.asarray(array))), float(np.max(np.asarray(array)))
+
+
+def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Range]:
+    """Add the dtype of each integer that may be too large to `found`, by interval arithmetic.
+
+    `ranges` are those of the inputs, and the result has those of the outputs.
+    """
+    known = dict(zip(jaxpr.invars, ranges, strict=False))
+
+    def read(atom: Any) -> Range:
+        return range_of(atom.val) if type(atom) is core.Literal else known.get(atom)
+
+    for eqn in jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        if eqn.primitive is core.primitives.jit_p:
+            inner = overflows(eqn.params["jaxpr"].jaxpr, operands, found)
+            known.update(zip(eqn.outvars, inner, strict=True))
+        elif eqn.outvars and operands and operands[0]:
+            dtype, (low, high) = eqn.outvars[0].aval.dtype, _result(eqn, operands)
+            if getattr(dtype, "kind", "") in ("i", "u"):
+                known[eqn.outvars[0]] = low, high
+                if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
+                    found.append(dtype)
+            elif dtype == np.float32 and max(-low, high) > 2**24 and _is_crowded(low, high):
+                found.append(dtype)
+    return list(map(read, jaxpr.outvars))
+
+
+def _result(eqn: Any, operands: list[Any]) -> tuple[float, float]:
+    """Give the range of an operation's result. Any but arithmetic only picks values."""
+    name, first, last = (
+        eqn.primitive.name,
+        np.array(operands[0]),
+        np.array(operands[-1] or 0.0),
+    )
+    if name in ("add", "sub"):
+        ends = np.add.outer(first, last if name == "add" else -last)
+    elif name in ("mul", "square", "dot_general"):
+        ends = np.outer(first, last)
+    elif name == "integer_pow":
+        ends = np.append(first, np.clip(0, *first)) ** eqn.params["y"]
+    elif name in ("reduce_sum", "cumsum"):
+        shape, axes = (
+            eqn.invars[0].aval.shape,
+            eqn.params.get("axes", [eqn.params.get("axis")]),
+        )
+        ends = np.outer(first, [1, math.prod(shape[axis] for axis in axes)])
+    else:
+        ends = first
+    return float(ends.min()), float(ends.max())

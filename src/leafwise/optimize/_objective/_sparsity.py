@@ -1,0 +1,77 @@
+"""Sparse Jacobians by groups of columns that share no row (Curtis, Powell and Reid, 1974)."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from leafwise._text import brief
+from leafwise.optimize._function._function import Function
+
+_GROUPS_PER_CALL = 64
+
+
+class Sparsity:
+    """The pattern that `jac_sparsity=` gives."""
+
+    def __init__(self, given: Any, shape: tuple[int, int]) -> None:
+        try:
+            pattern = scipy.sparse.csc_array(given, dtype=bool, copy=True)
+        except (TypeError, ValueError):
+            pattern = None
+        if pattern is None or pattern.shape != shape:
+            found = brief(given) if pattern is None else f"of shape {pattern.shape}"
+            raise ValueError(
+                f"jac_sparsity is {found}. Give a dense or sparse matrix of shape {shape}, "
+                "with a row for each residual and a column for each entry of x."
+            )
+        pattern.sum_duplicates()
+        pattern.eliminate_zeros()
+        self._pattern, self._groups = pattern, _grouped(pattern)
+        self._group_of_entry = np.repeat(self._groups, np.diff(pattern.indptr))
+        self._width = min(self._groups.max() + 1, _GROUPS_PER_CALL)
+
+    def jacobian(self, function: Function, x: np.ndarray) -> Any:
+        """Give the Jacobian at `x`."""
+        pattern, count, width = self._pattern, self._groups.max() + 1, self._width
+        entries, lengths = np.zeros(pattern.nnz), function.lengths(x)
+        for first in range(0, count, width):
+            chosen = self._groups == np.arange(first, first + width)[:, None]
+            slopes = function.along(x, chosen * lengths)
+            column = self._group_of_entry - first
+            known = (column >= 0) & (column < width)
+            entries[known] = slopes[pattern.indices[known], column[known]]
+        entries /= np.repeat(lengths, np.diff(pattern.indptr))
+        matrix = (entries, pattern.indices, pattern.indptr)
+        return scipy.sparse.csc_array(matrix, shape=pattern.shape).tocsr()
+
+    def check(self, function: Function, x: np.ndarray, scale: np.ndarray) -> None:
+        """Refuse a pattern that misses an entry, by the slope in a random direction."""
+        jacobian = self.jacobian(function, x)
+        direction = scale * np.random.default_rng(0).uniform(0.5, 1.5, x.size)
+        exact = function.along(x, np.tile(direction, (self._width, 1)))[:, 0]
+        size = abs(jacobian) @ direction
+        wrong = np.abs(jacobian @ direction - exact) > function.slope_eps**0.4 * (
+            size + size.mean()
+        )
+        if wrong.any():
+            raise ValueError(
+                f"jac_sparsity lacks an entry in row {np.argmax(wrong)}: that residual depends "
+                "on a parameter that is not marked. Rows and columns are in the order of "
+                "`jax.tree.leaves`, which sorts the keys of a dict."
+            )
+
+
+def _grouped(pattern: Any) -> np.ndarray:
+    """Give each column the first group in which no column shares a row with it."""
+    taken, rows = [0] * pattern.shape[0], pattern.indices.tolist()
+    groups = np.zeros(pattern.shape[1], int)
+    for column in range(groups.size):
+        own, used = rows[pattern.indptr[column] : pattern.indptr[column + 1]], 0
+        for row in own:
+            used |= taken[row]
+        first_unused = ~used & (used + 1)
+        groups[column] = first_unused.bit_length() - 1
+        for row in own:
+            taken[row] |= first_unused
+    return groups

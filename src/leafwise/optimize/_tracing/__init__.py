@@ -1,1 +1,0 @@
-"""The user's function as a pure computation, and its compiled derivatives."""
