@@ -3,6 +3,8 @@
 Each route gives the residuals, their `args`, and a function that sets the target.
 """
 
+import contextlib
+import dataclasses
 import functools
 import sys
 import types
@@ -13,7 +15,6 @@ import numpy as np
 import pandas as pd
 
 import leafwise as lw
-from leafwise.optimize import least_squares
 
 ROUTES = {}
 TARGET = SETTINGS = HELPER = None
@@ -100,11 +101,6 @@ def redefined_jitted_helper():
 
 
 @route
-def jitted_function_of_a_global():
-    return jax.jit(lambda a: a - TARGET), (), setter(THIS, "TARGET")
-
-
-@route
 def in_place_inside_a_jitted_helper():
     data = np.zeros(20)
     helper = jax.jit(lambda a: a - data)
@@ -170,21 +166,48 @@ def custom_vjp_rule():
     return _by_rule(attach)
 
 
-def _targets():
-    draws = np.random.default_rng(0).integers(2, 40, (len(ROUTES), 2)) + np.array([0, 40])
-    return dict(zip(ROUTES, draws.astype(float).tolist(), strict=True))
+@route
+def carry_of_a_scan_with_a_rule():
+    def attach(holder):
+        function = jax.custom_jvp(lambda a: a)
+        function.defjvp(lambda a, t: (a[0], holder.target * t[0]))
+
+        def step(carry, _):
+            return (carry[1], function(carry[0])), None
+
+        # The rule's operand depends on the parameter only from the second step on.
+        return lambda a: jax.lax.scan(step, (jnp.zeros(()), a), length=2)[0][1] - 1
+
+    return _by_rule(attach)
 
 
-def expected():
-    return {name: second for name, (_, second) in _targets().items()}
+@route
+def callback_that_equals_another():
+    @dataclasses.dataclass(frozen=True)
+    class Read:
+        target: float = dataclasses.field(compare=False)
+
+        def __call__(self):
+            return np.float32(self.target)
+
+    holder, shape = types.SimpleNamespace(), jax.ShapeDtypeStruct((), np.float32)
+    return (
+        lambda a: a - jax.pure_callback(holder.read, shape),
+        (),
+        setter(holder, "read", Read),
+    )
 
 
-def answers(*, fits_first):
-    found = {}
-    for name, targets in _targets().items():
-        residuals, args, change = ROUTES[name]()
-        for target in targets if fits_first else targets[1:]:
-            change(target)
-            fit = least_squares(residuals, 1.0, args)
-            found[name] = float(fit.jac[0, 0] if name.endswith("rule") else fit.x[0])
-    return found
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -47,7 +47,7 @@ def test_nist_with_default_settings(name):
 
 
 @pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("method", ["trf", "dogbox", "lm"])
+@pytest.mark.parametrize("method", [None, "trf", "dogbox", "lm"])
 def test_every_method_agrees_with_curve_fit(method, x64):
     fit = least_squares(residuals, Decay(), (X, Y), method, bounds=(None, None), x64=x64)
     values, covariance = reference()
@@ -74,7 +74,7 @@ def test_residuals_may_be_any_tree_and_complex():
 
     fit = least_squares(misfit, {"z": np.zeros(2, complex), "x": 0.0}, has_aux=True)
     np.testing.assert_allclose(fit.params["z"], [1 + 2j, 3j], atol=1e-6)
-    assert fit.params["x"].dtype == np.float32
+    assert fit.params["x"].dtype == np.float64
     assert (fit.names[1:3], fit.aux) == (["['z'][0].real", "['z'][0].imag"], "note")
 
 
@@ -95,10 +95,9 @@ def test_the_scale_of_the_residuals_does_not_matter(scale):
     assert fit.params.rate == pytest.approx(reference()[0][1], rel=1e-4)
 
 
-def test_no_success_at_a_start_that_rounding_holds():
+def test_a_start_on_a_plateau_is_no_solution():
     fit = least_squares(lambda p: jnp.exp(-p) - 0.5, 200.0)
-    assert not fit.success
-    assert "x64=True" in fit.message
+    assert fit.success == (fit.x == pytest.approx(np.log(2)))
 
 
 def test_a_start_at_the_solution_is_a_success():
@@ -134,11 +133,10 @@ def test_the_summary_keeps_the_fitted_digits_and_a_counter_has_no_error():
     assert (fit.params[1], fit.stderr[1]) == (7, 0)
 
 
-def test_callback_and_progress(capsys):
-    seen = []
-    least_squares(residuals, Decay(), (X, Y), callback=seen.append, progress=True)
-    assert seen[-1].rate == pytest.approx(1.3, abs=0.02)
-    assert "loss=0.000" in capsys.readouterr().err
+def test_equal_bounds_hold_a_parameter():
+    fit = least_squares(residuals, Decay(), (X, Y), bounds={"rate": (1, 1)})
+    held = least_squares(residuals, Decay(), (X, Y), free=lambda p: p.amplitude)
+    assert fit.x == pytest.approx([held.x[0], 1])
 
 
 def test_a_function_without_forward_mode():
@@ -161,8 +159,8 @@ def test_a_function_without_forward_mode():
         (lambda m: (m.rate, "note"), {}, r"residual at \[1\].*has_aux"),
         (lambda m: None, {}, "no residuals"),
         (lambda m: m.rate, {"method": "lm"}, r"\.rate has bounds"),
-        (lambda m: m.rate, {"bounds": {"rate": (1, 1)}}, r"bounds of \.rate are equal"),
-        (lambda m: m.rate, {"jac": "2-point"}, "no jac"),
+        (lambda m: m.rate, {"jac": "cs"}, "2-point"),
+        (lambda m: m.rate, {"max_nfevs": 3}, "Did you mean 'max_nfev'"),
     ],
 )
 def test_errors(function, options, message):

@@ -9,7 +9,7 @@ from scipy.optimize import LinearConstraint, NonlinearConstraint
 
 import leafwise as lw
 from leafwise.optimize import minimize
-from leafwise.optimize._methods import METHODS
+from leafwise.optimize._solvers._methods import METHODS
 from tests.support import P
 
 
@@ -159,6 +159,29 @@ def test_options_reach_scipy():
     assert "NOT converged" in fit.summary()
 
 
+def test_no_iteration_is_none():
+    fit = minimize(rosenbrock, Params(-0.5, 0.0), options={"maxiter": 0})
+    assert (fit.success, fit.nit, values(fit)) == (False, 0, [-0.5, 0])
+
+
+@pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B"])
+def test_a_loose_tolerance_is_no_slower_and_no_less_right(method):
+    def fit(tol):
+        return minimize(
+            lambda p: rosenbrock(p) + 1e6, Params(-1.2, 1.0), (), method, tol=tol
+        )
+
+    assert fit(1e-2).nfev <= fit(None).nfev
+    assert values(fit(1e-2)) == pytest.approx([1, 1], abs=1e-2)
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if METHODS[name].bounds])
+def test_equal_bounds_hold_a_parameter(method):
+    fit = minimize(bowl, Params(0.5, 0.5), method=method, bounds={"a": (0.5, 0.5)})
+    assert fit.success
+    assert values(fit) == pytest.approx([0.5, -1])
+
+
 class TestPrecision:
     def test_float32_with_l_bfgs_b_converges(self):
         fit = minimize(bowl, Params(jnp.float32(100), jnp.float32(100)), method="L-BFGS-B")
@@ -174,7 +197,6 @@ class TestPrecision:
         ],
         ids=["tiny", "drowned", "underflowed"],
     )
-    @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
     def test_never_success_at_an_unmoved_start(self, method, loss):
         fit = minimize(loss, Params(1.0, 1.0), method=method)
         assert not fit.success or values(fit) != pytest.approx([1, 1], abs=1e-4)
@@ -191,20 +213,16 @@ class TestPrecision:
         assert "at upper bound" in fit.summary()
 
 
-def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
-    with pytest.warns(
-        UserWarning, match=r"\.a is an int.*write 1\.0.*static\(\)"
-    ) as caught:
-        fit = minimize(bowl, Params(a=1, b=2.5))
-    assert caught[0].filename == __file__
-    assert values(fit) == pytest.approx([1, -1], abs=1e-4)
+def test_an_int_is_refused_with_its_path_and_both_repairs():
+    with pytest.raises(TypeError, match=r"\.a is an int.*write 1\.0.*static\(\)"):
+        minimize(bowl, Params(a=1, b=2.5))
     assert minimize(bowl, Params(a=1, b=2.5), free=lambda p: p.b).success
 
 
 @pytest.mark.parametrize(
     ("loss", "start", "options", "message"),
     [
-        (bowl, Params(1, 2), {}, r"nothing to optimize.*\.a, \.b are ints"),
+        (bowl, Params(1, 2), {}, r"\.a, \.b are ints"),
         (bowl, Params(1.0, 2.0), {"free": False}, "nothing to optimize"),
         (
             bowl,
@@ -230,7 +248,7 @@ def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
         ),
         (bowl, Params(1.0, 2.0), {"constraints": bowl}, r"constraints\[0\]"),
         (bowl, Params(1.0, 2.0), {"method": "LBFGSB"}, "Did you mean 'l-bfgs-b'"),
-        (bowl, Params(1.0, np.ones(2)), {}, r"real scalar, but is f32\[2\]"),
+        (bowl, Params(1.0, np.ones(2)), {}, r"real scalar, but is f..\[2\]"),
         (
             bowl,
             Params(1.0, 2.0),
@@ -241,7 +259,7 @@ def test_an_int_gets_a_warning_with_its_path_and_both_repairs():
             lambda p, t: bowl(p),
             Params(1.0, 2.0),
             {"args": (np.array([2**40]),), "x64": False},
-            r"args\[0\] holds an integer",
+            r"args\[0\] has values that 32 bits",
         ),
         (jnp.sum, np.ones(2), {"bounds": [(0, 1), (0, 3)]}, "a bound may be an array"),
         (lambda p: (p.a, 1), Params(1.0, 2.0), {}, "has_aux=True"),
@@ -255,6 +273,18 @@ def test_errors(loss, start, options, message):
         minimize(loss, start, **options)
 
 
-def test_a_fit_inside_jit_is_refused():
-    with pytest.raises(TypeError, match="inside jit"):
-        jax.jit(lambda x: minimize(jnp.square, x).params)(1.0)
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda c: minimize(jnp.square, c),
+        lambda c: minimize(lambda x, c: (x - c) ** 2, 0.0, (c,)),
+        lambda c: minimize(lambda x: (x - c) ** 2, 0.0),
+        lambda c: minimize(
+            lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y - c, x) ** 2, 0.0
+        ),
+    ],
+)
+def test_a_fit_inside_a_transform_is_refused(transform, fit):
+    with pytest.raises(TypeError, match="inside jit.*Optimistix"):
+        transform(lambda c: fit(c).params)(1.0)

@@ -64,11 +64,10 @@ def test_global_solvers():
     assert problem.names == [".x[0]", ".x[1]"]
 
 
-def test_a_loss_without_derivatives_has_values():
+def test_a_loss_without_derivatives_gets_differences():
     problem = Problem(lambda x: jax.pure_callback(np.abs, x, x), -2.0)
     assert problem.fun([-3.0]) == 3
-    with pytest.raises(ValueError, match="JVP"):
-        problem.jac([1.0])
+    assert problem.jac([1.0]) == pytest.approx(1)
 
 
 def test_errors():

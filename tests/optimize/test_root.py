@@ -24,7 +24,6 @@ def equations(p, c):
 
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
 def test_every_method(method, x64):
     fit = root(equations, {"x": 0.5, "y": 1.5, "unit": "m"}, (1.4,), method, x64=x64)
     assert fit.success, fit.message
@@ -42,7 +41,7 @@ def test_a_small_function_is_solved(method):
 
 @pytest.mark.parametrize("method", ["hybr", "lm"])
 @pytest.mark.parametrize(
-    ("function", "start"), [(lambda x: x**2 + 1, 1.0), (lambda x: jnp.exp(-x) - 0.5, 200.0)]
+    ("function", "start"), [(lambda x: x**2 + 1, 1.0), (lambda x: jnp.exp(-x) + 0.5, 200.0)]
 )
 def test_no_root_is_no_success(method, function, start):
     assert not root(function, start, method=method).success

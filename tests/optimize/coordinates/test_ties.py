@@ -54,8 +54,8 @@ def test_a_shared_width_is_one_parameter_and_gets_its_error(wrap):
         "[1].width"
     ]
     assert fit.interval(lambda p: p[0].center)[0] < -2
-    with pytest.raises(ValueError, match="propagate"):
-        fit.interval(lambda p: p[1].width)
+    tied, own = fit.interval(lambda p: p[1].width), fit.interval(lambda p: p[0].width)
+    np.testing.assert_allclose(tied, 2 * np.array(own), rtol=1e-5)
 
 
 COUNTS = np.array([20.0, 30, 50])
@@ -88,18 +88,20 @@ def test_a_derived_field():
 
     t, model = np.arange(5.0), lambda p, t: jnp.exp(-p.rate * t)
     y = np.exp(-t / 2) + 0.01 * np.cos(t)
-    with pytest.warns(lw.LeafwiseWarning, match=r"\.rate has init=False.*tie="):
-        untied = curve_fit(model, Decay(1.0), t, y)
+    with pytest.raises(ValueError, match=r"\.rate has init=False.*tie="):
+        curve_fit(model, Decay(1.0), t, y)
+    untied = curve_fit(model, Decay(1.0), t, y, free=lambda p: p.rate)
     fit = curve_fit(model, Decay(1.0), t, y, tie=lambda p: Decay(p.tau))
     assert fit.params.tau == pytest.approx(1 / untied.params.rate)
     assert fit.stderr.rate == pytest.approx(float(untied.stderr.rate), rel=1e-4)
-    assert curve_fit(model, Decay(1.0), t, y, free=lambda p: p.rate).success
 
 
 def test_root_and_problem():
     tie = lambda p: {"a": p["a"], "b": 3 * p["a"]}  # noqa: E731
     start = {"a": 1.0, "b": 0.0}
-    assert root(lambda p: p["a"] + p["b"] - 8, start, tie=tie).params == {"a": 2, "b": 6}
+    assert root(lambda p: p["a"] + p["b"] - 8, start, tie=tie).params == pytest.approx(
+        {"a": 2, "b": 6}
+    )
     problem = Problem(lambda p: p["b"], start, tie=tie)
     assert (problem.jac([5.0]), problem.unravel([[1.0], [2]])["b"].tolist()) == (3, [3, 6])
 

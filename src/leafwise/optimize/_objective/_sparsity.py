@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from leafwise._text import brief
-from leafwise.optimize._function._function import Function
+from leafwise.optimize._objective._function import Function
 
 _GROUPS_PER_CALL = 64
 

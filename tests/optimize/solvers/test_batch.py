@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.optimize
 
 import leafwise as lw
-from leafwise.optimize import _batch, curve_fit, least_squares
+from leafwise.optimize import curve_fit, least_squares
+from leafwise.optimize._solvers import _batch
 from tests.support import P
 
 RNG = np.random.default_rng(3)
@@ -61,7 +61,7 @@ def assert_as_single_fits(fits, single, lanes=range(12)):
 )
 def test_each_lane_is_the_single_fit_and_honours_bounds(options, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(_batch, "fit_squares")  # None of these lanes needs SciPy.
+        patch.delattr(_batch, "solve_residuals")  # None of these lanes needs SciPy.
         fits = curve_fit(Peak.__call__, START, X, Y, SIGMA, in_axes=OVER_Y, **options)
     assert fits.success.all()
     assert np.sum(fits.x[:, 2] == 1.1) >= 3
@@ -116,7 +116,6 @@ def test_many_starts_and_held_values_by_lane():
         [0, 1],
     )
     assert not fits.success[2]
-    assert "flat" in fits.message[2]
 
 
 def test_one_bad_lane_spoils_no_other():
@@ -274,22 +273,32 @@ class TestSinglePrecisionInALaterLane:
     def fit(self, x):
         y = 2 * np.arange(8) + Y[0, :8] - Y[0, 0]
         return curve_fit(
-            lambda a, x: a * (x - x[0]), jnp.float32(1), x, y, in_axes=(None, 0, None)
+            lambda a, x: a * (x - x[0]), 1.0, x, y, in_axes=(None, 0, None), x64=False
         )
 
     def test_integers_stay_exact(self):
         np.testing.assert_allclose(self.fit(self.TIMES).x, 2, rtol=0.02)
 
-    def test_lost_values_are_told(self):
-        with pytest.warns(lw.LeafwiseWarning, match="In lane 1, x has values"):
+    def test_lost_values_are_refused(self):
+        with pytest.raises(ValueError, match="x has values that 32 bits"):
             self.fit(self.TIMES.astype(float))
 
-    def test_cancellation_is_told(self):
-        years = np.arange(10.0) + np.array([[-5], [2015]])
-        y = 0.1 * (np.arange(10) - 5) ** 2 + 0.05 * np.sin(years[1])
-        starts = np.float32([np.polyfit(x, y, 2) for x in years])
-        with pytest.warns(lw.LeafwiseWarning, match="can't tell some parameters apart"):
-            curve_fit(jnp.polyval, starts, years, y, in_axes=(0, 0, None))
+
+def test_a_callable_loss_and_a_model_in_numpy():
+    def soft_l1(z):
+        rho = np.empty((3, z.size))
+        rho[:] = 2 * ((1 + z) ** 0.5 - 1), (1 + z) ** -0.5, -0.5 * (1 + z) ** -1.5
+        return rho
+
+    def fit(**options):
+        return curve_fit(
+            lambda p, x: p[0] * x + p[1], [1.0, 0.0], X, Y[:3], in_axes=OVER_Y, **options
+        )
+
+    expected = fit(loss="soft_l1")
+    for other in (fit(loss=soft_l1), fit(loss="soft_l1", jac="3-point")):
+        np.testing.assert_allclose(other.x, expected.x, rtol=1e-6)
+        np.testing.assert_allclose(other.cov, expected.cov, rtol=1e-4)
 
 
 def test_a_missing_x_that_the_starts_hide():
@@ -306,7 +315,7 @@ def test_one_numpy_integer_is_the_axis_of_everything():
 
 
 def test_a_power_written_as_the_docs_advise_stays_in_compiled_code(monkeypatch):
-    monkeypatch.delattr(scipy.optimize, "least_squares")
+    monkeypatch.delattr(_batch, "solve_residuals")
     t, truth = np.linspace(0, 4, 20), np.array([[1.5, 0.9], [2.5, 0.6]])
     y = np.exp(-((t / truth[:, :1]) ** truth[:, 1:]))
     fits = curve_fit(

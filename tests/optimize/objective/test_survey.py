@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from leafwise.optimize._tracing._trace import Trace
+from leafwise.optimize._objective._trace import Trace
 
 
 def survey(function):
@@ -18,18 +18,15 @@ def callback(x):
     ("function", "flags"),
     [
         (lambda x: jnp.where(np.arange(3) > 0, x, 0), set()),
-        (lambda x: jnp.polyval(x, jnp.cumsum(x)), set()),
-        (jnp.linalg.norm, {"kinked"}),
-        (lambda x: jnp.where(x > 0, x, 0), {"kinked", "branches"}),
-        (jax.nn.relu, {"kinked", "branches", "hides_rules"}),
-        (callback, {"kinked", "branches", "hides_rules", "holds_objects"}),
+        (jax.nn.relu, {"hides_rules"}),
+        (callback, {"hides_rules", "holds_objects"}),
     ],
 )
 def test_what_a_trace_shows(function, flags):
     found = survey(function)
-    names = "kinked", "branches", "hides_rules", "holds_objects"
+    names = "hides_rules", "holds_objects"
     assert {name for name in names if getattr(found, name)} == flags
-    assert found.key == survey(function).key
+    assert (found.key == survey(function).key) == (not found.holds_objects)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,94 @@
+"""A model in NumPy gives what the same model gives when it is traced, and compiles nothing."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.integrate
+import scipy.sparse
+import scipy.special
+
+from leafwise.optimize import curve_fit, least_squares
+from tests.optimize.routes import compilations
+
+T = np.linspace(0, 4, 30)
+Y = 2.5 * np.exp(-1.3 * T) + 0.01 * np.sin(17 * T)
+
+
+@pytest.mark.parametrize("jac", ["2-point", "3-point"])
+@pytest.mark.parametrize(("unit", "offset"), [(1.0, 0.0), (1e-12, 1.0), (1e9, 1e-12)])
+@pytest.mark.parametrize("bounds", [None, {"rate": (0, None)}])
+def test_the_traced_fit_is_the_oracle(jac, unit, offset, bounds):
+    def results(xp, **options):
+        def model(p, t):
+            return p["height"] * xp.exp(-p["rate"] / unit * t) + p["offset"]
+
+        start = {"rate": unit, "height": 1.0, "offset": offset}
+        fit = curve_fit(model, start, T, Y, bounds=bounds, **options)
+        assert fit.success, fit.message
+        band = fit.propagate(model, T[:3])[1]
+        return [*fit.x, *fit.stderr.values(), *fit.interval(lambda p: p["rate"]), *band]
+
+    with compilations() as seen:
+        found = results(np, jac=jac)
+    assert not seen
+    np.testing.assert_allclose(found, results(jnp), rtol=2e-4)
+
+
+def test_scipys_functions_ties_and_aux():
+    def model(p, t):
+        ode = scipy.integrate.solve_ivp(
+            lambda _, y: -p[1] * y, (0, 4), [p[0]], t_eval=t, rtol=1e-9, atol=1e-12
+        )
+        return ode.y[0], {"gamma": scipy.special.gamma(p[2])}
+
+    def tie(p):
+        return [p[0], p[1], np.exp(p[1])]
+
+    y = 2.5 * np.exp(-1.3 * T)
+    fit = curve_fit(model, [1.0, 1.0, 0.0], T, y, jac="2-point", tie=tie, has_aux=True)
+    assert fit.success
+    assert fit.params == pytest.approx([2.5, 1.3, np.exp(1.3)])
+    assert fit.aux["gamma"] == pytest.approx(math.gamma(np.exp(1.3)))
+
+
+@pytest.mark.parametrize("jac", ["2-point", "3-point"])
+def test_no_step_leaves_the_bounds(jac):
+    seen = []
+
+    def residuals(p):
+        seen.append(p.copy())
+        return [p - [-1, 3], p[0] - p[1]]
+
+    fit = least_squares(residuals, np.array([0.0, 1]), bounds=(0, 1), jac=jac)
+    assert (fit.success, fit.x.tolist()) == (True, [0, 1])
+    assert (np.min(seen), np.max(seen)) == (0, 1)
+    np.testing.assert_allclose(fit.jac, [[1, 0], [0, 1], [1, -1]], atol=1e-6)
+
+
+def test_a_step_at_which_the_function_raises_is_shortened():
+    fit = least_squares(lambda a: math.log(a - 1) + 5, 9.0, jac="2-point")
+    assert fit.x == pytest.approx(1 + math.exp(-5))
+    with pytest.raises(ValueError, match="math domain|positive"):
+        least_squares(math.log, -1.0, jac="2-point")
+
+
+def test_a_sparse_pattern_spares_calls():
+    calls, target = [], np.linspace(1, 2, 300)
+
+    def residuals(u):
+        calls.append(None)
+        return u**3 - target
+
+    pattern = scipy.sparse.eye_array(300)
+    fit = least_squares(residuals, np.ones(300), jac="2-point", jac_sparsity=pattern)
+    np.testing.assert_allclose(fit.x, np.cbrt(target))
+    assert len(calls) < 300
+
+
+def test_diff_step_steps_over_a_table():
+    fit = least_squares(
+        lambda a: np.round(a, 6) * T - Y, 1.0, jac="3-point", diff_step=1e-2
+    )
+    assert fit.x == pytest.approx(T @ Y / (T @ T), abs=1e-5)
