@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import leafwise as lw
 from leafwise import plot
 from leafwise.optimize import curve_fit, least_squares
 
@@ -27,8 +26,9 @@ def curves(axes):
     ]
 
 
-def test_data_curve_band_and_residuals():
-    fit = curve_fit(line, [1.0, 0.0], X, Y, 0.2, nan_policy="omit")
+@pytest.mark.parametrize(("model", "jac"), [(line, None), (np.polyval, "2-point")])
+def test_data_curve_band_and_residuals(model, jac):
+    fit = curve_fit(model, [1.0, 0.0], X, Y, 0.2, nan_policy="omit", jac=jac)
     top, bottom = plot.fit(fit).axes
     points, _, [bars] = top.containers[0]
     np.testing.assert_allclose(points.get_xydata(), np.c_[X, Y][KEPT])
@@ -100,11 +100,12 @@ def test_the_picture_holds_the_data_of_its_fit():
     np.testing.assert_allclose(points.get_xydata(), np.c_[X, Y][KEPT])
 
 
-def test_a_model_that_changed_after_the_fit_is_told():
+@pytest.mark.parametrize("sigma", [None, np.eye(5) + 0.5])
+def test_a_model_that_changed_after_the_fit_is_refused(sigma):
     fits = [
-        curve_fit(lambda p, x: line(p, x**power), [1.0, 0.0], X[KEPT], Y[KEPT])  # noqa: B023
+        curve_fit(lambda p, x: line(p, x**power), [1.0, 0.0], X[KEPT], Y[KEPT], sigma)  # noqa: B023
         for power in (1.0, 2.0)
     ]
     plot.fit(fits[1])
-    with pytest.warns(lw.LeafwiseWarning, match="not the fitted curve"):
+    with pytest.raises(ValueError, match="not the fitted curve"):
         plot.fit(fits[0])

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.optimize
+import scipy.special
 from astropy.nddata import CCDData
 from astropy.table import Column, MaskedColumn, QTable
 from astropy.utils.masked import Masked
@@ -198,6 +199,7 @@ def test_a_class_is_its_own_model():
         ((T, Y, COVARIANCE + 1j), {}, "sigma is a complex matrix"),
         ((T, Y + 0j, SIGMA + 1j * ~BAD), {}, r"at \[0\].*positive in both parts"),
         ((T, {"a": [1 * u.s, 1 * u.m]}), {}, r"items of y\['a'\] have no common unit"),
+        ((T, 2**60 + np.arange(30)), {}, "y holds integers that doubles can't tell apart"),
         ((T, Y, np.inf), {}, "No point is left"),
         ((T, np.array(["a"] * 30)), {}, "not numbers"),
         ((np.arange(30).astype("datetime64[s]"), Y), {}, "dates"),
@@ -272,11 +274,36 @@ def test_a_refit_goes_on_in_double_precision():
     assert held.chi2 == pytest.approx(first.chi2, rel=1e-13)
 
 
-def test_cancellation_in_single_precision_is_told():
-    years = np.arange(2015.0, 2025)
-    y = 0.1 * (years - 2020) ** 2 + 0.05 * np.sin(years)
-    with pytest.warns(lw.LeafwiseWarning, match="x64=True"):
-        curve_fit(jnp.polyval, np.float32(np.polyfit(years, y, 2)), years, y)
+@pytest.mark.parametrize("jac", ["2-point", "3-point"])
+class TestANumpyModel:
+    @staticmethod
+    def model(p, t):
+        assert all(isinstance(leaf, np.ndarray | np.floating) for leaf in (*p, t))
+        return p[0] * scipy.special.exp2(-p[1] * t / np.log(2)) + p[2]
+
+    @pytest.mark.parametrize("sigma", [None, SIGMA, COVARIANCE])
+    def test_gives_scipys_results_and_compiles_nothing(self, jac, sigma, caplog):
+        with jax.log_compiles():
+            fit = curve_fit(self.model, START, T, Y, sigma, jac=jac)
+            fit.interval(lambda p: p[1]), fit.propagate(self.model, T), fit.summary()
+        assert not caplog.records
+        assert_as_scipy(fit, T, Y, sigma)
+
+    @pytest.mark.parametrize("lanes", [None, (None, 0, None)])
+    def test_with_a_missing_x(self, jac, lanes):
+        t = np.where(BAD, np.nan, T)
+        options = {"nan_policy": "omit", "jac": jac, "in_axes": lanes}
+        fit = curve_fit(self.model, START, t[None] if lanes else t, Y, SIGMA, **options)
+        expected = scipys(T[~BAD], Y[~BAD], SIGMA[~BAD])[1]
+        np.testing.assert_allclose(fit.cov.squeeze(), expected, rtol=1e-4)
+
+    def test_in_single_precision(self, jac):
+        fit = curve_fit(lambda p, t: self.model(p, t).astype("f4"), START, T, Y, jac=jac)
+        np.testing.assert_allclose(fit.cov, scipys(T, Y)[1], rtol=0.03)
+
+    def test_whose_result_has_a_unit(self, jac):
+        with pytest.raises(TypeError, match="model's result is a Quantity"):
+            curve_fit(lambda p, t: self.model(p, t) * u.mJy, START, T, Y * u.Jy, jac=jac)
 
 
 def test_one_sigma_for_each_data_set_and_an_unused_column_of_dates():
@@ -393,20 +420,22 @@ class TestAstropy:
             (Masked(T * u.ms), Y, SIGMA, "x is a MaskedQuantity"),
         ],
     )
-    def test_a_dropped_unit_is_told(self, x, y, sigma, message):
-        with pytest.warns(lw.LeafwiseWarning, match=message) as caught:
-            fit = curve_fit(decay, START, x, y, sigma, absolute_sigma=True)
-        assert [each.filename for each in caught] == [__file__]
-        assert_as_scipy(fit, T, Y, SIGMA, absolute_sigma=True)
+    def test_a_unit_that_would_be_dropped_is_refused(self, x, y, sigma, message):
+        with pytest.raises((TypeError, ValueError), match=message):
+            curve_fit(decay, START, x, y, sigma)
 
     def test_other_places_where_meaning_is_dropped(self):
-        with pytest.warns(lw.LeafwiseWarning, match=r"y\[0\] is in Jy and y\[1\] in mJy"):
+        with pytest.raises(
+            (TypeError, ValueError), match=r"y\[0\] is in Jy and y\[1\] in mJy"
+        ):
             curve_fit(twice, START, T, [Y[:12] * u.Jy, Y[12:] * u.mJy])
-        with pytest.warns(lw.LeafwiseWarning, match=r"params\[1\] is a Quantity"):
-            fit = curve_fit(decay, [1.0, 1 * u.kHz, 0.0], T, Y)
-        with pytest.warns(lw.LeafwiseWarning, match=r"args\[0\] is a Quantity"):
-            fit.propagate(decay, T * u.ms)
-        with pytest.warns(lw.LeafwiseWarning, match="x is a QTable with masked cells"):
+        with pytest.raises((TypeError, ValueError), match=r"params\[1\] is a Quantity"):
+            curve_fit(decay, [1.0, 1 * u.kHz, 0.0], T, Y)
+        with pytest.raises((TypeError, ValueError), match=r"args\[0\] is a Quantity"):
+            curve_fit(decay, START, T, Y).propagate(decay, T * u.ms)
+        with pytest.raises(
+            (TypeError, ValueError), match="x is a QTable with masked cells"
+        ):
             curve_fit(
                 lambda p, x: decay(p, x["t"]), START, QTable({"t": Masked(T, BAD)}), Y
             )
@@ -456,8 +485,8 @@ class TestPandas:
             (T, pd.DataFrame(COVARIANCE).iloc[::-1, ::-1], "y and sigma"),
         ],
     )
-    def test_rows_in_different_orders_are_told(self, x, sigma, names):
-        with pytest.warns(lw.LeafwiseWarning, match=f"{names} have their rows.*loc"):
+    def test_rows_in_different_orders_are_refused(self, x, sigma, names):
+        with pytest.raises((TypeError, ValueError), match=f"{names} have their rows.*loc"):
             curve_fit(decay, START, x, pd.Series(Y), sigma)
 
     def test_each_data_set_may_have_its_own_order(self):

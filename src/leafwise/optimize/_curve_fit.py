@@ -1,51 +1,23 @@
 """Fit a model to measured data."""
 
-import dataclasses
-import functools
 import types
 from collections.abc import Callable
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, TypeVar
 
 from leafwise._batch import is_axis
 from leafwise._text import brief
-from leafwise.optimize._coordinates._embedding import Template
-from leafwise.optimize._curves._misfit import Misfit, weights_of
-from leafwise.optimize._curves._missing import filled, omit_dependents
-from leafwise.optimize._curves._observations import (
-    Observations,
-    as_arrays,
-    check_pairing,
-    observed,
-)
-from leafwise.optimize._least_squares import fit_residuals
-from leafwise.optimize._modes import solver_modes, unjitted
-from leafwise.optimize._result import FitResult
-from leafwise.optimize._tracing._call import Arguments
+from leafwise.optimize import _curves
+from leafwise.optimize._least_squares import solve_squares
+from leafwise.optimize._modes import solver_modes
+from leafwise.optimize._result import FitResult, result_of
 
-
-@dataclasses.dataclass(frozen=True)
-class Curve:
-    """What `plot.fit` draws."""
-
-    predict: Callable[[Any, Any], list[Any]]
-    x: Any
-    data: Observations
-
-    @classmethod
-    def of(cls, predict: Any, x: Any, data: Observations) -> "Curve":
-        """Copy the data, since the caller may fill the same arrays with the next ones."""
-        template = Template(x)
-        own = {n: a.copy() for n, a in enumerate(template.leaves) if type(a) is np.ndarray}
-        data.values = [each.copy() for each in data.values]
-        return cls(predict, template.tree(own, own.values()), data)
+T = TypeVar("T")
 
 
 @solver_modes()
 def curve_fit(
     model: Callable[[Any, Any], Any],
-    params: Any,
+    params: T,
     x: Any,
     y: Any,
     sigma: Any = None,
@@ -53,7 +25,7 @@ def curve_fit(
     absolute_sigma: bool = False,
     nan_policy: Literal["raise", "omit"] = "raise",
     **options: Any,
-) -> FitResult:
+) -> FitResult[T]:
     """Fit `model(params, x)` to the measurements `y`.
 
     ```python
@@ -68,27 +40,45 @@ def curve_fit(
     assert fit.success and abs(fit.params["tau"] - 2) < fit.stderr["tau"]
     ```
 
-    Lists, pandas objects and masked arrays work. A point that is masked, or whose `sigma` is
-    infinite, counts neither in the fit nor in the degrees of freedom.
+    Lists, pandas objects and the masked arrays of NumPy and astropy work. A point that is
+    masked, or whose `sigma` is infinite, counts neither in the fit nor in `dof`, and its entry
+    in `fun` is 0. A missing value of `x` leaves out every point whose prediction depends on it.
+    Pass masked data as arguments: if the model closes over an astropy array, JAX drops its
+    mask and its unit.
+
+    With units, the model returns plain numbers in the unit of `y`, and `sigma` is converted to
+    that unit.
+
+    With `in_axes`, `sigma` may be shared or given for each fit. A fit with NaN in its own data,
+    an error of zero or a start outside the bounds fails alone, and raises nothing.
 
     Args:
-        model: A function that JAX can trace, whose result is like `y`.
+        model: A function whose result is like `y`. JAX traces it, unless you pass
+            `jac="2-point"` or `"3-point"`. It then gets NumPy leaves, and nothing is compiled.
         params: The start: any pytree.
-        x: Any pytree. A DataFrame arrives as a dict of its columns.
+        x: Any pytree. A DataFrame arrives as a dict of its columns, which `x.time` also reads.
+            Integers arrive as floats, so that no power overflows, unless the model needs
+            integers, as for an index.
         y: An array, or a pytree of arrays for several data sets at once.
         sigma: The errors of `y`: a number, one per point, or a covariance matrix. For a
-            pytree, it may be a tree of those. A quantity is converted to the unit of `y`.
-            Complex errors hold those of the real and the imaginary part.
+            pytree, it may be a tree of those. For complex `y`, a real error holds for both
+            parts, and `0.1 + 2j` gives each part its own.
         absolute_sigma: Whether `sigma` holds the true errors. By default it only weighs the
             points, and the errors are scaled to the scatter of the residuals, as in SciPy.
         nan_policy: `"omit"` leaves out the points at which `x`, `y` or `sigma` is NaN.
         **options: Those of [`least_squares`][leafwise.optimize.least_squares]. Here `in_axes`
             has three entries, for `params`, `x` and `y`, and `sigma` goes with `y`.
+
+    Raises:
+        ValueError: If pandas objects have the same labels in different orders, since rows pair
+            by position. If `sigma` can't be converted to the unit of `y`, or data sets measure
+            one thing in different units. If there are as many fits as points, and `sigma` can
+            be read in two ways.
+        TypeError: If `x` or `params` holds a `Quantity`, whose unit the model would not get.
     """
     if nan_policy not in ("raise", "omit"):
         raise ValueError(f'nan_policy is {nan_policy!r}. Give "raise" or "omit".')
-    if not callable(model):
-        raise TypeError(f"Expected a model first, then the parameters; got {brief(model)}.")
+    _check_model(model)
     in_axes = options.pop("in_axes", None)
     axes = (in_axes,) * 3 if in_axes is None or is_axis(in_axes) else in_axes
     if not isinstance(axes, (tuple, list)) or len(axes) != 3:
@@ -96,30 +86,31 @@ def curve_fit(
             f"in_axes is {in_axes!r}. Give three entries, for params, x and y, "
             "such as (None, None, 0)."
         )
-    _check_signature(model)
-    model, has_aux = unjitted(model), options.get("has_aux", False)
-    check_pairing(x, y, sigma)
-    data = observed(y, sigma, axes[2], nan_policy == "omit")
-    misfit = Misfit(data, has_aux)
-    x, alternatives = filled(as_arrays(x, "x"), axes[1], nan_policy == "omit")
+    _curves.check_pairing(x, y, sigma)
+    data = _curves.observed(y, sigma, axes[2], nan_policy == "omit")
+    versions = _curves.filled(_curves.as_arrays(x, "x"), axes[1], nan_policy == "omit")
+    x, is_traced = versions[0], options.get("jac") is None
+    misfit = _curves.Misfit(data, options.get("has_aux", False), is_traced)
 
     def omits_more(params: Any, axis: Any, tie: Any) -> bool:
-        return bool(alternatives) and omit_dependents(
-            data, misfit, model, params, [x, *alternatives], (axis, axes[1]), tie
+        def predict(params: Any, x: Any) -> list[Any]:
+            return misfit.like_y(misfit.predict(model, tie(params) if tie else params, x))
+
+        return len(versions) > 1 and _curves.omit_dependents(
+            data, predict, params, versions, (axis, axes[1]), is_traced
         )
 
-    def fit() -> FitResult:
-        weights, points = weights_of(data)
-        if not np.any(points):
-            raise ValueError(
-                "No point is left to fit: each is masked, NaN or has an infinite sigma."
-            )
+    def fit() -> FitResult[T]:
+        weights, points = _curves.weights_of(data)
         if in_axes is not None:
             y_axes = _alone([0 if is_mapped else None for is_mapped in data.is_mapped])
-            options["in_axes"] = axes[0], None, axes[1], y_axes, misfit.axes(weights)
-        arguments = Arguments(model, x, _alone(data.values), weights)
-        return fit_residuals(
-            misfit, params, arguments, points, absolute_sigma=absolute_sigma, **options
+            weight_axes = _curves.axes_of_weights(weights, data)
+            options["in_axes"] = axes[0], None, axes[1], y_axes, weight_axes
+        args, names = (model, x, _alone(data.values), weights), ("model", "x", "y", "sigma")
+        solution = solve_squares(misfit, params, args, names=names, floats=1, **options)
+        curve = _curves.Curve(model, x, data, misfit, weights)
+        return result_of(
+            solution, absolute_sigma=absolute_sigma, points=points, curve=curve
         )
 
     omits_more(params, axes[0], options.get("tie"))
@@ -128,26 +119,22 @@ def curve_fit(
     while omits_more(result.params, None if in_axes is None else 0, None):
         result = fit()
     for lane, refusal in data.refusals.items():
-        if not result.success[lane]:
-            result.message[lane] = refusal
-    if in_axes is None:
-        result._held("").curve = Curve.of(functools.partial(misfit.predict, model), x, data)
+        result.message[lane] = result.message[lane] if result.success[lane] else refusal
     return result
 
 
-def _check_signature(model: Any) -> None:
-    """Tell a model that is written for SciPy, as `f(x, a, b)`."""
-    code = getattr(model, "__code__", None)
-    if (
-        type(model) is types.FunctionType
-        and code
-        and code.co_argcount - len(model.__defaults__ or ()) > 2
-    ):
-        raise TypeError(
-            f"The model takes {', '.join(code.co_varnames[: code.co_argcount])}, but it is called "
-            "as model(params, x), with all parameters in one tree. For a function f(x, a, b), "
-            "pass `lambda p, x: f(x, **p)` and a dict of starts."
-        )
+def _check_model(model: Any) -> None:
+    """Refuse swapped arguments, and a model that is written for SciPy, as `f(x, a, b)`."""
+    if not callable(model):
+        raise TypeError(f"Expected a model first, then the parameters; got {brief(model)}.")
+    if type(model) is types.FunctionType:
+        names = model.__code__.co_varnames[: model.__code__.co_argcount]
+        if len(names) - len(model.__defaults__ or ()) > 2:
+            raise TypeError(
+                f"The model takes {', '.join(names)}, but it is called as model(params, x), "
+                "with all parameters in one tree. For a function f(x, a, b), pass "
+                "`lambda p, x: f(x, **p)` and a dict of starts."
+            )
 
 
 def _alone(leaves: list[Any]) -> Any:

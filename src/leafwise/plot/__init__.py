@@ -30,7 +30,11 @@ def fit(result: Any) -> Figure:
     ```
 
     The band is one standard error of the curve. Each leaf of `y` gets its own color, and
-    points that did not count are left out.
+    points that did not count are left out. If `x` is a table, the data are drawn against the
+    one column that the model reads.
+
+    The model is called again, and is refused if it no longer gives the fitted curve, as when
+    it reads the variable of a finished loop.
 
     Returns:
         A figure with two axes, which `pyplot` does not hold, so it needs no closing.
@@ -52,7 +56,12 @@ def flattening(obj: Any, *, max_rows: int = 40) -> Figure:
 
     The vector is that of [`ravel`][leafwise.tree.ravel], but is not computed, so `obj`
     may hold tracers, `ShapeDtypeStruct`s and torch tensors. Classes that only torch
-    has registered are opened as torch opens them.
+    has registered are opened as torch opens them. The vector is the default one, without
+    `free=`, and roles are those that JAX sees.
+
+    The picture shows 12 levels. A long name or value is cut in the middle, and a character that
+    the font DejaVu Sans Mono lacks appears as its escape. A cycle, or nesting deeper than 256
+    levels, raises a `ValueError`.
 
     Args:
         obj: Any object. One that is no pytree is a single leaf.

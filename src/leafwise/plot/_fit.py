@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from leafwise._core.leaves import is_array
-from leafwise._core.support import warn
 from leafwise._core.traversal import flatten, steps_of
 
 _CURVE_POINTS = 400
@@ -87,7 +86,9 @@ def _series(result: Any) -> list[_Series]:
 
     def evaluated(new: dict[int, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
         x = form.unflatten(new.get(n, leaf) for n, leaf in enumerate(xs))
-        trees = result.propagate(lambda params, x: curve.predict(params, x), x)
+        trees = result.propagate(
+            lambda params, x: curve.misfit.predict(curve.model, params, x), x
+        )
         return list(zip(*map(jax.tree.leaves, trees), strict=True))
 
     at_data = evaluated({})
@@ -98,15 +99,12 @@ def _series(result: Any) -> list[_Series]:
         return not np.array_equal(other, at_data[index][0], equal_nan=True)
 
     chosen = [_axis_of(data, n, axes, paths, is_read) for n in range(len(data.values))]
+    _check_unchanged(curve, [values for values, _ in at_data], result.fun)
     grids = {n: _grid(axes[n]) for n in chosen}
     try:
         on_grid = evaluated(grids)
-    except (
-        TypeError,
-        ValueError,
-        IndexError,
-    ):  # The model works only at the data's points.
-        on_grid = []
+    except (TypeError, ValueError, IndexError):
+        on_grid = []  # The model works only at the data's points.
     series = []
     for index, n in enumerate(chosen):
         x, valid, sigma = axes[n], data.valid[index], data.sigmas[index]
@@ -127,8 +125,6 @@ def _series(result: Any) -> list[_Series]:
         series.append(
             _Series(data.name(index), x[valid], y, sigma, predicted[valid], *line)
         )
-    if not data.matrices:
-        _check_unchanged(series, result.chi2)
     return series
 
 
@@ -139,19 +135,21 @@ def _grid(x: np.ndarray) -> np.ndarray:
     return np.sort(np.r_[np.linspace(x.min(), x.max(), _CURVE_POINTS), between])
 
 
-def _check_unchanged(all_series: list[_Series], chi2: float) -> None:
-    """Warn if the model no longer gives the curve that was fitted."""
-    rows = [
-        np.array([each.y - each.predicted, each.y])
-        / (1 if each.sigma is None else each.sigma)
-        for each in all_series
-    ]
-    misfit, size = np.linalg.norm(np.hstack(rows), axis=1)
-    if abs(misfit - chi2**0.5) > 0.05 * chi2**0.5 + 1e-5 * size:
-        warn(
-            f"The model now gives χ² = {misfit**2:.4g}, and gave {chi2:.4g} in the fit, so this "
-            "is not the fitted curve. A variable that it reads has changed, as that of a loop "
-            "does. Pass such a value in x, or draw the fit before it changes."
+def _check_unchanged(curve: Any, predictions: list[np.ndarray], fitted: np.ndarray) -> None:
+    """Refuse a model that no longer gives the residuals of the fit."""
+
+    def residuals(predictions: list[Any]) -> np.ndarray:
+        parts = curve.misfit.residuals(predictions, curve.data.values, curve.weights)
+        return np.concatenate([np.ravel(each) for each in jax.tree.leaves(parts)])
+
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        now = residuals(curve.misfit.like_y(predictions))
+        size = np.linalg.norm(residuals([0 * each for each in curve.data.values]))
+    if np.linalg.norm(now - fitted) > 0.01 * np.linalg.norm(fitted) + 1e-5 * size:
+        raise ValueError(
+            f"The model gave χ² = {fitted @ fitted:.4g} in the fit, and gives {now @ now:.4g} "
+            "now, so this is not the fitted curve. A variable that it reads has changed, as that "
+            "of a loop does. Pass such a value in x, or draw the fit before it changes."
         )
 
 

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from leafwise._core.support import warn
-
 
 def unit_of(leaf: Any) -> Any:
     """Give the unit of a quantity or of a table's column, or `None`."""
@@ -33,24 +31,23 @@ def sigma_factor(sigma: Any, y: Any, names: tuple[str, str], power: int = 1) -> 
     """Give what brings errors with a unit to that of `y`. For variances, `power` is 2."""
     unit, target = unit_of(sigma), unit_of(y)
     if (factor := _factor(unit, target, power)) is None:
-        warn(
+        raise ValueError(
             f"{names[0]} is in {unit}, but {names[1]} "
             + ("has no unit" if target is None else f"is in {target}")
-            + f", so the numbers of {names[0]} are used unconverted. Give it the unit of "
-            f"{names[1]}{', squared' * (power == 2)}, or convert it with .to_value(unit)."
+            + f". Give it the unit of {names[1]}{', squared' * (power == 2)}, or convert it "
+            "with .to_value(unit)."
         )
-    return factor or 1.0
+    return factor
 
 
 def check_same_units(leaves: list[Any], name: Callable[[int], str]) -> None:
-    """Warn of data sets that measure the same thing in different units."""
+    """Refuse data sets that measure the same thing in different units."""
     units = {
         unit: n for n, each in enumerate(leaves) if (unit := unit_of(each)) is not None
     }
     for (a, first), (b, second) in itertools.combinations(units.items(), 2):
         if _factor(a, b) not in (None, 1):
-            warn(
+            raise ValueError(
                 f"{name(first)} is in {a} and {name(second)} in {b}, but the model's result "
                 "is compared with their plain numbers. Give them one unit, or call .to_value()."
             )
-            return
