@@ -13,7 +13,7 @@ import numpy as np
 from leafwise.optimize._verdict import _messages
 from leafwise.optimize._verdict._limits import Constraint, Constraints
 from leafwise.optimize._verdict._newton import Descent, Trial, descend, lower, polish
-from leafwise.optimize._verdict._nonsmooth import descend_kinks
+from leafwise.optimize._verdict._nonsmooth import settle
 from leafwise.optimize._verdict._path import follow
 from leafwise.optimize._verdict._probes import Prober
 from leafwise.optimize._verdict._problem import Loss, Point, Problem, Squares
@@ -82,6 +82,7 @@ class _Test:
     def run(self, found: Trial) -> Verdict:
         """Descend and look for evidence, again from each lower point that turns up."""
         loss, x = found
+        self.found = loss
         if np.isinf(loss):
             if self.problem.constraints and np.isfinite(self.problem.loss(x)):
                 broken = _messages.infeasible(*self.problem.constraints.worst(x))
@@ -103,7 +104,7 @@ class _Test:
                 # Gauss and Newton's Hessian, or the units, may be all that is wrong.
                 self.problem, outcome, _ = Prober(self.problem, point, model).along_axes()
             else:
-                outcome = self._look_closer(descent)
+                outcome = self._look_closer(descent, is_last=number >= _MAX_ROUNDS - 3)
             if (self.problem.low == self.problem.high).all() and not point.gradient.any():
                 return self.verdict(point.x, _messages.flat(self.problem.eps))
             if isinstance(outcome, Verdict):
@@ -139,39 +140,27 @@ class _Test:
         verdict = self.verdict(polish(problem, point, model), _messages.CURVED)
         return verdict._replace(inverse_hessian=inverse)
 
-    def _look_closer(self, descent: Descent) -> Verdict | Trial:
+    def _look_closer(self, descent: Descent, *, is_last: bool) -> Verdict | Trial:
         """Give a lower point if probes find one, and otherwise judge by the path."""
-        point, model = descent.point, descent.model
-        prober = Prober(self.problem, point, model)
+        prober = Prober(self.problem, descent.point, descent.model)
         prober.along_model()
-        self.problem, lowest, anchors = prober.along_axes()
-        noise, is_stationary = prober.noise, descent.is_settled
-        if descent.is_stuck:
-            is_stationary = model.gain() <= self.problem.eps**-0.25 * noise
-        if descent.is_stuck and not is_stationary:
-            found, error = descend_kinks(self.problem, point)
-            if error is not None and found[0] <= lowest[0] + error:
-                point = self.problem.point(found[1], found[0])
-                descent, lowest = descent._replace(point=point, is_settled=True), found
-                noise, is_stationary = max(noise, error), True
-            elif confirmed := self._by_curvature(descent, 1e-4):
+        self.problem, _, anchors = prober.along_axes()
+        settled = settle(self.problem, descent)
+        point, noise = settled.point, max(prober.noise, settled.model.noise)
+        if settled.is_stuck:
+            if confirmed := self._by_curvature(descent, 1e-4):
                 return confirmed
-            else:
-                prober.past_noise()
-                lowest = lower(prober.lowest, found)
-                if lowest[0] > point.loss - 1e-4 * abs(point.loss):
-                    point = self.problem.point(lowest[1], lowest[0])
-                    descent = descent._replace(point=point)
-        if lowest[0] < point.loss and (is_stationary or descent.is_stuck):
+            prober.past_noise()
+        lowest = lower((point.loss, point.x), prober.lowest)
+        if settled.is_settled and lowest[0] < point.loss - 16 * noise:
             return lowest
-        # Next to a pole, rounding the parameters alone changes the loss a great deal.
-        steep = np.abs(point.gradient * point.x) * point.movable * self.problem.eps
-        extent = max(abs(point.loss), self.first[0] - point.loss)
-        if model.noise > 1e-4 * extent > 0 and descent.is_settled:
-            return self.verdict(
-                point.x, _messages.pole(self.name(steep >= steep.max() / 10))
-            )
-        return self._by_path(descent._replace(is_settled=is_stationary), anchors, noise)
+        # Where Newton's method is stuck, small gains could go on for ever.
+        is_notable = lowest[0] < descent.point.loss - max(1e-4 * abs(lowest[0]), 16 * noise)
+        if descent.is_stuck and is_notable and not is_last:
+            return lowest
+        if (steep := prober.pole()).any():
+            return self.verdict(point.x, _messages.pole(self.name(steep)))
+        return self._by_path(settled, anchors, noise)
 
     def _by_path(
         self, descent: Descent, anchors: np.ndarray, noise: float
@@ -208,9 +197,7 @@ class _Test:
         if (level := (runaway != 0) & (anchor[1] == anchors)).any():
             return self.verdict(x, _messages.plateau(self.name(level), x[level][0]))
         message = _messages.runaway(self.name(runaway != 0))
-        return self.verdict(
-            x, message, retry=not descent.is_settled and not descent.is_stuck
-        )
+        return self.verdict(x, message, retry=not descent.is_settled)
 
     def _unfinished(self, descent: Descent, x: np.ndarray) -> Verdict:
         problem, point = self.problem, descent.point
@@ -220,15 +207,17 @@ class _Test:
         steep = np.abs(slopes) >= np.abs(slopes).max() / 10
         beyond = problem.trial(point.x - 1e-3 * point.scale * np.sign(slopes) * steep)[0]
         message = _messages.stuck(self.name(steep), problem.eps, np.isinf(beyond))
-        return self.verdict(x, message)
+        return self.verdict(x, message, retry=self.found - point.loss > 1e-3 * abs(point.loss))
 
     def _anchor(self, point: Point, anchors: np.ndarray, noise: float) -> Trial | None:
         """Give where the path begins: the start, if the fit has come down from there."""
         problem, (loss, start) = self.problem, self.first
+        slopes = problem.gradient(start) * problem.scale(start)
         # An entry that was on its plateau from the start begins where it has an effect.
         for entry in np.flatnonzero(~np.isnan(anchors)):
             axis = np.arange(start.size) == entry
-            if problem.trial(np.where(axis, start, point.x))[0] <= point.loss + 16 * noise:
+            is_level = problem.trial(np.where(axis, start, point.x))[0] <= point.loss + 16 * noise
+            if is_level and abs(slopes[entry]) <= 16 * max(noise, problem.eps * abs(loss)):
                 loss, start = problem.trial(np.where(axis, anchors, start))
         # A fit that starts from an earlier result needs another point to come from.
         aside = np.random.default_rng(0).uniform(0.5, 1, start.size)

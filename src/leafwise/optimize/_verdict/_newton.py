@@ -32,7 +32,8 @@ def descend(
     problem: Problem, loss: float, x: np.ndarray, *, careful: bool, steps: int = 30
 ) -> Descent:
     """Take Newton's steps from `x` until they gain nothing."""
-    model, face, gain, radius, halvings = None, None, np.inf, 1.0, 0
+    model, face, gain, radius = None, None, np.inf, 1.0
+    halvings = misses = 0
     is_linearized = isinstance(problem.objective, Squares) and not careful
     for number in range(steps + 1):
         point = problem.point(x, loss)
@@ -50,15 +51,17 @@ def descend(
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         vanishes = halvings >= 8 and np.all(step <= np.sqrt(problem.eps) * point.scale)
         is_near = np.all(step <= min(problem.tol, 1e-3) * np.abs(point.x))
-        if gain <= model.noise or vanishes or is_near:
+        if gain <= model.noise < np.inf or vanishes or is_near:
             return Descent(point, model, is_settled=True)
-        if number == steps or not np.abs(x / problem.unit).max() < 1e60:
+        if misses == 4 or number == steps or not np.abs(x / problem.unit).max() < 1e60:
             break
         (loss, x), radius = _search(problem, point, model, min(1.0, 8 * radius))
         if not loss < point.loss:
             return Descent(point, model, is_stuck=True)
+        # At a kink, steps go on gaining a little, but never what the model promises.
+        misses = misses + 1 if radius < problem.eps**0.25 else 0
         halvings = halvings + 1 if abs(loss) < abs(point.loss) / 2 else 0
-    return Descent(point, model)
+    return Descent(point, model, is_stuck=not halvings and not problem.is_large)
 
 
 def _model(problem: Problem, point: Point, careful: bool) -> Model:

@@ -11,31 +11,41 @@ import numpy as np
 import scipy.optimize
 
 from leafwise.optimize._verdict._limits import inverse
-from leafwise.optimize._verdict._newton import Trial
+from leafwise.optimize._verdict._newton import Descent, Trial, lower
 from leafwise.optimize._verdict._problem import Point, Problem
 
 Sample = tuple[np.ndarray, float, np.ndarray]
 """A point in units of the scale, its loss and its gradient."""
 
 
-def descend_kinks(problem: Problem, point: Point) -> tuple[Trial, float | None]:
+def settle(problem: Problem, descent: Descent) -> Descent:
+    """Go on where Newton's method is stuck. The noise of the result is the error of its loss."""
+    point, model = descent.point, descent.model
+    if not descent.is_stuck:
+        return descent
+    error: float | None = model.gain()
+    if not model.gain() < problem.eps**-0.25 * max(model.noise, problem.noise):
+        (loss, x), error = _descend(problem, point)
+        point = problem.point(x, loss)
+    if error is None:
+        return descent._replace(point=point)
+    return Descent(point, model._replace(noise=max(model.noise, error)), is_settled=True)
+
+
+def _descend(problem: Problem, point: Point) -> tuple[Trial, float | None]:
     """Give the lowest point found and, if it is stationary, the error of its loss."""
-    size, evaluate = point.x.size, _penalized(problem, point)
-    samples: collections.deque[Sample] = collections.deque(maxlen=4 * size + 40)
+    size, eps, evaluate = point.x.size, problem.eps, _penalized(problem, point)
+    samples: collections.deque[Sample] = collections.deque(maxlen=10 * size + 100)
 
     def sample(z: np.ndarray) -> Sample:
         samples.append((z, *evaluate(z)))
         return samples[-1]
 
     # BFGS can't start on a kink.
-    offset = problem.eps**0.25 * np.random.default_rng(0).uniform(-1, 1, size)
+    offset = eps**0.25 * np.random.default_rng(0).uniform(-1, 1, size)
     offset *= problem.low < problem.high
     here = min((sample(point.x / point.scale + s * offset) for s in (1, -1)), key=_loss)
-    steepness = max(np.abs(each[2]).sum() for each in samples)
-    # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
-    typical = min(steepness, max(abs(point.loss), abs(problem.first_loss - point.loss)))
-    error = max(np.sqrt(problem.eps) * typical, 16 * problem.noise)
-    metric, mark = np.eye(size) * 100 * problem.eps**0.25 / steepness, np.inf
+    metric, mark = np.eye(size) * 100 * eps**0.25 / np.abs(here[2]).sum(), np.inf
     for number in range(100 * size + 200):
         if not (there := _line_search(sample, here, -metric @ here[2])):
             break
@@ -44,15 +54,20 @@ def descend_kinks(problem: Problem, point: Point) -> tuple[Trial, float | None]:
         metric += np.outer(step, step * (1 + change @ image / bend) - image) / bend
         metric -= np.outer(image, step) / bend
         if number % (size + 10) == 0:
-            if mark - here[1] <= problem.eps**0.25 * error:
+            if mark - here[1] <= eps**0.75 * np.abs(here[2]).sum():
                 break
             mark = here[1]
-    found = problem.trial(min([here, *samples], key=_loss)[0] * point.scale)
-    best = found if found[0] < point.loss else (point.loss, point.x)
+    best = lower((point.loss, point.x), problem.trial(min(samples, key=_loss)[0] * point.scale))
+    # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
+    extent = max(abs(point.loss), abs(problem.first_loss - point.loss))
+    steepness = np.abs(here[2]) @ np.abs(here[0]) + min(np.abs(here[2]).sum(), abs(best[0]))
+    error = np.sqrt(eps) * min(steepness, extent) + 16 * (problem.noise + eps * abs(best[0]))
     # A gradient counts if its tangent plane passes through the point, within the error.
-    near = [g for z, f, g in samples if abs(here[1] - f - g @ (here[0] - z)) <= error]
-    is_stationary = near and _shortest_mean(np.array(near)) <= problem.eps**0.25 * typical
-    return best, error if is_stationary and abs(best[0] - here[1]) <= error else None
+    near = np.array([g for z, f, g in samples if abs(here[1] - f - g @ (here[0] - z)) <= error])
+    if not (near.size and abs(best[0] - here[1]) <= error):
+        return best, None
+    sizes = np.maximum(np.abs(near).max(axis=0), 100 * error * eps**-0.25)
+    return best, error if _shortest_mean(near * inverse(sizes)) <= eps**0.25 else None
 
 
 def _loss(sample: Sample) -> float:
@@ -104,7 +119,7 @@ def _line_search(
 
 def _shortest_mean(vectors: np.ndarray) -> float:
     """Give the distance of their convex hull from zero, by non-negative least squares."""
-    matrix = np.vstack([vectors.T / (np.abs(vectors).max() or 1.0), np.ones(len(vectors))])
+    matrix = np.vstack([vectors.T, np.ones(len(vectors))])
     target = np.eye(len(matrix))[-1]
     weights = scipy.optimize.nnls(matrix, target, maxiter=100 * len(vectors))[0]
     return float(np.abs(weights @ vectors).max() / weights.sum())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.optimize._verdict._newton import Descent, Trial, descend, lower
-from leafwise.optimize._verdict._nonsmooth import descend_kinks
+from leafwise.optimize._verdict._nonsmooth import settle
 from leafwise.optimize._verdict._problem import Point, Problem
 
 
@@ -58,10 +58,9 @@ def _distances(
     # An entry that ends near its anchor must still be free to move on the way. One that has
     # reached a plateau keeps its distance, however short that is beside its size.
     moved = np.abs(x - anchor)
-    on_plateau = np.array([is_level(x + (x - anchor) * axis) for axis in axes]) & (
-        moved > 0
-    )
-    return np.where(on_plateau, moved, np.maximum(moved, problem.scale(anchor) / 10))
+    on_plateau = np.array([is_level(x + (x - anchor) * axis) for axis in axes])
+    least = np.where(on_plateau & (moved > 0), np.sqrt(problem.eps), 0.1)
+    return np.maximum(moved, least * problem.scale(anchor))
 
 
 def _follow(
@@ -78,43 +77,38 @@ def _follow(
     # Where rounding leaves little range, smaller steps still give enough moves to compare.
     factor = min(100.0, (height / noise) ** (1 / 6))
     shrinkage = 0.75 ** np.log10(np.sqrt(factor))
-    (loss, last), energy, moves = anchor, height, []
-    converges = is_solved = False
+    (loss, last), energy, moves, resolved = anchor, height, [], 0
+    # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
+    is_zero = abs(goal) <= max(1e4 * noise, 100 * descent.model.gain()) or descent.is_stuck
+    converges = False
     for _ in range(60):
         energy /= factor
-        pull = energy / unit**2 / unit.size
-        pulled = problem.but(pull=pull, anchor=anchor[1], tol=0.0)
-        x, error, is_solved = _minimize(pulled, x)
+        pulled = problem.but(pull=energy / unit**2 / unit.size, anchor=anchor[1], tol=0.0)
+        reached = descend(pulled, pulled.loss(x), x, careful=False)
+        if not reached.is_settled:
+            point = reached.point
+            reached = settle(pulled, descend(pulled, point.loss, point.x, careful=True))
+        x, error = reached.point.x, max(reached.model.noise, noise)
         drop = loss - (loss := problem.loss(x))
-        if drop > 64 * max(error, noise):
-            moves.append((x - last) / unit)
+        moves.append((x - last) / unit * (drop > 2 * error))
         last = x
-        if not is_solved:
+        # A runaway's drops shrink no faster than the pull, so its next one would show too.
+        if drop > 64 * error:
+            resolved = len(moves) + (drop > 64 * factor * error)
+        if not reached.is_settled:
             break
-        # A loss that goes to zero never gets down to its rounding error.
-        vanishes = drop > 10 * abs(loss) and abs(loss) <= eps * height
-        converges = vanishes or energy <= max(error, noise)
+        vanishes = is_zero and drop > 10 * abs(loss) and abs(loss) <= eps * height
+        converges = vanishes or energy <= error
         if converges and (not vanishes or descent.is_settled or loss <= goal):
             break
-    lengths = [np.abs(move).max() for move in moves]
-    if len(moves) > 1 and lengths[-1] >= shrinkage * lengths[-2]:
-        return Path((loss, x), False, moves[-1] * (np.abs(moves[-1]) > lengths[-1] / 10))
-    is_same = abs(loss) <= eps * height and abs(goal) <= eps * height
-    end = lower((loss, x), (goal, descent.point.x)) if is_same else (loss, x)
-    return Path(end, converges)
-
-
-def _minimize(pulled: Problem, x: np.ndarray) -> tuple[np.ndarray, float, bool]:
-    """Give the minimum near `x`, the error of its loss, and whether it was reached."""
-    loss = pulled.loss(x)
-    for careful in (False, True):
-        descent = descend(pulled, loss, x, careful=careful)
-        loss, x = descent.point.loss, descent.point.x
-        if descent.is_settled:
-            return x, descent.model.noise, True
-    if not descent.is_stuck:
-        return x, descent.model.noise, False
-    if (gain := descent.model.gain()) <= pulled.eps**-0.25 * descent.model.noise:
-        return x, gain, True
-    (_, x), error = descend_kinks(pulled, descent.point)
-    return x, error or descent.model.noise, error is not None
+    # Rounding cuts the last moves short, so compare from the last one that it did not.
+    lengths = np.abs(moves).max(axis=1)
+    resolved = min(resolved, len(moves))
+    for before in range(max(resolved - 2, 0), min(resolved, len(moves) - 1)):
+        longest = before + 1 + np.argmax(lengths[before + 1 :])
+        if lengths[longest] > shrinkage * lengths[before]:
+            move = moves[longest]
+            return Path((loss, x), False, move * (np.abs(move) > lengths[longest] / 10))
+    if is_zero and max(abs(loss), abs(goal)) <= eps * height:
+        return Path(lower((loss, x), (goal, descent.point.x)), converges)
+    return Path((loss, x), converges)

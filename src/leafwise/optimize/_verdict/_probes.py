@@ -71,6 +71,14 @@ class Prober:
                 self._changes(length * axis, self.noise)
                 self._changes(-length * axis, self.noise)
 
+    def pole(self) -> np.ndarray:
+        """Give the entries whose rounding alone makes up much of the loss's fall to here."""
+        point, eps = self.point, self.problem.eps
+        rounding = eps * np.abs(point.slope * point.x)
+        steep = rounding > max(rounding.max() / 10, 16 * eps * abs(point.loss))
+        uphill = eps**0.25 * np.abs(point.x) * np.sign(point.slope) * steep
+        return steep & (self._trial(uphill)[0] - point.loss < rounding.max() * eps**-0.25)
+
     def along_model(self) -> None:
         """Walk along the directions that the model calls flat or curving down."""
         model, eps = self.model, self.problem.eps
@@ -97,14 +105,14 @@ class Prober:
             if 0 < size < unit[entry] / 16 and self._shrinking_matters(axis):
                 unit[entry] = size
             scale, before = max(size, unit[entry]), self.lowest
-            ladder = _ladder(problem.eps)
-            reaches = {s: self.walk(s * scale * axis, ladder) for s in (1.0, -1.0)}
+            ladder, cancels = _ladder(problem.eps), bool(np.any(point.binding))
+            reaches = {s: self.walk(s * scale * axis, ladder, cancels=cancels) for s in (1.0, -1.0)}
             if (reach := min(reaches.values())) < 1:
                 fineness[entry] = self._fineness(scale * axis)
-            elif not np.isnan(anchor := self._anchor(axis, entry)):
-                anchors[entry] = anchor
-            if np.isfinite(reach) and not size > 0.25 * reach * scale:
+            elif 1 < reach < np.inf:
                 unit[entry] = 4 * reach * scale
+            if max(reaches.values()) > 1:
+                anchors[entry] = self._anchor(axis, entry)
             if point.gradient[entry] == 0 and self._is_blind(entry, scale * axis, reaches):
                 blind[entry], anchors[entry], self.lowest = True, np.nan, before
         problem = problem.but(unit=unit, fineness=fineness).holding(blind, point.x)
@@ -137,13 +145,14 @@ class Prober:
         # The data that a peak has missed are usually nearer to zero.
         shrunk, far = value * 0.5 ** np.arange(1, 50), scale * 4.0 ** np.arange(12)
         clear = self.noise * self.problem.eps**-0.5
-        anchor, highest = np.nan, 16 * self.noise
+        anchor, highest = np.nan, 0.0
         for other in (*shrunk, *(value + far), *(value - far)):
             loss, x = trial = self._trial((other - value) * axis)
-            if loss < min(self.lowest[0], self.point.loss - 16 * self.noise):
-                self.lowest = trial
-            if highest < min(loss - self.point.loss, clear) and np.isfinite(loss):
-                anchor, highest = x[entry], loss - self.point.loss
+            rise, noise = loss - self.point.loss, self.noise * max(abs(other) / scale, 1)
+            if rise < -16 * noise:
+                self.lowest = lower(self.lowest, trial)
+            if max(highest, 16 * noise) < rise < np.inf and highest < clear:
+                anchor, highest = x[entry], rise
         return anchor
 
     def _is_blind(self, entry: int, way: np.ndarray, reaches: dict[float, float]) -> bool:

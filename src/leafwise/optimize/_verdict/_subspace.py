@@ -25,10 +25,10 @@ _KRYLOV_SIZES = (16, 4)
 
 def subspace_model(problem: Problem, point: Point) -> Model:
     """Model the loss. Its noise includes the last digits, which would cost more than the fit."""
+    model = None
     if isinstance(problem.objective, Squares) and not problem.constraints:
         model = _of_squares(problem.objective, point)
-    else:
-        model = _of_loss(problem, point)
+    model = model or _of_loss(problem, point)
     eps, progress = problem.eps, abs(problem.first_loss - point.loss)
     share = max(eps**0.6, min(problem.tol, 5e-4))
     allowed = share * min(abs(point.loss), progress or np.inf)
@@ -38,16 +38,18 @@ def subspace_model(problem: Problem, point: Point) -> Model:
     return model._replace(noise=model.noise + problem.noise + allowed)
 
 
-def _of_squares(squares: Squares, point: Point) -> Model:
+def _of_squares(squares: Squares, point: Point) -> Model | None:
     """Span Gauss and Newton's step, damped ones, and the flattest direction."""
     x, scale, eps = point.x, point.scale, squares.eps
     _, pulls, weights = squares.terms(squares.residuals(x))
     jacobian = squares.jacobian(x)
     hessian = gram(jacobian, np.maximum(weights, 0))
     diagonal = hessian.diagonal() * point.movable
+    if np.count_nonzero(point.movable & (diagonal == 0)) > 1:
+        return None  # Two entries without effect may be the factors of a product: a saddle.
     noise = rounding(x, scale, point.loss, point.slope, diagonal, eps)
     noise += rounding_of_residuals(x, pulls, jacobian, eps)
-    units = balance(diagonal, scale, noise) * point.movable
+    units = balance(diagonal, scale, noise) * (diagonal > 0)
     scaling, damping = scipy.sparse.diags_array(units), scipy.sparse.eye_array(x.size)
     matrix = scaling @ hessian @ scaling + 1e-13 * damping
     solve: Callable[[np.ndarray], Any]
@@ -74,14 +76,14 @@ def _of_loss(problem: Problem, point: Point) -> Model:
         there = problem.slope(problem.clip(x + length * units * way), point)
         return np.nan_to_num((there - here) * units / length, posinf=0, neginf=0)
 
-    units = _equilibrate(product, point.scale * point.movable)
+    units, bends = _equilibrate(product, point.scale * point.movable)
     known = np.zeros((0, x.size))
     if np.any(point.binding):  # What is orthogonal to the normals stays on the face.
         rows = point.normals * units
         known = scipy.linalg.orth(rows.T * inverse(np.linalg.norm(rows, axis=1))).T
     first, images = len(known), []
     known = np.concatenate([known, np.zeros((sum(_KRYLOV_SIZES), x.size))])
-    starts = point.slope * units, rng.normal(size=x.size) * point.movable
+    starts = point.slope * units, rng.normal(size=x.size) * bends
     for vector, size in zip(starts, _KRYLOV_SIZES, strict=True):
         for _ in range(size):
             before, earlier = np.linalg.norm(vector), known[: first + len(images)]
@@ -100,8 +102,8 @@ def _of_loss(problem: Problem, point: Point) -> Model:
     )
 
 
-def _equilibrate(product: Callable[..., np.ndarray], given: np.ndarray) -> np.ndarray:
-    """Give units in which no row of the Hessian dwarfs another.
+def _equilibrate(product: Callable[..., np.ndarray], given: np.ndarray) -> tuple[Any, Any]:
+    """Give units in which no row of the Hessian dwarfs another, and the rows that are not 0.
 
     Products with random signs measure all rows at once (Bradley and Murray, 2011).
     """
@@ -116,4 +118,4 @@ def _equilibrate(product: Callable[..., np.ndarray], given: np.ndarray) -> np.nd
             break
         # A row of zeros may only have been lost to rounding, so its unit grows too.
         units = units / np.sqrt(np.maximum(excess, 1e-8))
-    return np.where(rows > 0, units, given)
+    return np.where(rows > 0, units, given), rows > 0
