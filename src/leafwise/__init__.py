@@ -1,7 +1,7 @@
 """attrs classes as JAX pytrees that are fast and never silently wrong."""
 
 from leafwise import _released as _released
-from leafwise import lax, tree
+from leafwise import domains, lax, tree
 from leafwise._core.support import LeafwiseWarning, publish
 from leafwise._transforms import filter_grad, filter_jit, filter_value_and_grad, filter_vmap
 from leafwise.tree import (
@@ -40,6 +40,7 @@ __all__ = [
     "array",
     "auto",
     "define",
+    "domains",
     "field",
     "filter_grad",
     "filter_jit",

@@ -8,11 +8,13 @@ from leafwise._vectors._plan import Plan, plan_for
 from leafwise._vectors._ravel import Structure, ravel
 from leafwise._vectors._record import unpickle_aux
 from leafwise._vectors._slots import ArraySlot, Flattened, array_slot
+from leafwise.domains._chart import Chart
 
 __all__ = [
     "ArraySlot",
     "BoundMethod",
     "Buffer",
+    "Chart",
     "Flattened",
     "Packed",
     "Packing",

@@ -22,6 +22,7 @@ from leafwise._vectors._differences import DifferenceWatch
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
 from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape, Slot
+from leafwise.domains._chart import Chart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,8 @@ class VectorLayout:
 
     slots: tuple[Any, ...]
     free: tuple[int, ...]
+    masks: tuple[tuple[int, bytes], ...] = ()
+    """The position and the mask of each leaf of which only some entries are free."""
 
     @functools.cached_property
     def held(self) -> tuple[int, ...]:
@@ -128,6 +131,14 @@ class Plan(Record):
                 )
         return low, high
 
+    def chart(self, index: int, bounds: tuple[Any, Any] | None = None) -> Chart:
+        """Give the coordinates of an array for a fit, within `bounds` or else its own."""
+        setting, shape = self.settings[index], self.shape(index)
+        mask = dict(self.layout.masks).get(index)
+        free = np.frombuffer(mask, bool).reshape(shape) if mask else np.ones(shape, bool)
+        path = jax.tree_util.keystr(setting.path)
+        return Chart(path, free, self.bounds(index, bounds), setting.domain)
+
     def placed(self, leaves: list[Any], batch_axes: int) -> list[Any]:
         """Give the leaves in the vector their shardings back, in place."""
         for n, sharding in self.layout.shardings.items():
@@ -219,7 +230,10 @@ def _layout(
         ArraySlot(slot.shape) if type(slot) is ArraySlot and i not in kept else slot
         for i, slot in enumerate(slots)
     )
-    return VectorLayout(slots, tuple(sorted(kept)))
+    free = sorted(kept)
+    entries = {i: settings[i].entries for i in free}
+    masks = tuple((i, mask.tobytes()) for i, mask in entries.items() if mask is not None)
+    return VectorLayout(slots, tuple(free), masks)
 
 
 # Few entries, since each key keeps the static fields of its tree alive.

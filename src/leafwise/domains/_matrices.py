@@ -1,0 +1,177 @@
+"""The domains whose members are symmetric matrices. Both go by the Cholesky factor."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.domains._domain import (
+    Box,
+    BuiltIn,
+    namespace,
+    padded,
+    stick_breaking,
+    tail_sums,
+)
+
+
+def _side(x: Any) -> int:
+    """Give the side of the triangle that the last axis of `x` fills."""
+    return math.isqrt(2 * x.shape[-1])
+
+
+def _triangle(x: Any, fill: float = 0) -> Any:
+    """Write the last axis of `x` into a lower triangle, row by row."""
+    places = np.full((_side(x),) * 2, x.shape[-1])
+    places[np.tril_indices(_side(x))] = np.arange(x.shape[-1])
+    return padded(x, 0, 1, fill)[..., places]
+
+
+def _entries(matrix: Any) -> Any:
+    """Undo `_triangle`."""
+    return matrix[(..., *np.tril_indices(matrix.shape[-1]))]
+
+
+def _gram(factor: Any) -> Any:
+    # By default, a GPU would multiply with three digits.
+    with jax.default_matmul_precision("highest"):
+        return factor @ factor.swapaxes(-1, -2)
+
+
+def _cholesky(matrix: Any) -> Any:
+    """Give the Cholesky factor. In NumPy, a pivot that is not positive gives a zero column."""
+    if namespace(matrix) is not np:
+        return jax.numpy.linalg.cholesky(matrix)
+    factor = np.zeros_like(matrix)
+    for j in range(matrix.shape[-1]):
+        known = factor[..., j:, :j] @ factor[..., j, :j, None]
+        column = matrix[..., j:, j] - known[..., 0]
+        # A pivot within the rounding of its own subtraction is zero.
+        is_positive = column[..., :1] > j * np.spacing(matrix[..., j, j, None])
+        factor[..., j:, j] = np.where(is_positive, column / np.sqrt(column[..., :1]), 0)
+    return factor
+
+
+def _faults(value: np.ndarray, tolerance: float) -> dict[str, Any]:
+    # On the scale of a correlation matrix, the units of the rows don't matter.
+    scale = np.sqrt(abs(value.diagonal(0, -2, -1)))
+    scale = np.where(scale > 0, scale, 1)
+    scaled = value / scale[..., None] / scale[..., None, :]
+    skew = abs(scaled - scaled.swapaxes(-1, -2)).max(axis=(-2, -1))
+    return {
+        "is not symmetric": skew > tolerance,
+        "has a negative eigenvalue": np.linalg.eigvalsh(scaled)[..., 0] < -tolerance,
+    }
+
+
+class _Factor(Box):
+    """The Cholesky factor, with the square of its last entry.
+
+    The matrix is linear in that square, so a fit ends on a singular matrix as on a bound. The
+    other pivots may change sign: a limit on them would trap a fit where one of them is zero.
+    """
+
+    def limits(self, n: int) -> tuple[Any, Any]:
+        return np.append(np.full(n * (n + 1) // 2 - 1, -np.inf), 0), np.inf
+
+    def constrain(self, x: Any) -> Any:
+        corner = _triangle(padded(x[..., -1:], x.shape[-1] - 1, 0, 0))
+        return _gram(_triangle(padded(x[..., :-1], 0, 1, 0))) + corner
+
+    def unconstrain(self, value: np.ndarray) -> np.ndarray:
+        x = _entries(_cholesky(value))
+        x[..., -1] **= 2
+        return x
+
+
+class PositiveDefinite(BuiltIn):
+    """The log-Cholesky transform (Pinheiro and Bates, 1996)."""
+
+    ndim, box = 2, _Factor()
+
+    def _on_diagonal(self, function: Any, x: Any) -> Any:
+        xp, is_diagonal = namespace(x), _entries(np.eye(_side(x), dtype=bool))
+        # The inner `where` keeps the other entries from making the gradient NaN.
+        return xp.where(is_diagonal, function(xp.where(is_diagonal, x, 1)), x)
+
+    def constrain(self, x: Any) -> Any:
+        return _gram(_triangle(self._on_diagonal(namespace(x).exp, x)))
+
+    def unconstrain(self, value: Any) -> Any:
+        return self._on_diagonal(namespace(value).log, _entries(_cholesky(value)))
+
+    def log_det(self, x: Any) -> Any:
+        n = _side(x)
+        powers = _entries(np.diag(np.arange(n + 1, 1, -1))).astype(x.dtype)
+        return (powers * x).sum(axis=-1) + n * math.log(2)
+
+    def faults(self, value: np.ndarray, tolerance: float) -> dict[str, Any]:
+        return _faults(value, tolerance)
+
+
+def _correlations(sines: Any, cosines: Any) -> Any:
+    """Give the correlation matrix whose factor has rows with these spherical angles."""
+    n = _side(sines) + 1
+    # A sine of one ends each row at the diagonal.
+    rows = stick_breaking(_triangle(sines, 1), _triangle(cosines, 0))
+    first = namespace(rows).broadcast_to(
+        np.eye(1, n, dtype=rows.dtype), (*rows.shape[:-2], 1, n)
+    )
+    factor = namespace(rows).concatenate([first, rows], axis=-2)
+    return namespace(rows).where(np.eye(n, dtype=bool), 1, _gram(factor))
+
+
+def _legs(value: Any) -> tuple[Any, Any]:
+    """Give each entry below the factor's diagonal, and the length of the rest of its row."""
+    rows = _cholesky(value)[..., 1:, :]
+    return _entries(rows[..., :-1]), _entries(tail_sums(rows**2)) ** 0.5
+
+
+class _PartialAngles(Box):
+    """The angles whose sines are the partial correlations, but the last such sine itself.
+
+    As in `_Factor`, the matrix is linear in the last coordinate, and only that has limits.
+    """
+
+    def _is_last(self, count: int) -> np.ndarray:
+        return np.arange(count) == count - 1
+
+    def limits(self, n: int) -> tuple[Any, Any]:
+        high = np.where(self._is_last(n * (n - 1) // 2), 1, np.inf)
+        return -high, high
+
+    def constrain(self, x: Any) -> Any:
+        # The last cosine enters only the diagonal, which is set to one.
+        xp = namespace(x)
+        return _correlations(xp.where(self._is_last(x.shape[-1]), x, xp.sin(x)), xp.cos(x))
+
+    def unconstrain(self, value: np.ndarray) -> np.ndarray:
+        angles = np.arctan2(*_legs(value))
+        return np.where(self._is_last(angles.shape[-1]), np.sin(angles), angles)
+
+
+class Correlation(BuiltIn):
+    """Canonical partial correlations (Lewandowski, Kurowicka and Joe, 2009)."""
+
+    ndim, box = 2, _PartialAngles()
+
+    def _log_sech(self, x: Any) -> Any:
+        # Unlike `1 - tanh(x)**2`, this keeps its digits for a large `x`.
+        return math.log(2) - namespace(x).logaddexp(x, -x)
+
+    def constrain(self, x: Any) -> Any:
+        xp = namespace(x)
+        return _correlations(xp.tanh(x), xp.exp(self._log_sech(x)))
+
+    def unconstrain(self, value: Any) -> Any:
+        opposite, adjacent = _legs(value)
+        return namespace(value).arcsinh(opposite / adjacent)
+
+    def log_det(self, x: Any) -> Any:
+        columns = np.tril_indices(_side(x))[1]
+        return (_side(x) + 1 - columns).astype(x.dtype) * self._log_sech(x)
+
+    def faults(self, value: np.ndarray, tolerance: float) -> dict[str, Any]:
+        is_off = abs(value.diagonal(0, -2, -1) - 1).max(axis=-1) > tolerance
+        return {"does not have ones on its diagonal": is_off} | _faults(value, tolerance)
