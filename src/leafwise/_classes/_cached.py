@@ -5,8 +5,9 @@ import functools
 import inspect
 from typing import Any
 
-from leafwise._core.fields import attributes, cached_names
+from leafwise._core.fields import attributes
 from leafwise._core.leaves import is_traced
+from leafwise._core.support import cached_names
 from leafwise._core.traversal import flatten
 
 

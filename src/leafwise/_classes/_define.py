@@ -14,22 +14,16 @@ from leafwise._classes._methods import add_guards, add_value_methods
 from leafwise._classes._register import register_fieldz
 from leafwise._classes._registry import keep_opaque
 from leafwise._core.fields import (
-    ROLE,
     TYPECHECKER,
-    FieldType,
     array,
-    array_default,
     auto,
     declared_fields,
-    declares_array,
     field,
     has_layout,
     has_own_fields,
-    inherited_metadata,
+    resolve_field,
     static,
-    unshared_default,
 )
-from leafwise._core.statics import freeze
 from leafwise._core.support import Specifier, annotations_of, signature_of
 
 T = TypeVar("T")
@@ -211,7 +205,7 @@ def _define(draft: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
         setattr(draft, TYPECHECKER, typechecker)
     users = options.get("field_transformer") or (lambda _, fields: fields)
     options["field_transformer"] = lambda cls, fields: [
-        _resolve_field(cls, declared, pytree) for declared in users(cls, fields)
+        resolve_field(cls, declared, pytree) for declared in users(cls, fields)
     ]
     if opaque := pytree is PyTreeType.NONE and has_layout(draft):
         keep_opaque(draft)
@@ -288,26 +282,3 @@ def _redirect_super(draft: type, cls: type) -> None:
         elif callable(value) or hasattr(type(value), "__get__"):
             own = getattr(value, "__dict__", {})
             pending += own.get("__wrapped__"), own.get("func")
-
-
-def _resolve_field(cls: type, declared: Any, pytree: PyTreeType) -> Any:
-    """Write a field's final role into its metadata, and fit its default to the role."""
-    where = f"{cls.__name__}.{declared.name}"
-    metadata, default = declared.metadata, declared.default
-    if ROLE not in metadata:
-        metadata = {**inherited_metadata(cls, declared.name), **metadata}
-    if declares_array(metadata) and not (ROLE in declared.metadata and declared.inherited):
-        default = array_default(default, f"The default of {where}")
-    if pytree is PyTreeType.STATIC:
-        if declares_array(metadata):
-            raise TypeError(
-                f"{where} is array(), but a pytree='static' class has no leaves. "
-                "Use @frozen, and declare the other fields with static()."
-            )
-        metadata = {**metadata, ROLE: True}
-    if default is not attrs.NOTHING and not isinstance(default, attrs.Factory):  # type: ignore[arg-type]
-        is_static = metadata.get(ROLE) in (True, FieldType.META)
-        if is_static and pytree is not PyTreeType.NONE and declared.converter is None:
-            freeze(default, where)  # This refuses a JAX array.
-        default = unshared_default(default, f"The default of {where}", static=is_static)
-    return declared.evolve(metadata=metadata, default=default)

@@ -4,9 +4,11 @@ The treedef's aux data is a tuple with one entry per static or auto field: what
 `freeze` gave, or `CHILD` for an auto field that is a child.
 """
 
+import abc
 import keyword
-from collections.abc import Callable, Iterator
-from typing import Any
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Generic
 
 import attrs
 import jax.tree_util as jtu
@@ -14,21 +16,19 @@ import jax.tree_util as jtu
 from leafwise._core.fields import (
     FieldType,
     Layout,
+    attributes,
+    build,
     descriptor_of,
     disposable_names,
-    has_dict,
     join,
-    native_base,
     pins,
-    refuse_extras,
     refuse_unset,
     slot_names,
     split,
-    unfrozen_twin,
 )
 from leafwise._core.leaves import DATA_TYPES, is_data
 from leafwise._core.statics import PLAIN, Static, freeze, recent, thaw
-from leafwise._core.support import CACHED_HASH, caches_hash, compile_source
+from leafwise._core.support import CACHED_HASH, caches_hash, compile_source, native_base
 
 
 class Emitter:
@@ -67,7 +67,7 @@ class Emitter:
             "join": join,
             "rule": layout.role_of,
             "refuse_unset": refuse_unset,
-            "refuse_extras": refuse_extras,
+            "refuse_extras": _refuse_extras,
             "assign": setattr if layout.bypass_setattr is False else object.__setattr__,
             **{f"key{i}": make_key(field.name) for i, field in self._fields},
         }
@@ -126,7 +126,7 @@ class Emitter:
         cls, fields = self._layout.cls, self.names["FIELDS"]
         slots = [name for name in slot_names(cls) if name not in fields]
         suspects = [f"hasattr(obj, {name!r})" for name in slots]
-        if has_dict(cls):
+        if cls.__dictoffset__:
             self.names["KNOWN"] = disposable_names(cls).union(fields)
             suspects.append("not KNOWN.issuperset(obj.__dict__)")
         if suspects:
@@ -176,7 +176,7 @@ class Emitter:
         hooked = cls.__setattr__ is not object.__setattr__  # type: ignore[comparison-overlap]
         bypass = hooked and self._layout.bypass_setattr is not False
         direct = bypass and self._shortcuts
-        twin = unfrozen_twin(cls) if direct and self._only_slots() else None
+        twin = _unfrozen_twin(cls, self.names["FIELDS"]) if direct else None
         self.names.update(Twin=twin, new=native_base(cls).__new__)
         yield "obj = Twin()" if twin else "obj = new(cls)"
         if self._entries:
@@ -203,9 +203,6 @@ class Emitter:
         if twin:
             yield "obj.__class__ = cls"
         yield "return obj"
-
-    def _only_slots(self) -> bool:
-        return set(self.names["FIELDS"]) <= set(slot_names(self._layout.cls))
 
     def _store(self, i: int, *, direct: bool) -> str:
         if not direct:
@@ -244,3 +241,50 @@ def _tuple(items: list[str]) -> str:
 
 def _function(signature: str, body: Iterator[str]) -> str:
     return "".join([f"def {signature}:\n", *(f"    {line}\n" for line in body)])
+
+
+def _unfrozen_twin(cls: type, fields: Collection[str]) -> type | None:
+    """Make a class with the slots of `cls` and none of its behaviour.
+
+    Filling a twin and then setting its `__class__` is the fastest way past a
+    `__setattr__`. Python allows that only between classes with the same bases, so
+    there is no twin where a user's base or metaclass would notice it. Python 3.11 also
+    refuses it between classes with both slots and weak references.
+    """
+    if (
+        "__slots__" not in vars(cls)
+        or not set(fields) <= set(slot_names(cls))
+        or type(cls) not in (type, abc.ABCMeta)
+        or not {object, Generic, abc.ABC}.issuperset(cls.__bases__)
+    ):
+        return None
+    bases = vars(cls).get("__orig_bases__", cls.__bases__)
+    slots = {"__slots__": vars(cls)["__slots__"]}
+    twin = types.new_class(cls.__name__, bases, exec_body=lambda body: body.update(slots))
+    probe = twin()
+    try:
+        probe.__class__ = cls
+    except TypeError:
+        return None
+    object.__setattr__(probe, "__class__", twin)
+    return twin
+
+
+def _refuse_extras(
+    obj: Any, names: Collection[str], assign: Callable[[Any, str, Any], None]
+) -> None:
+    """Refuse `obj` if it has attributes that assigning its fields would not restore."""
+    extras = attributes(obj).keys() - names
+    if extras:
+        # A property or a `__setattr__` may store a field under another name.
+        rebuilt = build(type(obj), {})
+        for name in names:
+            assign(rebuilt, name, getattr(obj, name))
+        extras -= attributes(rebuilt).keys()
+    if extras:
+        listed = ", ".join(f"{type(obj).__name__}.{name}" for name in sorted(extras))
+        raise AttributeError(
+            f"{listed} is not a field, so a round trip would drop it. Declare it with "
+            "array(), static() or auto(), list it in register_generic, or make it a "
+            "functools.cached_property."
+        )

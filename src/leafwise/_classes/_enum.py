@@ -49,10 +49,6 @@ def _nested(function: Callable[[Any], Any], rows: Any) -> Any:
     )
 
 
-class _Unquoted(str):
-    __repr__ = str.__str__
-
-
 class Enum(enum.Enum, metaclass=EnumType):
     """An enum that is a pytree, with its value as an `int32` leaf.
 
@@ -291,9 +287,9 @@ class Enum(enum.Enum, metaclass=EnumType):
         reason = why_unreadable(value)
         if reason or value.dtype != np.int32 or value.size > _SHOWN_ROWS:
             return f"{cls.__name__}({describe(value)}{f' <{reason}>' if reason else ''})"
-        names = {member.value: _Unquoted(member.name) for member in cls}
+        names = {member.value: member.name for member in cls}
         rows = _nested(lambda row: names.get(row, row), np.asarray(value).tolist())
-        return f"{cls.__name__}({rows!r})"
+        return f"{cls.__name__}({rows})".replace("'", "")
 
     __str__ = __repr__
 
@@ -304,9 +300,6 @@ class Enum(enum.Enum, metaclass=EnumType):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_value_=state["value"], _name_=UNKNOWN)
-
-    def __copy__(self) -> Self:
-        return self
 
     def __deepcopy__(self, memo: Any) -> Self:
         if self._name_ is not UNKNOWN:

@@ -18,10 +18,9 @@ from leafwise._core.fields import (
     has_layout,
     has_own_fields,
     layout_of,
-    native_base,
     record_layout,
 )
-from leafwise._core.support import is_attrs_class
+from leafwise._core.support import is_attrs_class, native_base
 
 Reader = Callable[[type], Layout]
 """Gives the layout of a registered class, or of a subclass."""

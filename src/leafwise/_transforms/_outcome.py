@@ -7,9 +7,10 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from leafwise._core.fields import cached_names, declared_fields, has_layout
+from leafwise._core.fields import declared_fields, has_layout
 from leafwise._core.leaves import is_array, is_jax_array, is_node
 from leafwise._core.statics import compared_fields, freeze, is_frozen
+from leafwise._core.support import cached_names
 from leafwise._transforms._contents import ABSENT, WHOLE, contents, reader, writer
 from leafwise._transforms._graph import Program, any_leaf, build, split
 from leafwise._transforms._per_function import take_apart

@@ -11,7 +11,7 @@ from leafwise._core.fields import (
     CHILD,
     Layout,
     Rule,
-    checked_role,
+    current_role,
     has_layout,
     keep_role,
     pinned_roles,
@@ -106,7 +106,7 @@ def split(owner: Any, name: str, value: Any, rule: Rule, where: str) -> tuple[An
         pinned = _traced_pin(name)
         role = rule(value) if pinned is None else pinned
     else:
-        role = checked_role(owner, name, value, rule, where)
+        role = current_role(owner, name, value, rule, where)
     if role is False:
         return freeze(value, where), None
     return CHILD, _to_child(value, role, where)

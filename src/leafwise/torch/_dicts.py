@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from leafwise._core.fields import disposable_names, has_dict, slot_names
+from leafwise._core.fields import disposable_names, slot_names
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._codec import dump_entry, load_entry
 from leafwise.torch._statics import freeze, thaw
@@ -19,7 +19,11 @@ def dict_callbacks(cls: Any) -> Callbacks:
     base: Any = (
         collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
     )
-    owner, with_dict, disposable = cls.__name__, has_dict(cls), disposable_names(cls)
+    owner, with_dict, disposable = (
+        cls.__name__,
+        cls.__dictoffset__ != 0,
+        disposable_names(cls),
+    )
     slots = slot_names(cls)
     if issubclass(cls, collections.defaultdict):
         slots.append("default_factory")

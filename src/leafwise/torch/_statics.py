@@ -17,7 +17,6 @@ import torch
 from leafwise._core.fields import (
     build,
     declared_fields,
-    has_dict,
     is_plain_class,
     layout_of,
     slot_names,
@@ -239,4 +238,4 @@ def _compares_by_fields(cls: type) -> bool:
 def _storage(cls: type) -> tuple[tuple[str, ...], bool]:
     if not is_plain_class(cls) or issubclass(cls, (enum.Enum, torch.nn.Module)):
         return (), False
-    return tuple(slot_names(cls)), has_dict(cls)
+    return tuple(slot_names(cls)), cls.__dictoffset__ != 0

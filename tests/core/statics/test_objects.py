@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import wrapt
 
 import leafwise as lw
 from leafwise._core.statics import freeze, thaw
@@ -329,3 +330,56 @@ def test_the_limits_are_refused_with_the_repair():
         S(None, nested(300))
     with pytest.raises(ValueError, match=r"S\.s is static, and holds over 1,000,000"):
         S(None, Plain(samples=[0] * 1_000_001))
+
+
+@pytest.mark.parametrize(
+    ("make", "view"),
+    [
+        (lambda: {0: 1}, dict.values),
+        (lambda: bytearray(1), memoryview),
+        (lambda: [1], wrapt.ObjectProxy),
+        (lambda: [1], lw.PyTreeProxy),
+    ],
+)
+def test_a_view_or_a_proxy_follows_what_it_shows(make, view):
+    shown = make()
+    static = view(shown)
+    before = freeze(static)
+    assert freeze(static) == before
+    shown[0] = 2
+    assert freeze(static) != before
+
+
+def test_a_handle_inside_native_state_keeps_its_identity():
+    table = {"lock": threading.Lock()}
+    before = freeze(table.get)
+    assert freeze(table.get) == before
+    table["lock"] = threading.Lock()
+    assert freeze(table.get) != before
+
+
+@pytest.mark.parametrize("frozen", [attrs.frozen, attrs.frozen(slots=False)])
+def test_a_field_that_replaces_a_cached_property_counts(frozen):
+    @frozen
+    class Base:
+        @functools.cached_property
+        def step(self):
+            return 1.0
+
+    @frozen
+    class Fixed(Base):
+        step: float
+
+    assert freeze(Fixed(1.0)) == freeze(Fixed(1.0)) != freeze(Fixed(2.0))
+
+
+def test_instances_are_equal_if_their_statics_share_compiled_code():
+    def holding(array):
+        return S(None, types.SimpleNamespace(a=array, f=lw.partial(max, 1.0, key=abs)))
+
+    ones = jnp.ones(2)
+    assert holding(np.ones(2)) == holding(np.ones(2)) != holding(np.zeros(2))
+    assert holding(ones) == holding(ones) != holding(2 * ones)
+    cls = lw.define(type("C", (), {"s": lw.static(default=holding(ones).s)}))
+    assert cls() == cls()
+    assert cls().s is not cls().s

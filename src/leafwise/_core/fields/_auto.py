@@ -27,27 +27,24 @@ _next_sweep = 64
 _sweeping = threading.Lock()
 
 
-def current_role(owner: Any, name: Hashable, value: Any, rule: Rule) -> Role:
+def current_role(
+    owner: Any, name: Hashable, value: Any, rule: Rule, where: str = ""
+) -> Role:
     """Give the role of `value` in a field: the pinned one, or else the rule's."""
     if (pin := pins.get(id(owner), {}).get(name)) and pin[0] is value:
         if fits(value, pin[1]):
             return pin[1]
-    return rule(value)
-
-
-def checked_role(owner: Any, name: Hashable, value: Any, rule: Rule, where: str) -> Role:
-    """Give `current_role`, and name `where` if the rule refuses the value."""
     try:
-        return current_role(owner, name, value, rule)
+        return rule(value)
     except ValueError as error:
-        raise ValueError(f"{where}: {error}") from error
+        raise ValueError(f"{where or name}: {error}") from error
 
 
 def split(
     owner: Any, name: Hashable, value: Any, rule: Rule, where: str
 ) -> tuple[Any, Any]:
     """Give a field's treedef entry and, if that is `CHILD`, the child."""
-    role = checked_role(owner, name, value, rule, where)
+    role = current_role(owner, name, value, rule, where)
     if role is False:
         return freeze(value, where), None
     return CHILD, to_child(value, role, where)

@@ -28,11 +28,6 @@ from leafwise._core.statics import copy_container, is_frozen
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 
 
-def unrounded(leaf: Any) -> Any:
-    """Give `leaf`."""
-    return leaf
-
-
 def with_exact_defaults(tree: Any) -> Any:
     """Put the doubles of `array()` defaults back where `tree` still holds them rounded.
 
@@ -45,11 +40,10 @@ def with_exact_defaults(tree: Any) -> Any:
         keys, children, treedef = open_node(node)
         defaults = {field.name: field.default for field in attrs.fields(type(node))}
         for index, key in enumerate(keys):
-            child = with_exact_defaults(children[index])
+            children[index] = with_exact_defaults(children[index])
             factory = getattr(defaults.get(key.name), "factory", None)
-            children[index] = (
-                factory.exact(child) if type(factory) is ArrayDefault else child
-            )
+            if type(factory) is ArrayDefault:
+                children[index] = factory.exact(children[index])
         return treedef.unflatten(children)
 
     return jax.tree.map(visit, tree, is_leaf=lambda x: is_enum(x) or _is_attrs_node(x))
@@ -94,8 +88,7 @@ class ArrayDefault:
         if is_jax_array(leaf) or not is_numeric(leaf):
             return _own_array(leaf)
         try:
-            # Small entries beside larger ones, as in the tail of a kernel, may become zero.
-            refuse_lossy(_largest(leaf) if is_inexact(leaf) else leaf, lambda: self.where)
+            refuse_lossy(leaf, lambda: self.where)
         except ValueError as error:
             if is_inexact(leaf):
                 raise
@@ -103,10 +96,6 @@ class ArrayDefault:
         # `array()` asks for this transfer. An explicit dtype avoids a weak type.
         with jax.transfer_guard_host_to_device("allow"):
             return jnp.array(leaf, dtype=jnp.result_type(leaf))
-
-
-def _largest(numbers: Any) -> Any:
-    return np.abs(numbers).max(initial=0, where=np.isfinite(numbers))
 
 
 def array_default(default: Any, where: str) -> Any:
@@ -164,7 +153,8 @@ def _copied(root: Any, static: bool) -> Any:
 
     def visit(value: Any) -> Any:
         if is_enum(value) or _is_shared(value, static):
-            return _with_own_arrays(value)
+            # In a static, an array is never donated, and a copy would be another value.
+            return value if static else _with_own_arrays(value)
         if id(value) in copies:
             return copies[id(value)][1]
         new = copy_container(value, visit)

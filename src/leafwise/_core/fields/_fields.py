@@ -8,18 +8,19 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast
 import attrs
 import numpy as np
 
-from leafwise._core.fields._defaults import array_default
+from leafwise._core.fields._defaults import array_default, unshared_default
 from leafwise._core.fields._layout import Field, FieldType
+from leafwise._core.statics import freeze
 from leafwise._core.support import is_attrs_class
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-ROLE = "static"  # JAX's own key, as in `register_dataclass`.
+_ROLE = "static"  # JAX's own key, as in `register_dataclass`.
 _TRAINABLE = "leafwise.trainable"
 _BOUNDS = "leafwise.bounds"
 _DOMAIN = "leafwise.domain"
 _IS_ARRAY = "leafwise.array"
-_INHERITED = (ROLE, _TRAINABLE, _BOUNDS, _DOMAIN, _IS_ARRAY)
+_INHERITED = (_ROLE, _TRAINABLE, _BOUNDS, _DOMAIN, _IS_ARRAY)
 _OVERRIDES = "__leafwise_roles__"
 
 
@@ -79,9 +80,9 @@ def field(
     if static is None:
         return _specifier({}, options)
     role = FieldType(static)  # type: ignore[arg-type]
-    return _specifier(
-        {ROLE: role if role is FieldType.AUTO else role is FieldType.META}, options
-    )
+    # JAX's own functions expect a bool under this key.
+    stored = role if role is FieldType.AUTO else role is FieldType.META
+    return _specifier({_ROLE: stored}, options)
 
 
 @_keywords_only
@@ -121,7 +122,7 @@ def array(
             either one replaces the other from a base class.
         **options: Any option of `attrs.field`.
     """
-    metadata: dict[str, Any] = {ROLE: False, _IS_ARRAY: True}
+    metadata: dict[str, Any] = {_ROLE: False, _IS_ARRAY: True}
     if trainable is not None:
         metadata[_TRAINABLE] = bool(trainable)
     if bounds is not None and domain is not None:
@@ -233,20 +234,41 @@ def _declared_field(cls: type, name: str) -> Any:
     return found if isinstance(found, attrs.Attribute) else None
 
 
-def inherited_metadata(cls: type, name: str) -> dict[str, Any]:
+def _inherited_metadata(cls: type, name: str) -> dict[str, Any]:
     """Give the role and settings that field `name` has in the bases of `cls`."""
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__[1:-1]):
         declared = _declared_field(base, name)
-        if declared is not None and ROLE in declared.metadata:
+        if declared is not None and _ROLE in declared.metadata:
             found.pop(_IS_ARRAY, None)
             found |= {k: v for k, v in declared.metadata.items() if k in _INHERITED}
     return found
 
 
-def declares_array(metadata: Mapping[Any, Any]) -> bool:
-    """Tell whether `array()` made this metadata."""
-    return _IS_ARRAY in metadata
+def resolve_field(cls: type, declared: Any, pytree: str) -> Any:
+    """Write a field's final role into its metadata, and fit its default to the role.
+
+    `pytree` is the option of `define`.
+    """
+    where = f"{cls.__name__}.{declared.name}"
+    metadata, default = declared.metadata, declared.default
+    if _ROLE not in metadata:
+        metadata = {**_inherited_metadata(cls, declared.name), **metadata}
+    if _IS_ARRAY in metadata and not (_ROLE in declared.metadata and declared.inherited):
+        default = array_default(default, f"The default of {where}")
+    if pytree == "static":
+        if _IS_ARRAY in metadata:
+            raise TypeError(
+                f"{where} is array(), but a pytree='static' class has no leaves. "
+                "Use @frozen, and declare the other fields with static()."
+            )
+        metadata = {**metadata, _ROLE: True}
+    if default is not attrs.NOTHING and not isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+        is_static = metadata.get(_ROLE) in (True, FieldType.META)
+        if is_static and pytree != "none" and declared.converter is None:
+            freeze(default, where)  # This refuses a JAX array.
+        default = unshared_default(default, f"The default of {where}", static=is_static)
+    return declared.evolve(metadata=metadata, default=default)
 
 
 def override_roles(cls: type, roles: Mapping[str, FieldType]) -> None:
@@ -255,7 +277,7 @@ def override_roles(cls: type, roles: Mapping[str, FieldType]) -> None:
     Subclasses inherit such a role, unless they declare another.
     """
     overrides = {
-        each.name: (_metadata(cls, each).get(ROLE), roles[each.name])
+        each.name: (_metadata(cls, each).get(_ROLE), roles[each.name])
         for each in declared_fields(cls)
         if each.name in roles
     }
@@ -265,20 +287,19 @@ def override_roles(cls: type, roles: Mapping[str, FieldType]) -> None:
 
 
 def _metadata(cls: type, declared: Any) -> dict[str, Any]:
-    return {**inherited_metadata(cls, declared.name), **declared.metadata}
+    return {**_inherited_metadata(cls, declared.name), **declared.metadata}
 
 
 def read_field(cls: type, declared: Any) -> Field:
     """Give the layout entry for one of `declared_fields(cls)`."""
     metadata = _metadata(cls, declared)
     override = getattr(cls, _OVERRIDES, {}).get(declared.name)
-    if override and override[0] == metadata.get(ROLE):
-        metadata[ROLE] = override[1]
+    if override and override[0] == metadata.get(_ROLE):
+        metadata[_ROLE] = override[1]
     try:
-        role = FieldType(metadata.get(ROLE, False))
+        role = FieldType(metadata.get(_ROLE, False))
     except ValueError as error:
         raise ValueError(f"{cls.__name__}.{declared.name}: {error}") from None
     trainable = metadata.get(_TRAINABLE, True)
-    return Field(
-        declared.name, role, trainable, metadata.get(_BOUNDS), metadata.get(_DOMAIN)
-    )
+    bounds, domain = metadata.get(_BOUNDS), metadata.get(_DOMAIN)
+    return Field(declared.name, role, trainable, bounds, domain)

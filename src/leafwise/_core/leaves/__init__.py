@@ -21,7 +21,6 @@ from leafwise._core.leaves._narrowing import (
     check_narrowing,
     refuse_lossy,
     refuse_wrapping,
-    warn_of_wrapping,
 )
 from leafwise._core.leaves._nodes import (
     MAX_DEPTH,
@@ -68,6 +67,5 @@ __all__ = [
     "replicated",
     "role_of",
     "step_of",
-    "warn_of_wrapping",
     "why_unreadable",
 ]

@@ -17,13 +17,9 @@ from leafwise._core.leaves._arrays import (
     is_traced,
     why_unreadable,
 )
-from leafwise._core.support import warn
 
 _MAY_BE_WIDE = frozenset({np.ndarray, np.memmap, np.int64, np.uint64})
-_NARROWED = {
-    np.dtype(np.int64): np.iinfo(np.int32),
-    np.dtype(np.uint64): np.iinfo(np.uint32),
-}
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 def refuse_lossy(leaf: Any, where: Callable[[], str], dtype: Any = None) -> None:
@@ -33,6 +29,10 @@ def refuse_lossy(leaf: Any, where: Callable[[], str], dtype: Any = None) -> None
     zero. A tiny entry beside larger ones, as in the tail of a kernel, is only rounded.
     Whatever is not a number, or can't be read, passes.
     """
+    if type(leaf) is float and (dtype is None or dtype in (np.float32, np.float64)):
+        # Trees of Python floats are common, and the general test takes 20 NumPy calls.
+        if leaf == 0 or _SMALLEST <= abs(leaf) <= _LARGEST:
+            return
     if not is_numeric(leaf) or is_key(leaf) or why_unreadable(leaf):
         return
     if hasattr(leaf, "mask"):
@@ -90,29 +90,6 @@ def _fits(values: Any, dtype: Any, xp: Any) -> bool:
         if to_float:
             kept &= xp.isfinite(cast) & (cast / 2 != (np.iinfo(values.dtype).max + 1) / 2)
         return bool(kept.all())
-
-
-def warn_of_wrapping(
-    leaves: Sequence[Any],
-    name: Callable[[int], str],
-    is_read: Callable[[int], bool] = lambda _: True,
-) -> None:
-    """Warn of the first NumPy leaf whose integers a transform is about to wrap around.
-
-    It is not refused, since the function may never read that leaf.
-    """
-    if _MAY_BE_WIDE.isdisjoint(map(type, leaves)) or jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        return
-    for index, leaf in enumerate(leaves):
-        limits = type(leaf) in _MAY_BE_WIDE and leaf.size and _NARROWED.get(leaf.dtype)
-        if limits and (int(leaf.min()) < limits.min or int(leaf.max()) > limits.max):
-            if not is_read(index):
-                continue
-            warn(
-                f"{name(index)} holds an integer that {dtype_name(limits.dtype)} can't hold, "
-                "so JAX wraps it around. Enable x64, subtract an offset, or leave it out."
-            )
-            return
 
 
 def check_narrowing(leaf: Any, where: Callable[[], str]) -> None:

@@ -7,6 +7,7 @@ may leave something out, and a dict with attribute access trips `pickle` and `co
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import operator
 import types
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import wrapt
 
 from leafwise._core.statics._buffer import Buffer
 from leafwise._core.statics._kinds import (
@@ -41,17 +43,15 @@ class Node(NamedTuple):
         value, (kind, base, slots, _), held, named = self
         empty = None
         if base is object or (kind == "container" and base is not np.ndarray):
-            empty = made[id(value)] = base.__new__(
-                type(value)
-            )  # First, for a cycle's sake.
+            # It is entered before its parts are copied, since a part may refer back to it.
+            empty = made[id(value)] = base.__new__(type(value))
         parts = list(map(copy, held))
         if kind == "constant" and all(map(operator.is_, parts, held)):
             return made.setdefault(id(value), value)
         new = made.setdefault(id(value), _build(type(value), base, parts, empty))
-        by_name = {slot.__name__: slot for slot in slots}
         for name, part in named.items():
-            if name in by_name:
-                by_name[name].__set__(new, copy(part))
+            if name in slots:
+                slots[name].__set__(new, copy(part))
             elif name == "__dict__":
                 object.__setattr__(new, name, new)
             else:
@@ -86,9 +86,7 @@ def contents(value: Any, base: Any) -> Sequence[Any] | str | None:
         array = np.asarray(value)
         return Buffer(array), *(array.ravel().tolist() if array.dtype.hasobject else ())
     if base in MAPPINGS or base is types.MappingProxyType:
-        factory = (
-            base.default_factory.__get__(value) if base is collections.defaultdict else None
-        )
+        factory = value.default_factory if base is collections.defaultdict else None
         return factory, *itertools.chain.from_iterable(base.items(value))
     if base in SCALARS:
         return base.__getnewargs__(value)  # type: ignore[no-any-return]
@@ -102,15 +100,20 @@ def contents(value: Any, base: Any) -> Sequence[Any] | str | None:
 
 
 def _reduced(value: Any, base: Any) -> Sequence[Any] | str | None:
-    """Ask pickle's protocol for state that is kept in C, as that of a random generator is."""
+    """Ask pickle's protocol for state that is kept in C, as that of a random generator is.
+
+    Gives a tuple for the whole state, and a list for what may be only a part of it.
+    """
     if base is weakref.ref:
         return (value(),)
     if base.__module__ == "itertools":  # They warn when reduced, or fail, by version.
         return (repr(value),) if base is itertools.count else None
     try:
         reduced = value.__reduce_ex__(4)
-    except Exception:  # A lock, for example. Only an iterator changes by being used.
-        return None if issubclass(base, Iterator) else ()
+    except Exception:
+        # A lock or a view of a dict, say. The garbage collector knows what it refers to,
+        # but not how far an iterator has come.
+        return None if issubclass(base, Iterator) else gc.get_referents(value)
     if isinstance(reduced, str):
         return reduced
     return *reduced[1:3], *(tuple(items or ()) for items in reduced[3:5])
@@ -119,13 +122,14 @@ def _reduced(value: Any, base: Any) -> Sequence[Any] | str | None:
 def attributes(value: Any, traits: Traits) -> dict[str, Any]:
     """Give what `value` holds in its `__dict__` and its slots."""
     found = {}
-    if type(value).__dictoffset__:
+    # A proxy gives the `__dict__` of the object that it wraps, which may have none.
+    if type(value).__dictoffset__ and not issubclass(type(value), wrapt.BaseObjectProxy):
         stored = object.__getattribute__(value, "__dict__")
         # Some dicts with attribute access are their own `__dict__`.
         found = {"__dict__": None} if stored is value else dict(stored)
-    for slot in traits.slots:
+    for name, slot in traits.slots.items():
         with contextlib.suppress(AttributeError):
-            found[slot.__name__] = slot.__get__(value)
+            found[name] = slot.__get__(value)
     if CACHED_HASH in found:
         found[CACHED_HASH] = None
     for name in traits.derived:

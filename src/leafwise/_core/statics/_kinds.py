@@ -5,14 +5,17 @@ import enum
 import functools
 import io
 import types
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import attrs
 import jax
 import numpy as np
 
 from leafwise._core.statics._records import is_by_fields, is_frozen
-from leafwise._core.support import CACHED_HASH, is_attrs_class
+from leafwise._core.support import (
+    cached_names,
+    native_base,
+    slots_of,
+)
 
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 SCALARS = (str, bytes, int, float, complex)
@@ -24,7 +27,6 @@ KNOWN_BASES = MUTABLE.union(SCALARS, _RECORDS, _BOUND)
 # These stand for code, or for something outside the program's values, such as a device.
 _OPAQUE_CLASSES = (type, types.ModuleType, io.IOBase, np.dtype)
 _OPAQUE_LIBRARIES = frozenset({"jax", "jaxlib", "warp", "logging", "threading"})
-_IMMUTABLE_TYPE = 1 << 8  # The flag of most classes that are written in C.
 
 
 class Traits(NamedTuple):
@@ -41,12 +43,10 @@ class Traits(NamedTuple):
     | enum, jax | identity | itself |
     """
 
-    kind: Literal[
-        "constant", "container", "record", "object", "opaque", "scalar", "enum", "jax"
-    ]
+    kind: str
     base: Any
     """The nearest base that is written in C."""
-    slots: tuple[Any, ...]
+    slots: dict[str, Any]
     derived: frozenset[str]
     """The cached properties of a frozen class. They follow from its fields."""
 
@@ -54,20 +54,11 @@ class Traits(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def traits_of(cls: Any) -> Traits:
     """Decide how to treat the instances of `cls`."""
-    base = next(filter(_is_native, cls.__mro__))
-    members = [(owner, *item) for owner in cls.__mro__ for item in vars(owner).items()]
-    slots = tuple(
-        member
-        for owner, _, member in members
-        if type(member) is types.MemberDescriptorType and "__slots__" in vars(owner)
-    )
-    derived = [name for owner, name, member in members if _is_cached(owner, name, member)]
-    return Traits(
-        _kind(cls, base), base, slots, frozenset(derived if is_frozen(cls) else ())
-    )
+    base, derived = native_base(cls), cached_names(cls) if is_frozen(cls) else frozenset()
+    return Traits(_kind(cls, base), base, slots_of(cls), derived)
 
 
-def _kind(cls: Any, base: Any) -> Any:
+def _kind(cls: Any, base: Any) -> str:
     if issubclass(cls, (jax.Array, jax.core.Tracer)):
         return "jax"
     if issubclass(cls, enum.Enum):
@@ -96,15 +87,3 @@ def _is_opaque(cls: Any) -> bool:
         and not any(map(is_by_fields, methods))
         and cls.__eq__ is not object.__eq__
     )
-
-
-def _is_native(cls: type) -> bool:
-    made_by = getattr(vars(cls).get("__new__"), "__self__", None)
-    return made_by is cls or bool(cls.__flags__ & _IMMUTABLE_TYPE)
-
-
-def _is_cached(owner: Any, name: str, member: Any) -> bool:
-    if is_attrs_class(owner) and type(member) is types.MemberDescriptorType:
-        # attrs turns each into a slot.
-        return name != CACHED_HASH and name not in attrs.fields_dict(owner)
-    return type(member) is functools.cached_property

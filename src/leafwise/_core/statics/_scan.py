@@ -106,13 +106,13 @@ class Scan:
         self.root = self._key(value, 0)
         # Objects come back as they are, so what lies inside them is not among these.
         self.kinds = {node.traits.kind for node in self.nodes.values()}
-        for (
-            node,
-            is_reduced,
-        ) in self._objects:  # The list grows, so chains need no recursion.
+        # The list grows as it is read, so a long chain of objects needs no recursion.
+        for node, is_reduced in self._objects:
             self._is_reduced = is_reduced or node.traits.base not in KNOWN_BASES
             # A reduction may make new objects each time, so their identity means nothing.
-            is_new = is_reduced and (node.contents or node.attributes)
+            # It is all that there is to go by if their own state can't be read whole.
+            is_read = type(node.contents) is tuple and (node.contents or node.attributes)
+            is_new = is_reduced and is_read
             self._row(node, 0, None if is_new else self._own_key(node.value))
         self.key = self.root, *self._rows
         self.is_constant &= self._size <= SMALL and self.kinds <= _CONSTANT

@@ -3,7 +3,6 @@
 from leafwise._core.traversal._flatten import Form, flatten, flatten_with_paths
 from leafwise._core.traversal._partition import (
     AuxData,
-    Filtered,
     combine,
     combine_leaves,
     entries_of,
@@ -26,7 +25,6 @@ from leafwise._core.traversal._paths import (
 
 __all__ = [
     "AuxData",
-    "Filtered",
     "Form",
     "Part",
     "Path",

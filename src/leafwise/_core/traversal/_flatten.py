@@ -64,9 +64,8 @@ def flatten(
         budget = 1 << 62
         keyed, treedef = _flatten_keyed(tree, stop)
         leaves = [leaf for _, leaf in keyed]
-    return leaves, tuple.__new__(
-        Form, (treedef, tuple(classes))
-    )  # Faster than `Form(...)`.
+    # This is faster than `Form(...)`, whose `__new__` is written in Python.
+    return leaves, tuple.__new__(Form, (treedef, tuple(classes)))
 
 
 def flatten_with_paths(tree: Any) -> tuple[list[Path], list[Any], TreeDef]:

@@ -125,30 +125,3 @@ def merge(entries: Iterable[Any], dynamic: Iterable[Any]) -> list[Any]:
     """Undo `entries_of`, given the dynamic leaves in order."""
     remaining = iter(dynamic)
     return [next(remaining) if entry is CHILD else thaw(entry) for entry in entries]
-
-
-class Filtered:
-    """A tree whose static leaves travel in the treedef, so that JAX accepts it."""
-
-    __slots__ = ("aux", "dynamic")
-
-    def __init__(self, aux: tuple[Form, tuple[Any, ...]], dynamic: Iterable[Any]) -> None:
-        self.aux = aux
-        self.dynamic = dynamic
-
-    @classmethod
-    def of(
-        cls, leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]
-    ) -> "Filtered":
-        """Wrap a flattened tree."""
-        entries = entries_of(leaves, form, is_dynamic)
-        pairs = zip(leaves, entries, strict=True)
-        return cls((form, entries), [leaf for leaf, entry in pairs if entry is CHILD])
-
-    def tree(self) -> Any:
-        """Give the tree back."""
-        form, entries = self.aux
-        return form.unflatten(merge(entries, self.dynamic))
-
-
-jtu.register_pytree_node(Filtered, lambda node: (node.dynamic, node.aux), Filtered)
