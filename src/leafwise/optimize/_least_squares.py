@@ -1,8 +1,7 @@
 """`scipy.optimize.least_squares` on a tree, with standard errors."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from leafwise._batch import is_axis
@@ -74,40 +73,24 @@ def least_squares(
         ValueError: As `minimize` does, and if two pairs in `bounds` could also be SciPy's
             `(lows, highs)`.
     """
-    options |= {
-        "jac": jac,
-        "bounds": bounds,
-        "callback": callback,
-        "free": free,
-        "x64": x64,
-    }
-    options |= {"has_aux": has_aux, "progress": progress, "tie": tie, "in_axes": in_axes}
+    options |= {"jac": jac, "bounds": bounds, "callback": callback, "free": free}
+    options |= {"has_aux": has_aux, "x64": x64, "progress": progress, "tie": tie}
+    options |= {"method": method, "in_axes": in_axes}
     args = args if type(args) is tuple else (args,)
-    solution = solve_squares(residuals, params, args, method=method, **options)
+    solution = solve_squares(residuals, params, args, **options)
     return result_of(solution, absolute_sigma=absolute_sigma)
 
 
-def solve_squares(
-    residuals: Callable[..., Any],
-    params: Any,
-    args: tuple[Any, ...],
-    /,
-    *,
-    names: Sequence[str] | None = None,
-    floats: int | None = None,
-    method: str | None = None,
-    jac: str | None = None,
-    bounds: Any = None,
-    callback: Callable[..., Any] | None = None,
-    free: Any = None,
-    has_aux: bool = False,
-    x64: bool | None = None,
-    progress: bool = False,
-    tie: Callable[[Any], Any] | None = None,
-    in_axes: Any = None,
-    **options: Any,
-) -> Solution:
-    """Do the fit. `names` and `floats` describe `args`, as for a `Call`."""
+def solve_squares(residuals: Any, params: Any, args: Any, /, **options: Any) -> Solution:
+    """Do the fit. The options are those of `least_squares`, and a `Call`'s `names` and `floats`."""
+
+    def take(*keys: str) -> list[Any]:
+        return [options.pop(key, None) for key in keys]
+
+    # What remains in `options` is for SciPy.
+    method, jac, callback, progress = take("method", "jac", "callback", "progress")
+    free, bounds, tie, x64 = take("free", "bounds", "tie", "x64")
+    in_axes, has_aux, names, floats = take("in_axes", "has_aux", "names", "floats")
     if jac not in (None, *_objective.ORDERS):
         raise ValueError(
             f'jac is {jac!r}. Leave it out for exact derivatives, or give "2-point" or "3-point".'
@@ -123,26 +106,19 @@ def solve_squares(
         args = tuple(rest)
     coordinates = Coordinates(params, free, bounds, tie, x64, traces=jac is None)
     coordinates.check_pairs(bounds)
-    start = coordinates.start if count else coordinates.checked_start(coordinates.start)
     call = _objective.Call(
-        residuals, coordinates.template, args, False, has_aux, names, floats, mapped
+        residuals, coordinates.template, args, False, bool(has_aux), names, floats, mapped
     )
     [function] = _objective.functions_of([call], coordinates, jac)
     objective = _solvers.squares_of(function, method, options)
+    search = _solvers.SquaresSearch(objective, method, options)
     if count:
-        return _solvers.solve_batch(objective, count, method, options, progress, jac)
-    values = _objective.Values(function)
-    watch = _solvers.Watch(callback, values.tree, progress)
-    found, unit = _solvers.solve_residuals(objective, start, method, options, watch)
-    jacobian, value = objective.jacobian(found.x), objective.residuals(found.x)
-    found.update(_solvers.fields_at(objective, found.x, value, jacobian))
-    solution = _solvers.solution_of(found, unit, objective, values, jac)
-    return dataclasses.replace(solution, linearizations=lambda: [(value, jacobian)])
+        return _solvers.solve_batch(search, count, progress, jac)
+    return _solvers.solve(search, callback, progress, jac)
 
 
-def _lanes(
-    params: Any, args: tuple[Any, ...], in_axes: Any, names: Sequence[str] | None
-) -> tuple[list[Any], dict[int, Any], int]:
+def _lanes(params: Any, args: Any, in_axes: Any, names: Any) -> tuple[Any, Any, int]:
+    """Give the trees of the first fit, the mapped leaves by position, and the number of fits."""
     axes = [in_axes] * (1 + len(args)) if is_axis(in_axes) else in_axes
     if not isinstance(axes, (tuple, list)) or len(axes) != 1 + len(args):
         raise ValueError(
@@ -152,6 +128,5 @@ def _lanes(
     given = Template(args)
     _objective.check_rows(given.leaves, functools.partial(given.name, "args"))
     names = names or [f"args[{n}]" for n in range(len(args))]
-    return _objective.split_lanes(
-        [params, *_objective.without_tables(args)], axes, ["params", *names]
-    )
+    trees = [params, *_objective.without_tables(args)]
+    return _objective.split_lanes(trees, axes, ["params", *names])

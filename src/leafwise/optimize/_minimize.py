@@ -3,21 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
+from leafwise.optimize import _objective
 from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import solver_modes
-from leafwise.optimize._objective import (
-    Call,
-    Objective,
-    Values,
-    calls_of,
-    constraints_of,
-    functions_of,
-    listed,
-)
 from leafwise.optimize._result import FitResult, result_of
-from leafwise.optimize._solvers import Watch, solution_of, solve_loss
+from leafwise.optimize._solvers import LossSearch, solve
 
 T = TypeVar("T")
 
@@ -90,18 +80,16 @@ def minimize(
             If Series in `args` have the same labels in different orders. If the fit must run in
             single precision, and that would wrap or merge 64-bit data.
     """
-    if errordef is not None and not 0 < errordef < np.inf:
+    if errordef is not None and not 0 < errordef < float("inf"):
         raise ValueError(
             f"errordef is {errordef!r}. Give 0.5 for a negative log-likelihood, or 1 for χ²."
         )
-    coordinates, given = Coordinates(params, free, bounds, tie, x64), listed(constraints)
-    args = args if type(args) is tuple else (args,)
-    call = Call(loss, coordinates.template, args, scalar=True, has_aux=has_aux)
-    function, *others = functions_of([call, *calls_of(given, coordinates)], coordinates)
-    objective = Objective(function, list(constraints_of(given, others, coordinates)))
-    values, keep_feasible = Values(function), getattr(bounds, "keep_feasible", False)
-    options = {**(options or {}), **({} if tol is None else {"tol": tol})}
-    watch = Watch(callback, values.tree, progress)
-    found, unit = solve_loss(objective, method, options, watch, keep_feasible)
-    solution = solution_of(found, unit, objective, values)
-    return result_of(solution, errordef=errordef, points=ndata)
+    coordinates = Coordinates(params, free, bounds, tie, x64)
+    args, given = args if type(args) is tuple else (args,), _objective.listed(constraints)
+    call = _objective.Call(loss, coordinates.template, args, scalar=True, has_aux=has_aux)
+    calls = [call, *_objective.calls_of(given, coordinates)]
+    function, *others = _objective.functions_of(calls, coordinates)
+    limits = list(_objective.constraints_of(given, others, coordinates))
+    search = LossSearch(_objective.Objective(function, limits), method, options, tol)
+    search.keep_feasible = getattr(bounds, "keep_feasible", False)
+    return result_of(solve(search, callback, progress), errordef=errordef, points=ndata)

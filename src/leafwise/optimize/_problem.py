@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-import scipy.optimize
 from numpy.typing import ArrayLike
+from scipy.optimize import Bounds
 
 from leafwise._select import mask
 from leafwise.optimize._coordinates import Coordinates
@@ -44,14 +44,8 @@ class Problem(Generic[T]):
         x64: bool | None = None,
         tie: Callable[[T], T] | None = None,
     ) -> None:
-        options = {
-            "bounds": bounds,
-            "free": free,
-            "has_aux": has_aux,
-            "x64": x64,
-            "tie": tie,
-        }
-        self._given = loss, params, args, options, x64_is_on()
+        options = {"bounds": bounds, "has_aux": has_aux, "x64": x64, "tie": tie}
+        self._given = loss, params, args, free, options, x64_is_on()
         self._coordinates = coordinates = Coordinates(params, free, bounds, tie, x64)
         self._start = coordinates.checked_start(coordinates.start)
         args = args if type(args) is tuple else (args,)
@@ -62,17 +56,14 @@ class Problem(Generic[T]):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Give the arguments, so that another process can trace the loss for itself."""
-        loss, params, args, options, is_x64_on = self._given
+        loss, params, args, free, *rest = self._given
         # A mask stands for the selector, which is often a lambda.
-        free = (
-            mask(params, options["free"]) if callable(options["free"]) else options["free"]
-        )
-        return loss, params, args, {**options, "free": free}, is_x64_on
+        return loss, params, args, mask(params, free) if callable(free) else free, *rest
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        loss, params, args, options, is_x64_on = state
+        loss, params, args, free, options, is_x64_on = state
         with jax.enable_x64(is_x64_on):
-            Problem.__init__(self, loss, params, args, **options)
+            Problem.__init__(self, loss, params, args, free=free, **options)
 
     def _checked(self, x: ArrayLike, *, batches: bool = False) -> np.ndarray:
         vector = np.array(x, float)
@@ -88,11 +79,9 @@ class Problem(Generic[T]):
         return self._start.copy()
 
     @property
-    def bounds(self) -> scipy.optimize.Bounds:
+    def bounds(self) -> Bounds:
         """The bounds, with the vectors `lb` and `ub`. They are infinite where none is set."""
-        return scipy.optimize.Bounds(
-            self._coordinates.low.copy(), self._coordinates.high.copy()
-        )
+        return Bounds(self._coordinates.low.copy(), self._coordinates.high.copy())
 
     @property
     def names(self) -> list[str]:

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import solver_modes
-from leafwise.optimize._objective import Call, Squares, Values, functions_of
+from leafwise.optimize._objective import Call, Squares, functions_of
 from leafwise.optimize._result import FitResult, result_of
-from leafwise.optimize._solvers import Watch, solution_of, solve_equations
+from leafwise.optimize._solvers import RootSearch, solve
 
 T = TypeVar("T")
 
@@ -43,14 +43,8 @@ def root(
     The arguments are those of [`minimize`][leafwise.optimize.minimize]; a callback with a
     second parameter also gets the residuals as a vector.
     """
-    coordinates, args = (
-        Coordinates(params, free, bounds, tie, x64),
-        args if type(args) is tuple else (args,),
-    )
+    coordinates = Coordinates(params, free, bounds, tie, x64)
+    args = args if type(args) is tuple else (args,)
     call = Call(fun, coordinates.template, args, has_aux=has_aux)
-    [function] = functions_of([call], coordinates)
-    objective, values = Squares(function), Values(function)
-    options = {**(options or {}), **({} if tol is None else {"tol": tol})}
-    watch = Watch(callback, values.tree, progress)
-    found, unit = solve_equations(objective, method.lower(), options, watch)
-    return result_of(solution_of(found, unit, objective, values))
+    objective = Squares(*functions_of([call], coordinates))
+    return result_of(solve(RootSearch(objective, method, options, tol), callback, progress))

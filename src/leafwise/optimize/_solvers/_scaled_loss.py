@@ -4,68 +4,56 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from scipy.optimize import NonlinearConstraint, OptimizeResult
+from scipy.sparse import csr_array, diags_array
 
 from leafwise.optimize._objective import Constraint, Objective
 
 
 class ScaledLoss:
-    """The problem in `z = x / unit`, with the loss divided by its steepest slope at `start`.
+    """The problem in `z = x / unit`, with the loss divided by its steepest slope at `x`.
 
-    With no `unit`, nothing is scaled. Either way, a point at which the function is not finite
-    looks like a wall, so that the solver shortens its step.
+    With no `unit`, nothing is scaled. Either way, where the function is not finite it has a
+    high constant value, so that the solver shortens its step.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        start: np.ndarray,
-        unit: np.ndarray | None,
-        *,
-        clips: bool,
-    ) -> None:
+    def __init__(self, objective: Objective, x: Any, unit: Any, *, clips: bool) -> None:
         self._objective, self._constraints = objective, objective.constraints
-        self._clips = clips and bool(np.isfinite([objective.low, objective.high]).any())
-        self.unit, self.size = np.ones_like(start) if unit is None else unit, 1.0
+        self._clips = clips and np.isfinite([objective.low, objective.high]).any()
+        self.unit, self.size = np.ones_like(x), 1.0
         self._rows = [np.ones(each.low.size) for each in self._constraints]
-        first = objective.value(start)
-        self._wall = first + 10 * (1 + abs(first))
+        first = objective.value(x)
+        self._high = first + 10 * (1 + abs(first))
         if unit is not None:
-            slope = np.abs(
-                np.nan_to_num(objective.gradient(start), posinf=0, neginf=0) * unit
-            )
-            self.size = max(slope.max(), objective.eps * abs(first)) or 1.0
-            self._rows = [self._row_sizes(each, start) for each in self._constraints]
-            self._wall = first / self.size + 10
+            slopes = np.abs(objective.gradient(x) * unit)
+            steepest = slopes.max(initial=objective.eps * abs(first), where=slopes < np.inf)
+            self.unit, self.size = unit, float(steepest) or 1.0
+            self._rows = [self._row_sizes(each, x) for each in self._constraints]
+            self._high = first / self.size + 10
         self._slope_factors = self.unit / self.size
 
-    def _row_sizes(self, constraint: Constraint, x: np.ndarray) -> np.ndarray:
-        slopes, values = abs(constraint.jacobian(x)) @ self.unit, constraint.value(x)
-        sizes = np.fmax(
-            slopes, np.abs(values - np.clip(values, constraint.low, constraint.high))
-        )
+    def _row_sizes(self, given: Constraint, x: np.ndarray) -> np.ndarray:
+        slopes, values = abs(given.jacobian(x)) @ self.unit, given.value(x)
+        sizes = np.fmax(slopes, np.maximum(given.low - values, values - given.high))
         sizes = np.where(sizes > 0, sizes, np.abs(values))
         return np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1.0)
 
     def to_user(self, z: np.ndarray) -> np.ndarray:
         """Give the vector in the user's units."""
-        x, objective = z * self.unit, self._objective
-        return (
-            np.minimum(np.maximum(x, objective.low), objective.high) if self._clips else x
-        )
+        x, low, high = z * self.unit, self._objective.low, self._objective.high
+        return np.minimum(np.maximum(x, low), high) if self._clips else x
 
     def fun(self, z: np.ndarray) -> float:
         """Give the loss."""
         if not math.isfinite(value := self._objective.value(self.to_user(z)) / self.size):
-            return self._wall
-        # A constrained fit may have to climb, and the wall must stay above it.
+            return self._high
+        # A constrained fit may have to climb, and undefined points must stay above it.
         if self._constraints:
-            self._wall = max(self._wall, min(value + 10, 1e6))
+            self._high = max(self._high, min(value + 10, 1e6))
         return min(value, 1e100)
 
     def jac(self, z: np.ndarray) -> np.ndarray:
-        """Give its gradient, which is zero on the wall."""
+        """Give its gradient, which is zero where the loss is not finite."""
         slope = self._objective.gradient(x := self.to_user(z)) * self._slope_factors
         if self._objective.value(x) == math.inf:
             return np.zeros_like(z)
@@ -73,99 +61,80 @@ class ScaledLoss:
 
     def hess(self, z: np.ndarray) -> np.ndarray:
         """Give its Hessian."""
-        return self._scaled(self._objective.hessian(self.to_user(z)) / self.size)
-
-    def _scaled(self, hessian: np.ndarray) -> np.ndarray:
-        return _finite(hessian * self.unit * self.unit[:, None])
+        hessian = self._objective.hessian(self.to_user(z))
+        return _finite(hessian * np.outer(self.unit, self._slope_factors))
 
     def hessp(self, z: np.ndarray, p: np.ndarray) -> np.ndarray:
         """Give the product of its Hessian with `p`."""
         product = self._objective.function.hessp(self.to_user(z), p * self.unit)
         return _finite(product * self._slope_factors)
 
-    def constraints(self, *, interior: bool) -> list[Any]:
-        """Give the constraints. The `interior` point method takes Hessians and sparse matrices."""
-        sparse = interior and not any(each.function for each in self._constraints)
-        pairs = zip(self._constraints, self._rows, strict=True)
-        return [self._constraint(*pair, interior, sparse) for pair in pairs]
+    def constraints(self, is_interior: bool) -> list[NonlinearConstraint]:
+        """Give the constraints. The interior point method takes Hessians and sparse matrices."""
+        is_sparse = is_interior and not any(each.function for each in self._constraints)
 
-    def _constraint(
-        self, given: Constraint, rows: np.ndarray, hessians: bool, sparse: bool
-    ) -> NonlinearConstraint:
-        low, high = given.low / rows, given.high / rows
-        broken = np.where(
-            np.isfinite(low), low - 10, np.where(np.isfinite(high), high + 10, 0)
-        )
-
-        def value(z: np.ndarray) -> np.ndarray:
-            values = given.value(self.to_user(z)) / rows
-            return np.where(np.isfinite(values), values, broken)
-
-        def jacobian(z: np.ndarray) -> Any:
-            matrix = given.jacobian(self.to_user(z)) * self.unit * (1 / rows)[:, None]
-            return (
-                _finite(matrix)
-                if given.function
-                else matrix.tocsr()
-                if sparse
-                else matrix.toarray()
+        def scaled(given: Constraint, rows: np.ndarray) -> NonlinearConstraint:
+            low, high = given.low / rows, given.high / rows
+            broken = np.where(
+                low > -np.inf, low - 10, np.where(high < np.inf, high + 10, 0)
             )
 
-        def hessian(z: np.ndarray, weights: np.ndarray) -> Any:
-            if given.function is None:
-                return scipy.sparse.csr_array((z.size, z.size))
-            return self._scaled(given.hessian(self.to_user(z), weights / rows))
+            def value(z: np.ndarray) -> np.ndarray:
+                values = given.value(self.to_user(z)) / rows
+                return np.where(np.isfinite(values), values, broken)
 
-        more = {"hess": hessian, "keep_feasible": given.keep_feasible} if hessians else {}
-        return NonlinearConstraint(value, low, high, jacobian, **more)
+            def jacobian(z: np.ndarray) -> Any:
+                matrix = given.jacobian(self.to_user(z)) * self.unit * (1 / rows)[:, None]
+                if given.function:
+                    return _finite(matrix)
+                return matrix.tocsr() if is_sparse else matrix.toarray()
+
+            def hessian(z: np.ndarray, weights: np.ndarray) -> Any:
+                if given.function is None:
+                    return csr_array((z.size, z.size))
+                matrix = given.hessian(self.to_user(z), weights / rows)
+                return _finite(matrix * np.outer(self.unit, self.unit))
+
+            more = (hessian, given.keep_feasible) if is_interior else ()
+            return NonlinearConstraint(value, low, high, jacobian, *more)
+
+        return list(map(scaled, self._constraints, self._rows))
 
     def unscaled(self, found: OptimizeResult) -> OptimizeResult:
         """Put SciPy's result into the user's units."""
         unit, size = self.unit, self.size
         found.x = self.to_user(np.ravel(found.x))
-        factors = {
-            "lagrangian_grad": size / unit,
-            "direc": unit,
-            "optimality": size / unit.min(),
-        }
-        for key in factors.keys() & found.keys():
-            found[key] = found[key] * factors[key]
+        for key, factor in [
+            ("lagrangian_grad", size / unit),
+            ("optimality", size / unit.min()),
+        ]:
+            if key in found:
+                found[key] = found[key] * factor
+        for key in found.keys() & {"allvecs", "direc"}:
+            found[key] = np.multiply(found[key], unit)
         if found.get("hess") is not None:
-            found.hess = found.hess * size / unit / unit[:, None]
-        if "allvecs" in found:
-            found.allvecs = [z * unit for z in found.allvecs]
-        if "final_simplex" in found:
-            found.final_simplex = (
-                found.final_simplex[0] * unit,
-                found.final_simplex[1] * size,
-            )
+            found.hess = found.hess * size / np.outer(unit, unit)
+        if simplex := found.get("final_simplex"):
+            found.final_simplex = simplex[0] * unit, simplex[1] * size
         if "multipliers" in found and self._constraints:
             found.multipliers = found.multipliers * size / self._rows_of_slsqp()
-        if "constr" in found:  # Each list of trust-constr ends with the bounds.
-            rows = [*self._rows, 1 / unit][: len(found.constr)]
-            found.constr = [c * r for c, r in zip(found.constr, rows, strict=True)]
-            found.v = [v * size / r for v, r in zip(found.v, rows, strict=True)]
-            found.jac = [
-                scipy.sparse.diags_array(r) @ j @ scipy.sparse.diags_array(1 / unit)
-                for j, r in zip(found.jac, rows, strict=True)
-            ]
+        # Each list of trust-constr ends with the bounds.
+        for n, rows in enumerate([*self._rows, 1 / unit][: len(found.get("constr", ()))]):
+            found.constr[n], found.v[n] = found.constr[n] * rows, found.v[n] * size / rows
+            found.jac[n] = diags_array(rows) @ found.jac[n] @ diags_array(1 / unit)
         return found
 
     def _rows_of_slsqp(self) -> np.ndarray:
         """Give the row sizes in SLSQP's order: the equalities, and then the others."""
-        equalities: list[np.ndarray] = []
-        others, moved = list(equalities), list(equalities)
-        for constraint, rows in zip(self._constraints, self._rows, strict=True):
-            is_equal = constraint.low == constraint.high
-            equalities.append(rows[is_equal])
-            sides = [
-                rows[np.isfinite(side) & ~is_equal]
-                for side in (constraint.low, constraint.high)
-            ]
-            # SciPy splits a mixed constraint, and puts its inequalities last.
-            (moved if is_equal.any() else others).extend(sides)
-        return np.concatenate([*equalities, *others, *moved])
+        pairs = list(zip(self._constraints, self._rows, strict=True))
+        parts = [rows[each.low == each.high] for each, rows in pairs]
+        # SciPy splits a mixed constraint, and puts its inequalities last.
+        for each, rows in sorted(pairs, key=lambda p: np.any(p[0].low == p[0].high)):
+            sides = np.isfinite([each.low, each.high]) & (each.low < each.high)
+            parts += [rows[side] for side in sides]
+        return np.concatenate(parts)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
-    return np.clip(np.nan_to_num(values), -1e100, 1e100)
+    """Replace NaN by 0, and keep squares from overflowing."""
+    return np.where(np.isnan(values), 0, values.clip(-1e100, 1e100))

@@ -1,67 +1,70 @@
 """The solution of a single fit, and its repetition with one value held."""
 
 import copy
+from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeResult
 
 from leafwise.optimize._coordinates import Coordinates
-from leafwise.optimize._objective import Constraint, Function, Objective, Squares, Values
+from leafwise.optimize._objective import Constraint, Squares, Values
 from leafwise.optimize._solution import Solution
 from leafwise.optimize._solvers._loss import LossSearch
-from leafwise.optimize._solvers._solve import OVERRULED, Search
-from leafwise.optimize._solvers._squares import SquaresSearch
+from leafwise.optimize._solvers._search import Search, failure
+from leafwise.optimize._solvers._squares import SquaresSearch, fields_at
+from leafwise.optimize._solvers._watch import Watch
 
 
-def broken_bounds(coordinates: Coordinates, values: np.ndarray) -> dict[str, object]:
+def broken_bounds(coordinates: Coordinates, values: np.ndarray) -> dict[str, Any]:
     """Give the fields of a failure if a value that the solver can't bound is out of bounds."""
     if not (outside := coordinates.outside(values)).any():
         return {}
     at = np.argmax(outside)
     cause = "tie=" if coordinates.is_tied[at] else "Its domain"
-    message = (
+    return failure(
         f"{cause} puts {coordinates.varying_names[at]} outside its bounds. Bound what it is "
         "computed from, or give minimize a constraint."
     )
-    return {"success": False, "status": OVERRULED, "message": message}
 
 
-def solution_of(
-    found: OptimizeResult,
-    unit: np.ndarray,
-    objective: Objective,
-    values: Values,
-    jac: str | None = None,
-) -> Solution:
-    """Complete a solver's result."""
-    x, function, mapping = found.x, objective.function, values.function
-    scale, reached = np.maximum(np.abs(x), unit), values(x)
+def solve(search: Search, callback: Any, progress: bool, jac: Any = None) -> Solution:
+    """Do a single fit, from the user's start."""
+    objective, function = search.objective, search.objective.function
+    coordinates, values, linearized = function.coordinates, Values(function), []
+    search.watch = Watch(
+        callback, lambda x: search.state(x) | {"params": values.tree(x)}, search.method
+    )
+    with search.watch.counting(function, progress):
+        found = search.solve(coordinates.checked_start(coordinates.start))
+    x, mapping = found.x, values.function
+    scale, reached = np.maximum(np.abs(x), search.unit), values(x)
+    if isinstance(search, SquaresSearch):
+        linearized = [(objective.residuals(x), objective.jacobian(x))]
+        found.update(fields_at(objective, x, *linearized[0]))
     if mapping and found.success:
-        found.update(broken_bounds(values.coordinates, reached))
+        found.update(broken_bounds(coordinates, reached))
     if function.call.has_aux:
         found.aux = function.aux(x)
     return Solution(
         found,
-        values.coordinates,
+        coordinates,
         reached,
         slopes=lambda: mapping.derivative(x) if mapping else None,
         scale=scale,
         objective=lambda _=(): objective,
         refit=lambda _, *held: refit(objective, mapping, scale, *held),
         is_double=function.is_double,
+        linearizations=lambda: linearized,
         jac=jac,
     )
 
 
 def refit(
-    objective: Objective,
-    mapping: Function | None,
-    scale: np.ndarray,
-    entry: int,
-    value: float,
-    start: np.ndarray,
+    objective: Any, mapping: Any, scale: Any, entry: int, value: float, start: Any
 ) -> tuple[float, np.ndarray]:
-    """Give the least loss with one value held, and where that is."""
+    """Give the least loss with one value held, and where that is.
+
+    `mapping` is the function from the vector to the values.
+    """
     if (source := objective.function.coordinates.sources[entry]) >= 0:
         objective = objective.holding(source, value)
     else:  # A value that is computed from `x` is held by a constraint.
@@ -69,17 +72,10 @@ def refit(
         held = Constraint(limit, limit, mapping, rows=slice(entry, entry + 1))
         objective.constraints = [*objective.constraints, held]
     x = np.clip(start, objective.low, objective.high)
-    if objective.value(x) == np.inf:
-        return np.inf, x
-    search: Search
-    if isinstance(objective, Squares) and not objective.constraints:
-        search = SquaresSearch(objective, x, scale)
-    else:
-        search = LossSearch(
-            objective, x, scale, "slsqp" if objective.constraints else "l-bfgs-b"
-        )
-    if (objective.low < objective.high).any():
-        x = search.solve().x
+    if objective.value(x) < np.inf and (objective.low < objective.high).any():
+        is_squares = isinstance(objective, Squares) and not objective.constraints
+        kind = SquaresSearch if is_squares else LossSearch
+        x = kind(objective, None, {}).solve(x, scale).x
     for each in objective.constraints:
         reached, slack = each.value(x), objective.eps**0.4 * (abs(each.jacobian(x)) @ scale)
         if not np.all((each.low - slack <= reached) & (reached <= each.high + slack)):

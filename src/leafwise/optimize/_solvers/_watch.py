@@ -1,7 +1,6 @@
 """Callbacks that see trees, and the progress bar. Neither changes a solver's steps."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,78 +11,80 @@ from leafwise._core.support import needs_extra, signature_of
 from leafwise.optimize._objective import Function
 
 
+class StoppedError(Exception):
+    """The callback ends the fit. Only some of SciPy's methods would catch `StopIteration`."""
+
+
 class Watch:
     """Shows each iteration to the user's callback, in the user's units.
 
     Args:
         callback: A function of the tree, or of SciPy's `intermediate_result`.
-        tree: Gives the tree at a vector.
-
-    Attributes:
-        describe: Gives the fields of an intermediate result at a vector.
-        second: Gives the second argument of a callback that takes one, from that result.
+        state: Gives the fields of an intermediate result at a vector.
+        method: SciPy's method, on which the forms of a callback depend.
     """
 
-    def __init__(
-        self, callback: Any = None, tree: Any = None, progress: bool = False
-    ) -> None:
-        self.callback, self._tree, self._progress = callback, tree, progress
-        self.describe: Any = None
-        self.second: Callable[[OptimizeResult], Any] | None = None
-        self.stopped = self.stops_on_true = False
-        self.iterations = self.evaluations = 0
+    def __init__(self, callback: Any = None, state: Any = None, method: Any = None) -> None:
+        self.callback, self._state, self._method = callback, state, method
+        self.counts = {"nit": 0, "nfev": 0}
         self.last: Any = None
-        self._parameters: Any = {}
-        if callback is not None:
-            with contextlib.suppress(ValueError):  # Some builtins have no signature.
-                self._parameters = signature_of(callback).parameters
+
+    def moved(self, x: np.ndarray) -> None:
+        """Report an iteration, unless the last one ended at `x` too."""
+        if self.callback is not None and not np.allclose(x, self.last, 1e-15, 0):
+            self.step(x)
 
     def step(self, x: np.ndarray) -> None:
-        """Report an iteration, and raise `StopIteration` if the callback asks to stop."""
-        self.iterations, self.last = self.iterations + 1, x
-        if self.callback is None:
-            return
-        state = OptimizeResult(self.describe(x), x=x.copy(), params=self._tree(x))
-        state.update(nit=self.iterations, nfev=self.evaluations)
-        required = sum(
-            p.default is inspect.Parameter.empty and p.kind.name.startswith("POSITIONAL")
-            for p in self._parameters.values()
-        )
-        self.stopped = True  # It stays so if the callback raises.
-        if set(self._parameters) == {"intermediate_result"}:
-            answer = self.callback(intermediate_result=state)
-        else:
-            more = [self.second(state)] if self.second and required > 1 else []
-            answer = self.callback(state.params, *more)
-        if self.stops_on_true and answer:
-            raise StopIteration
-        self.stopped = False
+        """Report an iteration."""
+        self.counts["nit"] += 1
+        self.last, state = x, OptimizeResult(self._state(x), x=x.copy(), **self.counts)
+        try:
+            if self._call(state) and self._method == "trust-constr":
+                raise StopIteration
+        except StopIteration:
+            raise StoppedError from None
+
+    def _call(self, state: OptimizeResult) -> Any:
+        parameters: Any = {}
+        with contextlib.suppress(ValueError):  # Some builtins have no signature.
+            parameters = signature_of(self.callback).parameters
+        if set(parameters) == {"intermediate_result"}:
+            return self.callback(intermediate_result=state)
+        required = [p.kind.name for p in parameters.values() if p.default is p.empty]
+        if sum(kind.startswith("POSITIONAL") for kind in required) < 2:
+            return self.callback(state.params)
+        # SciPy's `root` passes the residuals too, and trust-constr its state.
+        return self.callback(state.params, state.fun if np.ndim(state.fun) else state)
 
     @contextlib.contextmanager
-    def counting(self, function: Function, name: str) -> Iterator[None]:
+    def counting(self, function: Function, progress: bool) -> Iterator[None]:
         """Count evaluations, and show the lowest loss, since not every method reports steps."""
         lowest = np.inf
-        with progress_bar(self._progress, desc=name, unit=" evaluations") as bar:
 
-            def on_value(value: np.ndarray) -> None:
-                nonlocal lowest
-                self.evaluations += 1
-                if bar is not None:
-                    lowest = np.fmin(lowest, 0.5 * value @ value if value.ndim else value)
-                    bar.set_postfix_str(f"loss={lowest:.6g}", refresh=False)
-                    bar.update()
+        def on_value(value: np.ndarray) -> None:
+            nonlocal lowest
+            self.counts["nfev"] += 1
+            lowest = np.fmin(lowest, 0.5 * value @ value if value.ndim else value)
+            advance(1, f"loss={lowest:.6g}")
 
-            function.watcher = on_value
-            try:
-                yield
-            finally:
-                function.watcher = None
+        function.watcher = on_value if progress or self.callback is not None else None
+        with progress_bar(progress, unit=" evaluations") as advance:
+            yield
+        function.watcher = None
 
 
-def progress_bar(enabled: bool, **options: Any) -> Any:
-    """Give a context with a tqdm bar, or with `None`."""
+@contextlib.contextmanager
+def progress_bar(enabled: bool, **options: Any) -> Iterator[Callable[..., None]]:
+    """Give a function that advances a tqdm bar by a count, and may set a note beside it."""
     if not enabled:
-        return contextlib.nullcontext()
+        yield lambda *_: None
+        return
     with needs_extra("optimize", "progress=True"):
         from tqdm.auto import tqdm
-    return tqdm(**options)
+
+    def advance(count: int, note: str = "") -> None:
+        bar.set_postfix_str(note, refresh=False)
+        bar.update(count)
+
+    with tqdm(**options) as bar:
+        yield advance
