@@ -45,7 +45,7 @@ class Problem(Generic[T]):
         tie: Callable[[T], T] | None = None,
     ) -> None:
         options = {"bounds": bounds, "has_aux": has_aux, "x64": x64, "tie": tie}
-        self._given = loss, params, args, free, options, x64_is_on()
+        self._given = loss, params, args, options | {"free": free}, x64_is_on()
         self._coordinates = coordinates = Coordinates(params, free, bounds, tie, x64)
         self._start = coordinates.checked_start(coordinates.start)
         args = args if type(args) is tuple else (args,)
@@ -56,14 +56,15 @@ class Problem(Generic[T]):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Give the arguments, so that another process can trace the loss for itself."""
-        loss, params, args, free, *rest = self._given
-        # A mask stands for the selector, which is often a lambda.
-        return loss, params, args, mask(params, free) if callable(free) else free, *rest
+        loss, params, args, options, is_x64_on = self._given
+        if callable(options["free"]):  # A mask stands for the selector, often a lambda.
+            options = options | {"free": mask(params, options["free"])}
+        return loss, params, args, options, is_x64_on
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        loss, params, args, free, options, is_x64_on = state
+        loss, params, args, options, is_x64_on = state
         with jax.enable_x64(is_x64_on):
-            Problem.__init__(self, loss, params, args, free=free, **options)
+            Problem.__init__(self, loss, params, args, **options)
 
     def _checked(self, x: ArrayLike, *, batches: bool = False) -> np.ndarray:
         vector = np.array(x, float)

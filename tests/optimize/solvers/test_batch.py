@@ -61,7 +61,7 @@ def assert_as_single_fits(fits, single, lanes=range(12)):
 )
 def test_each_lane_is_the_single_fit_and_honours_bounds(options, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(_batch, "solve_residuals")  # None of these lanes needs SciPy.
+        patch.delattr(_batch, "_alone")  # None of these lanes needs SciPy.
         fits = curve_fit(Peak.__call__, START, X, Y, SIGMA, in_axes=OVER_Y, **options)
     assert fits.success.all()
     assert np.sum(fits.x[:, 2] == 1.1) >= 3
@@ -315,7 +315,7 @@ def test_one_numpy_integer_is_the_axis_of_everything():
 
 
 def test_a_power_written_as_the_docs_advise_stays_in_compiled_code(monkeypatch):
-    monkeypatch.delattr(_batch, "solve_residuals")
+    monkeypatch.delattr(_batch, "_alone")
     t, truth = np.linspace(0, 4, 20), np.array([[1.5, 0.9], [2.5, 0.6]])
     y = np.exp(-((t / truth[:, :1]) ** truth[:, 1:]))
     fits = curve_fit(

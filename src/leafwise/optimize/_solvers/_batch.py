@@ -71,12 +71,10 @@ def _together(search: Search, batch: Vectorized, lanes: Any, starts: Any) -> dic
         fun, counts = np.zeros((len(lanes), objective.function.size)), np.zeros(len(lanes))
         x, unit, jac = starts.copy(), starts.copy(), fun[..., None] * starts[:, None]
         success[:] = False
-    return {
-        **{"x": x, "fun": fun, "jac": jac, "unit": unit, "success": success},
-        **{key: counts.astype(int) for key in ("nfev", "njev")},
-        "status": np.full(len(lanes), search.converged),
-        "message": np.full(len(lanes), "The loss rises in every direction.", object),
-    }
+    found = {"x": x, "fun": fun, "jac": jac, "unit": unit, "success": success}
+    found |= {"nfev": counts.astype(int), "njev": counts.astype(int)}
+    found["message"] = np.full(len(lanes), "The loss rises in every direction.", object)
+    return found | {"status": np.full(len(lanes), search.converged)}
 
 
 def _alone(search: Search, lane: int, start: np.ndarray) -> dict[str, Any]:
