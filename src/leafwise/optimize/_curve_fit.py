@@ -4,6 +4,8 @@ import types
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from leafwise._batch import is_axis
 from leafwise._text import brief
 from leafwise.optimize import _curves
@@ -12,6 +14,8 @@ from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._result import FitResult, result_of
 
 T = TypeVar("T")
+
+_NAMES = "model", "x", "y", "sigma", "sigma"
 
 
 @solver_modes()
@@ -87,39 +91,31 @@ def curve_fit(
             "such as (None, None, 0)."
         )
     _curves.check_pairing(x, y, sigma)
-    data = _curves.observed(y, sigma, axes[2], nan_policy == "omit")
+    data = _curves.Data(y, sigma, axes[2], nan_policy == "omit")
     versions = _curves.filled(_curves.as_arrays(x, "x"), axes[1], nan_policy == "omit")
-    x, is_traced = versions[0], options.get("jac") is None
-    misfit = _curves.Misfit(data, options.get("has_aux", False), is_traced)
-
-    def omits_more(params: Any, axis: Any, tie: Any) -> bool:
-        def predict(params: Any, x: Any) -> list[Any]:
-            return misfit.like_y(misfit.predict(model, tie(params) if tie else params, x))
-
-        return len(versions) > 1 and _curves.omit_dependents(
-            data, predict, params, versions, (axis, axes[1]), is_traced
-        )
+    has_aux, is_traced = options.get("has_aux", False), options.get("jac") is None
+    curve = _curves.Curve(model, versions[0], data, has_aux, is_traced)
 
     def fit() -> FitResult[T]:
-        weights, points = _curves.weights_of(data)
+        weights, matrices = data.weights()
         if in_axes is not None:
-            y_axes = _alone([0 if is_mapped else None for is_mapped in data.is_mapped])
-            weight_axes = _curves.axes_of_weights(weights, data)
-            options["in_axes"] = axes[0], None, axes[1], y_axes, weight_axes
-        args, names = (model, x, _alone(data.values), weights), ("model", "x", "y", "sigma")
-        solution = solve_squares(misfit, params, args, names=names, floats=1, **options)
-        curve = _curves.Curve(model, x, data, misfit, weights)
+            lanes: list[Any] = [0 if each.ndim > 1 else None for each in (data.y, weights)]
+            lanes.append([0 if np.ndim(each) > 2 else None for each in matrices])
+            options["in_axes"] = axes[0], None, axes[1], *lanes
+        args = model, curve.x, data.y, weights, matrices
+        solution = solve_squares(curve, params, args, names=_NAMES, floats=1, **options)
+        points = weights != 0
         return result_of(
             solution, absolute_sigma=absolute_sigma, points=points, curve=curve
         )
 
-    omits_more(params, axes[0], options.get("tie"))
-    result = fit()
+    _curves.omit_dependents(curve, params, versions, axes[:2])
+    result, end_axes = fit(), (None if in_axes is None else 0, axes[1])
     # The start can hide that a point depends on x, as a step of height 0 does.
-    while omits_more(result.params, None if in_axes is None else 0, None):
+    while _curves.omit_dependents(curve, result.params, versions, end_axes):
         result = fit()
     for lane, refusal in data.refusals.items():
-        result.message[lane] = result.message[lane] if result.success[lane] else refusal
+        result.message[lane] = refusal
     return result
 
 
@@ -135,8 +131,3 @@ def _check_model(model: Any) -> None:
                 "with all parameters in one tree. For a function f(x, a, b), pass "
                 "`lambda p, x: f(x, **p)` and a dict of starts."
             )
-
-
-def _alone(leaves: list[Any]) -> Any:
-    """Unwrap a single leaf, so that messages call it `y`, and not `y[0]`."""
-    return leaves[0] if len(leaves) == 1 else leaves

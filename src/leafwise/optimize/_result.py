@@ -1,29 +1,21 @@
 """The result of a fit."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
-import scipy.optimize
+from scipy.optimize import OptimizeResult
 
 from leafwise._text import pretty
-from leafwise.optimize._curves import Curve, as_arrays
-from leafwise.optimize._errors import (
-    Noise,
-    Spread,
-    from_curvature,
-    from_residuals,
-    intervals,
-    propagated,
-    report,
-)
+from leafwise.optimize import _errors
+from leafwise.optimize._curves import as_arrays
 from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._solution import Solution
 
 T = TypeVar("T")
+_Scheme = Literal["2-point", "3-point"]
 
 # Beyond this many parameters, errors are computed when they are read.
 _MAX_EAGER = 500
@@ -32,23 +24,14 @@ _NO_ERRORS = (
     "log-likelihood, or errordef=1 if it is a χ². Or use curve_fit or least_squares."
 )
 _NOT_LIVE = (
-    "A stored result does not hold the function and the data of its fit, which {} needs. "
+    "A stored result does not hold the function and the data of its fit, which this needs. "
     "Fit again, starting from its `params`."
 )
 _NO_NDATA = "It needs the number of data points. With minimize, pass errordef= and ndata=."
 _MISSING = dict.fromkeys(("cov", "stderr", "corr", "aic"), _NO_ERRORS) | {"bic": _NO_NDATA}
 
 
-@dataclasses.dataclass(frozen=True)
-class Live:
-    """What a result holds of the user's function and data. A pickle leaves it out."""
-
-    solution: Solution
-    noise: Noise
-    curve: Curve | None
-
-
-class FitResult(scipy.optimize.OptimizeResult, Generic[T]):  # type: ignore[misc]
+class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
     """SciPy's `OptimizeResult`, with the solution as a tree, and its errors.
 
     ```python
@@ -98,16 +81,17 @@ class FitResult(scipy.optimize.OptimizeResult, Generic[T]):  # type: ignore[misc
     names: list[str]
     cov: np.ndarray
     corr: np.ndarray
+    # These are no fields. A pickle keeps only the first, since the others hold functions.
+    _spread: Any = None
+    _solution: Any = None
+    _curve: Any = None
 
     def summary(self) -> str:
         """Give a table of values and errors, with the goodness of fit and strong correlations."""
-        return report(self, vars(self).get("_spread"))
+        return _errors.report(self, self._spread)
 
     def propagate(
-        self,
-        function: Callable[..., Any],
-        *args: Any,
-        jac: Literal["2-point", "3-point"] | None = None,
+        self, function: Callable[..., Any], *args: Any, jac: _Scheme | None = None
     ) -> tuple[Any, Any]:
         """Give the value and the standard error of `function(params, *args)`.
 
@@ -129,20 +113,16 @@ class FitResult(scipy.optimize.OptimizeResult, Generic[T]):  # type: ignore[misc
         differentiated by differences.
         """
         if not callable(function):
-            raise TypeError(
-                f"Expected a function of the parameters first; got {function!r}."
-            )
-        spread = self._errors()
-        run = functools.partial(
-            propagated, spread, self.params, function, jac or spread.jac
-        )
+            raise TypeError(f"Expected a function of the parameters; got {function!r}.")
+        self._check_errors(needs_solution=False)
+        given = self._spread, self.params, function, jac or self._spread.jac
         try:
-            return run(args)
+            return _errors.propagated(*given, args)
         except (TypeError, ValueError, AttributeError):
             # The model may be given its x as curve_fit was, with lists for arrays.
             if not any(type(node) in (list, tuple, range, dict) for node in args):
                 raise
-        return run(tuple(map(as_arrays, args)))
+        return _errors.propagated(*given, tuple(map(as_arrays, args)))
 
     def interval(self, selector: Any, level: float = 0.6827) -> tuple[Any, Any]:
         """Give the `(low, high)` ends of confidence intervals, by profiling.
@@ -166,70 +146,64 @@ class FitResult(scipy.optimize.OptimizeResult, Generic[T]):  # type: ignore[misc
         its value.
 
         A warning tells when an end is a bound or the edge of the region where the function is
-        finite, when it was not found and so is infinite, and when it is NaN since there is a
-        better minimum.
+        finite, and when it is infinite since the loss never rises that far.
+
+        Raises:
+            ValueError: If the fit failed, or the search meets a better minimum. In a batch,
+                the ends of such a fit are NaN instead.
         """
-        spread, live = self._errors(), vars(self).get("_live")
-        if live is None:
-            raise ValueError(_NOT_LIVE.format("interval"))
-        return intervals(live.solution, spread, live.noise, self.params, selector, level)
+        self._check_errors(needs_solution=True)
+        return _errors.intervals(self._solution, self._spread, self.params, selector, level)
 
-    def _attach(self, **private: Any) -> None:
-        """Set attributes that are no fields. Plain assignment would add keys."""
-        for name, value in private.items():
-            object.__setattr__(self, name, value)
-
-    def _errors(self) -> Spread:
-        spread = vars(self).get("_spread")
-        if spread is None and "cov" in self:
-            raise ValueError(_NOT_LIVE.format("this"))
-        if spread is None or spread.covariance is None:
+    def _check_errors(self, *, needs_solution: bool) -> None:
+        if not ("cov" in self or (self._spread and self._spread.covariance)):
             raise ValueError(_NO_ERRORS)
-        return spread
+        if not (self._solution if needs_solution else self._spread):
+            raise ValueError(_NOT_LIVE)
 
+    def _computed(self, key: str) -> Any:
+        solution, covariance = self._solution, self._spread and self._spread.covariance
+        if key == "corr" and ("cov" in self or covariance):
+            errors = np.sqrt(self["cov"].diagonal(0, -2, -1))
+            return self["cov"] / errors[..., None] / errors[..., None, :]
+        if key == "cov" and covariance:
+            return covariance().matrix()
+        if key == "stderr" and solution and covariance:
+            return solution.coordinates.error_tree(self._spread.errors(), solution.others)
+        if key == "jac" and solution and solution.is_squares:  # A large batch keeps none.
+            robust = solution.objective((0,)).robust
+            return np.vstack([robust.linearized(*a)[2] for a in solution.linearizations()])
+        raise KeyError(key)
+
+    @solver_modes()
     def __missing__(self, key: str) -> Any:
         """Compute a large field when it is first read."""
-        spread, live = vars(self).get("_spread"), vars(self).get("_live")
-        has_errors = spread and spread.covariance
-        with np.errstate(all="ignore"):
-            if key == "corr" and ("cov" in self or has_errors):
-                errors = np.sqrt(self["cov"].diagonal(0, -2, -1))
-                value = self["cov"] / errors[..., None] / errors[..., None, :]
-            elif key == "cov" and has_errors:
-                value = spread.covariance().matrix()
-            elif key == "stderr" and live and has_errors:
-                value = _error_tree(live.solution, spread.errors())
-            elif key == "jac" and live and live.solution.is_squares:
-                value = _jacobians(live.solution)
-            else:
-                raise KeyError(key)
-        return self.setdefault(key, value)
+        return self.setdefault(key, self._computed(key))
 
     def __getattr__(self, name: str) -> Any:
         try:
             return self[name]
         except KeyError:
-            is_known = name in _MISSING
-            raise AttributeError(
-                f"{name}: {_MISSING[name]}" if is_known else name
-            ) from None
+            hint = f": {_MISSING[name]}" if name in _MISSING else ""
+            raise AttributeError(name + hint) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        spread = vars(self).get("_spread")
-        return {"spread": spread.as_plain()} if spread else {}
+        if self._solution and self._spread.covariance:
+            self["stderr"]  # Only the live fit can compute this.
+        return {"spread": self._spread.as_plain()} if self._spread else {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state:
-            self._attach(_spread=Spread.from_plain(state["spread"]))
+            vars(self)["_spread"] = _errors.Spread.from_plain(state["spread"])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if "_live" in vars(self) and self._spread.covariance:
-            self["stderr"]  # Only the live fit can compute this.
-        return super().__reduce_ex__(max(protocol, 2))
+        return super().__reduce_ex__(
+            max(protocol, 2)
+        )  # The older ones copy the dict first.
 
     def __copy__(self) -> Self:
         other = type(self)(self)
-        other._attach(**vars(self))
+        vars(other).update(vars(self))
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -241,12 +215,11 @@ class FitResult(scipy.optimize.OptimizeResult, Generic[T]):  # type: ignore[misc
         # SciPy's printer would take the trees apart, and fails on JAX arrays.
         trees = {k: pretty(v) for k, v in self.items() if k in ("params", "stderr", "aux")}
         shown = {k: v for k, v in self.items() if k not in ("names", "bounds", "fixed")}
-        return repr(scipy.optimize.OptimizeResult(shown | trees))
+        return repr(OptimizeResult(shown | trees))
 
     def _repr_html_(self) -> str | None:
-        if self.x.shape[-1] > 200:
-            return None
-        return report(self, vars(self).get("_spread"))._repr_html_()
+        is_long = self.x.shape[-1] > 200
+        return None if is_long else _errors.report(self, self._spread)._repr_html_()
 
 
 def result_of(
@@ -255,52 +228,48 @@ def result_of(
     errordef: float | None = None,
     absolute_sigma: bool = False,
     points: Any = None,
-    curve: Curve | None = None,
+    curve: Any = None,
 ) -> FitResult[Any]:
     """Add the tree, the goodness of fit and the errors to what the solver found.
 
-    `points` is the number of data points, if the caller knows it.
+    If the caller knows the data, `points` marks the residuals that count, or is their number
+    for `minimize`.
     """
     space, result = solution.coordinates, FitResult(solution.fields)
     objective = solution.objective((0,) * (result.x.ndim - 1))
-    result.update(
-        params=space.tree(solution.values, solution.others),
-        names=space.names,
-        bounds=(space.low, space.high),
-        fixed=space.fixed(solution.others),
-    )
-    covariance: Any = None
-    noise = Noise(errordef, np.inf)
+    result.params = space.tree(solution.values, solution.others)
+    result.names, result.bounds = space.names, (space.low, space.high)
+    result.fixed = space.fixed(solution.others)
+    noise: dict[str, Any] = {"covariance": None, "is_absolute": True}
     if solution.is_squares:
-        known, noise, fields = from_residuals(solution, points, absolute_sigma)
-        covariance, ndata = (lambda: known), fields["ndata"]
+        noise, fields = _errors.from_residuals(solution, objective, points, absolute_sigma)
+        ndata = fields["ndata"]
         # The floor is lmfit's, for data without noise.
         deviance = ndata * np.log(np.maximum(np.divide(fields["chi2"], ndata), 1e-250))
         result.update(fields | _criteria(deviance, objective, ndata))
     elif errordef is not None:
-        covariance = functools.cache(functools.partial(from_curvature, solution, errordef))
+        late = functools.partial(_errors.from_curvature, solution, errordef)
+        noise |= {"covariance": functools.cache(late), "errordef": errordef}
         result.update(_criteria(result.fun / errordef, objective, points))
         if errordef == 1:
             result.chi2 = result.fun
-    spread = Spread(
+    spread = _errors.Spread(
         space.varying.indices,
         space.varying_names,
         space.sources,
         solution.values,
-        solution.slopes() if covariance else None,
-        covariance,
+        solution.slopes() if noise["covariance"] else None,
         is_double=solution.is_double,
-        is_absolute=absolute_sigma or not solution.is_squares,
-        is_robust=solution.is_squares and objective.robust.loss != "linear",
         is_tied=space.is_tied,
         is_held=space.is_held,
         edges=tuple(space.at_edge(result.x)) if result.x.ndim == 1 else (),
         jac=solution.jac,
+        **noise,
     )
-    result._attach(_spread=spread, _live=Live(solution, noise, curve))
-    if covariance and result.x.shape[-1] <= _MAX_EAGER:
+    vars(result).update(_spread=spread, _solution=solution, _curve=curve)
+    if spread.covariance is not None and result.x.shape[-1] <= _MAX_EAGER:
         for key in ("cov", "stderr", "corr"):
-            result[key]
+            result[key] = result._computed(key)
     return result
 
 
@@ -312,17 +281,3 @@ def _criteria(deviance: Any, objective: Any, ndata: Any) -> dict[str, Any]:
     if ndata is not None:
         fields |= {"bic": deviance + np.log(ndata) * count, "ndata": ndata}
     return fields
-
-
-@solver_modes()
-def _error_tree(solution: Solution, errors: np.ndarray) -> Any:
-    return solution.coordinates.error_tree(errors, solution.others)
-
-
-@solver_modes()
-def _jacobians(solution: Solution) -> np.ndarray:
-    """Give the Jacobians of a batch that was too large to keep them."""
-    robust = solution.objective((0,)).robust
-    return np.concatenate(
-        [robust.linearized(*each)[2] for each in solution.linearizations()]
-    )

@@ -1,6 +1,5 @@
 """Draw a one-dimensional `curve_fit`."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ class _Series(NamedTuple):
     label: str
     x: np.ndarray
     y: np.ndarray
-    sigma: np.ndarray | None
+    sigma: np.ndarray
     predicted: np.ndarray
     grid: np.ndarray
     curve: np.ndarray
@@ -31,33 +30,30 @@ def draw_fit(result: Any) -> Figure:
     all_series = _series(result)
     figure = Figure(figsize=(6.4, 4.6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    is_weighted = all(series.sigma is not None for series in all_series)
-    handles: list[Any] = []
-    labels = []
+    is_weighted, is_alone = result._curve.data.has_sigma, len(all_series) == 1
+    legend: dict[str, Any] = {}
     for number, series in enumerate(all_series):
         color = f"C{number}"
-        ink = "0.25" if len(all_series) == 1 else color
-        points = _points(top, series.x, series.y, series.sigma, ink)
+        ink = "0.25" if is_alone else color
+        points = _points(
+            top, series.x, series.y, series.sigma if is_weighted else None, ink
+        )
         [line] = top.plot(series.grid, series.curve, color=color, zorder=3)
         low, high = series.curve - series.band, series.curve + series.band
         band = top.fill_between(series.grid, low, high, color=color, alpha=0.3, linewidth=0)
-        misfit = (series.y - series.predicted) / (series.sigma if is_weighted else 1)
-        _points(bottom, series.x, misfit, None, ink)
-        handles += [points, (band, line)] if len(all_series) == 1 else [(band, line)]
-        labels += (
-            ["data", "fit, ± 1 standard error"] if len(all_series) == 1 else [series.label]
-        )
-    for text in top.legend(handles, labels, frameon=False).get_texts():
+        _points(bottom, series.x, (series.y - series.predicted) / series.sigma, None, ink)
+        legend[series.label] = band, line
+    if is_alone:
+        legend = {"data": points, "fit, ± 1 standard error": (band, line)}
+    for text in top.legend(legend.values(), legend, frameon=False).get_texts():
         text.set_parse_math(False)  # The labels are the user's keys.
-    bottom.axhline(0, color="C0" if len(all_series) == 1 else "0.5", linewidth=1)
+    bottom.axhline(0, color="C0" if is_alone else "0.5", linewidth=1)
     top.set_ylabel("y")
     bottom.set(xlabel="x", ylabel="residual / sigma" if is_weighted else "residual")
     figure.align_ylabels()
     outcome = "" if result.success else "NOT converged: "
-    top.set_title(
-        f"{outcome}χ² = {result.chi2:.4g} for {result.dof} degrees of freedom",
-        fontsize="medium",
-    )
+    title = f"{outcome}χ² = {result.chi2:.4g} for {result.dof} degrees of freedom"
+    top.set_title(title, fontsize="medium")
     return figure
 
 
@@ -69,27 +65,20 @@ def _points(axes: Axes, x: np.ndarray, y: np.ndarray, sigma: Any, color: str) ->
 
 
 def _series(result: Any) -> list[_Series]:
-    is_fit = isinstance(result, dict) and hasattr(result, "params")
-    if is_fit and np.ndim(result.success):
-        raise ValueError(
-            "plot.fit draws one fit. Fit the lane that you want without in_axes=."
-        )
-    curve = getattr(vars(result).get("_live"), "curve", None) if is_fit else None
-    if curve is None:
+    if (curve := getattr(result, "_curve", None)) is None:
         raise TypeError(
             "plot.fit draws a result of curve_fit that still holds its model and data. One "
             "from another function, or from a pickle, does not: call curve_fit again."
         )
+    if np.ndim(result.success):
+        raise ValueError("plot.fit draws one fit. Fit that lane alone, without in_axes=.")
     data, (xs, form) = curve.data, flatten(curve.x)
     axes = {n: np.asarray(x) for n, x in enumerate(xs) if is_array(x) and x.ndim}
     paths = [steps_of(path) for path in form.paths()]
 
     def evaluated(new: dict[int, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
         x = form.unflatten(new.get(n, leaf) for n, leaf in enumerate(xs))
-        trees = result.propagate(
-            lambda params, x: curve.misfit.predict(curve.model, params, x), x
-        )
-        return list(zip(*map(jax.tree.leaves, trees), strict=True))
+        return list(zip(*result.propagate(curve.predict, x), strict=True))
 
     at_data = evaluated({})
 
@@ -98,7 +87,7 @@ def _series(result: Any) -> list[_Series]:
         other = evaluated({n: np.roll(axes[n], 1)})[index][0]
         return not np.array_equal(other, at_data[index][0], equal_nan=True)
 
-    chosen = [_axis_of(data, n, axes, paths, is_read) for n in range(len(data.values))]
+    chosen = [_axis_of(data, n, axes, paths, is_read) for n in data.layout.indices]
     _check_unchanged(curve, [values for values, _ in at_data], result.fun)
     grids = {n: _grid(axes[n]) for n in chosen}
     try:
@@ -107,24 +96,17 @@ def _series(result: Any) -> list[_Series]:
         on_grid = []  # The model works only at the data's points.
     series = []
     for index, n in enumerate(chosen):
-        x, valid, sigma = axes[n], data.valid[index], data.sigmas[index]
-        predicted, error = (np.broadcast_to(each, x.shape) for each in at_data[index])
-        order = np.flatnonzero(valid)[np.argsort(x[valid])]
-        line: tuple[Any, ...] = x[order], predicted[order], error[order]
-        if (
-            on_grid
-            and x.size < _CURVE_POINTS
-            and _is_same_curve(line, grids[n], on_grid[index][0])
-        ):
-            line = (
-                grids[n],
-                *(np.broadcast_to(each, grids[n].shape) for each in on_grid[index]),
-            )
-        sigma = None if sigma is None else np.broadcast_to(sigma, x.shape)[valid]
-        y = data.values[index][valid]
-        series.append(
-            _Series(data.name(index), x[valid], y, sigma, predicted[valid], *line)
-        )
+        x, span = axes[n], data.layout.spans[index]
+        y, sigma = data.y[span], data.sigma[span]
+        predicted, error = np.broadcast_arrays(*at_data[index], x)[:2]
+        kept = np.flatnonzero(np.isfinite(sigma))
+        order = kept[np.argsort(x[kept])]
+        line: Any = x[order], predicted[order], error[order]
+        is_sparse = on_grid and x.size < _CURVE_POINTS
+        if is_sparse and _is_same_curve(line, grids[n], on_grid[index][0]):
+            line = np.broadcast_arrays(grids[n], *on_grid[index])
+        points = x[kept], y[kept], sigma[kept], predicted[kept]
+        series.append(_Series(data.name(index), *points, *line))
     return series
 
 
@@ -137,14 +119,10 @@ def _grid(x: np.ndarray) -> np.ndarray:
 
 def _check_unchanged(curve: Any, predictions: list[np.ndarray], fitted: np.ndarray) -> None:
     """Refuse a model that no longer gives the residuals of the fit."""
-
-    def residuals(predictions: list[Any]) -> np.ndarray:
-        parts = curve.misfit.residuals(predictions, curve.data.values, curve.weights)
-        return np.concatenate([np.ravel(each) for each in jax.tree.leaves(parts)])
-
+    data, weights = curve.data, curve.data.weights()
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        now = residuals(curve.misfit.like_y(predictions))
-        size = np.linalg.norm(residuals([0 * each for each in curve.data.values]))
+        now = np.concatenate(curve.weighted(data.joined(predictions) - data.y, *weights))
+        size = np.linalg.norm(np.concatenate(curve.weighted(data.y, *weights)))
     if np.linalg.norm(now - fitted) > 0.01 * np.linalg.norm(fitted) + 1e-5 * size:
         raise ValueError(
             f"The model gave χ² = {fitted @ fitted:.4g} in the fit, and gives {now @ now:.4g} "
@@ -158,21 +136,12 @@ def _is_same_curve(line: Any, grid: np.ndarray, fine: np.ndarray) -> bool:
     if np.shape(fine) not in {(), grid.shape}:
         return False
     between = np.interp(line[0], grid, np.broadcast_to(fine, grid.shape))
-    return bool(
-        np.abs(between - line[1]).max()
-        <= 0.02 * np.ptp(line[1]) + 1e-6 * np.abs(line[1]).max()
-    )
+    return np.allclose(between, line[1], 1e-6, 0.02 * np.ptp(line[1]))
 
 
-def _axis_of(
-    data: Any,
-    index: int,
-    axes: dict[int, np.ndarray],
-    paths: list[Any],
-    is_read: Callable[[int, int], bool],
-) -> int:
+def _axis_of(data: Any, index: int, axes: Any, paths: list[Any], is_read: Any) -> int:
     """Find the leaf of `x` against which a leaf of `y` is drawn."""
-    y, own = data.values[index], steps_of(data.template.form.paths()[index])
+    y, own = data.layout.arrays(data.y)[index], steps_of(data.template.form.paths()[index])
     fitting = [n for n, x in axes.items() if x.shape == y.shape]
     fitting = [n for n in fitting if own and paths[n][: len(own)] == own] or fitting
     if y.ndim == 1 and len(fitting) > 1:

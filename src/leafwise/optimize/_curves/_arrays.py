@@ -1,7 +1,6 @@
 """Lists, tables and masked data, as plain arrays."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +9,9 @@ import numpy as np
 from leafwise._core.leaves import is_array
 from leafwise._core.traversal import steps_of
 from leafwise._text import brief
+from leafwise.optimize import _objective
 from leafwise.optimize._coordinates import Template
 from leafwise.optimize._curves._units import unit_of
-from leafwise.optimize._objective import (
-    check_rows,
-    first_not_finite,
-    mask_of,
-    without_tables,
-)
 
 
 def _is_numbers(node: Any) -> bool:
@@ -25,11 +19,8 @@ def _is_numbers(node: Any) -> bool:
     if type(node) not in (list, tuple, range) or not len(node):
         return False
     known = [item for item in node if item is not None]
-    if known and all(
-        isinstance(each, numbers.Number) or (is_array(each) and not each.ndim)
-        for each in known
-    ):
-        return True
+    if all(isinstance(a, numbers.Number) or (is_array(a) and not a.ndim) for a in known):
+        return bool(known)
     return all(map(_is_numbers, node)) and len(set(map(_shape, node))) == 1
 
 
@@ -60,13 +51,13 @@ def as_arrays(tree: Any, name: str = "args") -> Any:
     """Turn the lists of numbers in `tree` into arrays, and its pandas objects too."""
     if _is_numbers(tree):
         return _stacked(tree, name)
-    if isinstance(tree, np.ndarray | jax.Array):
+    if isinstance(tree, np.ndarray | jax.Array | float):
         return tree
     if type(tree) is dict:
         return {key: as_arrays(value, f"{name}[{key!r}]") for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return type(tree)(as_arrays(each, f"{name}[{n}]") for n, each in enumerate(tree))
-    return without_tables(tree)
+    return _objective.without_tables(tree)
 
 
 def check_pairing(x: Any, y: Any, sigma: Any) -> None:
@@ -82,35 +73,24 @@ def check_pairing(x: Any, y: Any, sigma: Any) -> None:
             pairs = list(zip(tree.form.paths(), tree.leaves, strict=True))
             own = [pair for pair in pairs if steps_of(pair[0])[: len(steps)] == steps]
             group |= {name + jax.tree_util.keystr(path): a for path, a in own or pairs}
-        check_rows(list(group.values()), list(group).__getitem__)
+        _objective.check_rows(list(group.values()), list(group).__getitem__)
 
 
-def measured(leaf: Any, where: Callable[[], str]) -> tuple[np.ndarray, np.ndarray]:
-    """Give a copy of a leaf as an array of floats, and its mask."""
+def measured(leaf: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Give a leaf as an array of floats, and its mask."""
     given = np.asarray(np.ma.getdata(leaf))
-    try:
-        dtype = given.dtype if given.dtype.kind in "fc" else float
-        array = given.astype(dtype, casting="same_kind")
-    except TypeError:
-        raise TypeError(
-            f"{where()} is {brief(leaf)}, and not numbers. Convert it to floats."
-        ) from None
+    if given.dtype.kind != "c" and not np.can_cast(given.dtype, float, "same_kind"):
+        raise TypeError(f"{name} is {brief(leaf)}, and not numbers. Convert it to floats.")
+    array = given.astype(complex if given.dtype.kind == "c" else float)
     is_wide = given.dtype.kind in "iu" and np.any(np.abs(array) >= 2**53)
     if is_wide and np.unique(array).size < np.unique(given).size:
         raise ValueError(
-            f"{where()} holds integers that doubles can't tell apart. Subtract an offset first."
+            f"{name} holds integers that doubles can't tell apart. Subtract an offset first."
         )
-    mask = mask_of(leaf)
-    return array, np.zeros(array.shape, bool) | (
-        mask is not None and np.asarray(mask, bool)
-    )
+    return array, np.full(array.shape, _objective.mask_of(leaf), bool)
 
 
-def refuse_not_finite(array: np.ndarray, mask: Any, where: Callable[[], str]) -> None:
+def refuse_not_finite(array: np.ndarray, mask: Any, name: str) -> None:
     """Raise for a NaN or an infinity that is not masked."""
-    if not np.isfinite(array).all() and (
-        found := first_not_finite(np.where(mask, 0, array))
-    ):
-        raise ValueError(
-            f'{where()} has {found}. Pass nan_policy="omit" to leave such points out.'
-        )
+    if found := _objective.first_not_finite(np.where(mask, 0, array)):
+        raise ValueError(f'{name} has {found}. Pass nan_policy="omit" to leave it out.')

@@ -5,109 +5,87 @@ in the gaps, and a point is left out if its prediction changes.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from leafwise._core.leaves import is_array, is_inexact
+from leafwise.optimize import _objective
 from leafwise.optimize._coordinates import Template
 from leafwise.optimize._curves._arrays import refuse_not_finite
-from leafwise.optimize._curves._observations import Observations
-from leafwise.optimize._objective import Columns, axes_of, check_plain, explained, mask_of
+from leafwise.optimize._curves._curve import Curve
 
 
 def filled(x: Any, axes: Any, omits: bool) -> list[Any]:
     """Give a copy of `x` with a valid value in each gap, then copies with other values there."""
-    template, mapped = Template(x), axes_of(x, axes, "x")
-    is_table = isinstance(x, Columns)  # The model may well ignore some columns.
-    check_plain(template.leaves, functools.partial(template.name, "x"))
-    copies: dict[int, Any] = {}
-    versions: dict[int, list[np.ndarray]] = {}
+    template, mapped = Template(x), _objective.axes_of(x, axes, "x")
+    bare = [a.data if np.ma.isMA(a) else getattr(a, "unmasked", a) for a in template.leaves]
+    _objective.check_plain(bare, lambda index: template.name("x", index))
+    copies, gaps = {}, {}
     for index, leaf in enumerate(template.leaves):
-        name = functools.partial(template.name, "x", index)
+        name, mask = template.name("x", index), _objective.mask_of(leaf)
         if isinstance(leaf, np.ndarray):
-            if leaf.dtype.kind in "mM" and not is_table:
+            # The model may well ignore some columns of a table.
+            if leaf.dtype.kind in "mM" and not isinstance(x, _objective.Columns):
                 raise TypeError(
-                    f"{name()} holds dates or durations. "
+                    f"{name} holds dates or durations. "
                     "Give it a unit, as in `(t - t[0]) / np.timedelta64(1, 's')`."
                 )
             copies[index] = np.array(leaf)  # The caller may fill it with the next data.
-        own = mask_of(leaf)
-        if not is_array(leaf) or (own is None and not is_inexact(leaf)):
+        if not is_array(leaf) or (mask is None and not is_inexact(leaf)):
             continue
-        array, mask = np.asarray(leaf), False if own is None else own
+        array, mask = np.asarray(leaf), np.full(leaf.shape, mask, bool)
         if omits:
-            mask = mask | ~np.isfinite(array)
+            mask |= ~np.isfinite(array)
         elif index not in mapped:  # A lane with a NaN fails alone.
             refuse_not_finite(array, mask, name)
-        if mask is not False and np.any(mask):
-            known = array[~np.broadcast_to(mask, array.shape)]
-            low, high = (known.min(), known.max()) if known.size else (0, 1)
-            other = np.nan if array.dtype.kind in "fc" else low + 1
-            versions[index] = [np.where(mask, a, array) for a in (low, high, other, np.nan)]
-    # Integers become NaN only in a version of their own, since the model may index with them.
-    count = 3 + any(each[2].dtype != each[3].dtype for each in versions.values())
-    trees = []
-    for number in range(count if versions else 1):
-        leaves = copies | {index: each[number] for index, each in versions.items()}
-        trees.append(template.tree(leaves, leaves.values()))
-    return trees
+        if mask.any():
+            low, high = (0, 1) if mask.all() else (array[~mask].min(), array[~mask].max())
+            # Integers become NaN only in the last version, since the model may index with them.
+            other = np.nan if is_inexact(array) else low + 1
+            gaps[index] = [np.where(mask, a, array) for a in (low, high, other, np.nan)]
+    versions = [
+        copies | {i: a[n] for i, a in gaps.items()} for n in range(4 if gaps else 1)
+    ]
+    return [template.tree(leaves, leaves.values()) for leaves in versions]
 
 
-def omit_dependents(
-    data: Observations,
-    predict: Callable[[Any, Any], list[Any]],
-    params: Any,
-    versions: list[Any],
-    axes: tuple[Any, Any],
-    is_traced: bool,
-) -> bool:
+def omit_dependents(curve: Curve, params: Any, versions: list[Any], axes: Any) -> bool:
     """Leave out the points whose prediction differs between the `versions` of `x`.
 
     Tell whether that leaves out any more.
     """
-    evaluate = functools.partial(_predictions, predict, params, axes, is_traced)
-    with explained():
-        first, *others = map(evaluate, versions[:3])
+    if len(versions) == 1:
+        return False
+    with _objective.explained():
+        first, *others = (_predicted(curve, params, x, axes) for x in versions[:-1])
     with contextlib.suppress(TypeError, ValueError, IndexError):
-        others += map(evaluate, versions[3:])
-    before = list(data.valid)
-    for other in others:
-        for index, (a, b) in enumerate(zip(first, other, strict=True)):
-            same = (a == b) | (np.isnan(a) & np.isnan(b))
-            data.valid[index] = data.valid[index] & same
-    if any(map(np.any, before)) and not any(map(np.any, data.valid)):
+        others.append(_predicted(curve, params, versions[-1], axes))
+    differs = ~np.isclose(others, first, 0, 0, equal_nan=True).all(axis=0)
+    before = curve.data.sigma
+    curve.data.sigma = np.where(differs, np.inf, before)
+    if np.isinf(curve.data.sigma).all() and differs.any():
         raise ValueError(
             "Every prediction depends on a missing value of x, as it does if the model takes "
             "the mean or the minimum of x. Drop those points from x and y first."
         )
-    return any(np.any(old != new) for old, new in zip(before, data.valid, strict=True))
+    return bool(np.any(differs & (before != np.inf)))
 
 
-def _predictions(
-    predict: Callable[[Any, Any], list[Any]],
-    params: Any,
-    axes: Any,
-    is_traced: bool,
-    x: Any,
-) -> list[np.ndarray]:
+def _predicted(curve: Curve, params: Any, x: Any, axes: Any) -> np.ndarray:
     """Call the model, for each lane if `params` or `x` has lanes."""
-    template = Template((params, x))
-    offset = len(Template(params).leaves)
-    mapped = axes_of(params, axes[0], "params")
-    mapped |= {offset + n: axis for n, axis in axes_of(x, axes[1], "x").items()}
+    xp, both = curve.xp, Template((params, x))
+    mapped = _objective.axes_of((params, x), tuple(axes), "(params, x)")
     # The model gets the kind of array that the fit gives it, since only JAX's has `.at`.
-    convert = jnp.asarray if is_traced else lambda leaf: np.asarray(leaf)[()]
-    template.leaves = [convert(a) if is_inexact(a) or (is_array(a) and a.dtype.kind in 'biu') else a for a in template.leaves]
+    for index, leaf in enumerate(both.leaves):
+        if is_inexact(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biu"):
+            both.leaves[index] = xp.asarray(leaf)[()]
 
-    def lane(*leaves: Any) -> list[Any]:
-        return predict(*template.tree(mapped, leaves))
+    def lane(*leaves: Any) -> Any:
+        return curve.vector(curve.predict(*both.tree(mapped, leaves)))
 
-    stacks = [np.moveaxis(template.leaves[n], axis, 0) for n, axis in mapped.items()]
-    if stacks and not is_traced:
-        return list(map(np.array, zip(*map(lane, *stacks), strict=True)))
-    return list(map(np.asarray, jax.vmap(lane)(*stacks) if stacks else lane()))
+    rows = [_objective.lanes_first(both.leaves[i], axis) for i, axis in mapped.items()]
+    if rows and xp is np:
+        return np.array(list(map(lane, *rows)))
+    return np.asarray(jax.vmap(lane)(*rows) if rows else lane())

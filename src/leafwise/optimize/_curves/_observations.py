@@ -1,170 +1,158 @@
-"""The measurements of `curve_fit`, with their errors and the points that count."""
+"""The measurements of `curve_fit` and their errors, as real vectors.
 
-import dataclasses
-import functools
+There is one way to leave a point out: its error becomes infinite. And there is one form for all
+kinds of `sigma`: an error per point, with a matrix of correlations for some groups of points.
+"""
+
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from leafwise._core.leaves import is_node
-from leafwise.optimize._coordinates import Template
+from leafwise.optimize._coordinates import Embedding, Template
 from leafwise.optimize._curves._arrays import as_arrays, measured, refuse_not_finite
-from leafwise.optimize._curves._units import check_same_units, sigma_factor, unit_of
-from leafwise.optimize._objective import Columns, axes_of, lanes_first
+from leafwise.optimize._curves._units import check_same_units, sigma_factor
+from leafwise.optimize._objective import Columns, axes_of, lanes_first, split_lanes
+
+_NO_POINT = "No valid point is left to fit: each is masked, NaN or has an infinite sigma."
 
 
-@dataclasses.dataclass
-class Observations:
-    """The leaves of `y` and their errors. A mapped leaf has the lanes on its first axis.
+class Data:
+    """Reads and checks `y` and `sigma`. In a batch, a vector may have the lanes on a first axis.
 
     Attributes:
-        sigmas: For each leaf, one error per point.
-        valid: For each leaf, the points that count.
-        matrices: Covariance matrices, by the positions of the leaves that each one covers.
+        layout: Where each leaf of `y` lies in the vectors. A complex point takes two entries.
+        y: The measurements.
+        sigma: Their errors. NaN makes a lane fail.
+        correlations: A matrix or `None` for each group of leaves, by its span in the vectors.
         refusals: For each lane that can't be fitted, what a single fit would raise.
     """
 
-    template: Template
-    values: list[np.ndarray]
-    is_mapped: list[bool]
-    valid: list[np.ndarray]
-    sigmas: list[np.ndarray | None]
-    matrices: dict[tuple[int, ...], np.ndarray]
-    refusals: dict[int, str] = dataclasses.field(default_factory=dict)
+    def __init__(self, y: Any, sigma: Any, in_axes: Any, omits: bool) -> None:
+        self.template = Template(y := as_arrays(y, "y"))
+        leaves, self.has_sigma = self.template.leaves, sigma is not None
+        if not leaves:
+            raise ValueError(f"y is {y!r}, which holds no data.")
+        check_same_units(leaves, self.name)
+        self._axes, self._omits = axes_of(y, in_axes, "y"), omits
+        lanes = split_lanes([y], [in_axes], ["y"])[2:] if self._axes else ()
+        values, masks = zip(*map(self._values, range(len(leaves))), strict=True)
+        first = [each[0] if n in self._axes else each for n, each in enumerate(values)]
+        self.layout = Embedding(first, range(len(leaves)))
+        self.correlations: dict[tuple[int, int], np.ndarray | None] = {}
+        self.refusals: dict[int, str] = {}
+        sigmas = [
+            self._checked(index, errors, masks[index])
+            for group, given in self._groups(y, 1.0 if sigma is None else sigma)
+            for index, errors in zip(group, self._errors(group, given, lanes), strict=True)
+        ]
+        self.y, self.sigma = self.joined(values, lanes), self.joined(sigmas, lanes)
 
     def name(self, index: int, tree: str = "y") -> str:
-        """Spell a leaf of `y`."""
+        """Spell a leaf of `y`, or the matching one of another tree."""
         return self.template.name(tree, index)
 
-    def point_shape(self, index: int) -> tuple[int, ...]:
-        """Give a leaf's shape in a single fit."""
-        return self.values[index].shape[self.is_mapped[index] :]
+    def joined(self, arrays: Sequence[Any], lanes: tuple[int, ...] = ()) -> np.ndarray:
+        """Join one array for each leaf of `y`. One without the `lanes` is repeated."""
+        pairs = zip(arrays, self.layout.shapes, strict=True)
+        return self.layout.vector([np.broadcast_to(a, lanes + s) for a, s in pairs], lanes)
 
-
-def observed(y: Any, sigma: Any, axes: Any, omits: bool) -> Observations:
-    """Read and check `y` and `sigma`."""
-    template = Template(y := as_arrays(y, "y"))
-    if not template.leaves:
-        raise ValueError(f"y is {y!r}, which holds no data.")
-    mapped = axes_of(y, axes, "y")
-    is_mapped = [index in mapped for index in range(len(template.leaves))]
-    data = Observations(template, [], is_mapped, [], [], {})
-    for index, leaf in enumerate(template.leaves):
-        name = functools.partial(data.name, index)
-        value, mask = lanes_first(measured(leaf, name), mapped.get(index, 0))
-        if omits:
+    def _values(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give a leaf of `y` with the lanes first, and the points that are missing."""
+        name, leaf = self.name(index), self.template.leaves[index]
+        value, mask = lanes_first(measured(leaf, name), self._axes.get(index, 0))
+        if self._omits:
             mask = mask | ~np.isfinite(value)
-        elif index not in mapped:  # A lane with a NaN fails alone.
+        elif index not in self._axes:  # A lane with a NaN fails alone.
             refuse_not_finite(value, mask, name)
-        data.values.append(np.where(mask, 0, value) if mask.any() else value)
-        data.valid.append(~mask)
-        data.sigmas.append(None)
-    if len(template.leaves) > 1:
-        check_same_units(template.leaves, data.name)
-    if type(y) in (list, tuple) and type(sigma) in (list, tuple) and len(sigma) == len(y):
-        # One for each data set, also if they are numbers.
-        sigma = [as_arrays(each, f"sigma[{n}]") for n, each in enumerate(sigma)]
-    elif sigma is not None:
-        sigma = as_arrays(sigma, "sigma")
-    if sigma is not None:
-        for index, each in _per_leaf(sigma, data):
-            _add_sigma(data, index, each, mapped.get(index, 0), omits)
-    return data
+        return np.where(mask, 0, value), mask
+
+    def _groups(self, y: Any, sigma: Any) -> list[tuple[list[int], Any]]:
+        """Pair each array in `sigma` with the leaves of `y` that it describes."""
+        form, size = self.template.form, sum(map(math.prod, self.layout.shapes))
+        if {type(y), type(sigma)} <= {list, tuple} and len(sigma) == len(y):
+            # One for each data set, also if they are numbers.
+            sigma = [as_arrays(each, f"sigma[{n}]") for n, each in enumerate(sigma)]
+        else:
+            sigma = as_arrays(sigma, "sigma")
+        if is_node(sigma) and Template(sigma).form.paths() != form.paths():
+            sigma = jax.tree.map(_as_matrix, sigma, is_leaf=lambda a: type(a) is Columns)
+        if not is_node(sigma):
+            if not self._axes and np.shape(sigma) in ((size,), (size, size)):
+                return [(list(self.layout.indices), sigma)]
+            return [([index], sigma) for index in self.layout.indices]
+        if (template := Template(sigma)).form.paths() != form.paths():
+            raise ValueError(
+                f"sigma is {template.form.treedef}, but y is {form.treedef}. Give one number "
+                "or array for all of y, or one for each of its leaves."
+            )
+        return [([index], leaf) for index, leaf in enumerate(template.leaves)]
+
+    def _errors(self, group: list[int], given: Any, lanes: Any) -> Iterator[np.ndarray]:
+        """Yield the errors of a group's leaves in their units, and note their correlations."""
+        first, layout, is_joint = group[0], self.layout, len(group) > 1
+        name = "sigma" if is_joint else self.name(first, "sigma")
+        ends = np.cumsum([math.prod(layout.shapes[index]) for index in group]).tolist()
+        points = (ends[-1],) if is_joint else layout.shapes[first]
+        lanes, axis = (lanes, self._axes[first]) if first in self._axes else ((), 0)
+        sigma, mask = measured(given, name)
+        sigma, matrix = _by_shape(np.where(mask, np.inf, sigma), name, points, lanes, axis)
+        if matrix is not None and any(layout.is_complex[index] for index in group):
+            raise TypeError(f"{name} is a matrix, which needs real data. Split complex y.")
+        self.correlations[layout.offsets[first], layout.offsets[group[-1] + 1]] = matrix
+        parts = np.split(sigma, ends[:-1]) if is_joint else [sigma]
+        for index, part in zip(group, parts, strict=True):
+            names, power = (name, self.name(index)), 1 if matrix is None else 2
+            factor = sigma_factor(given, self.template.leaves[index], names, power)
+            yield factor * part.reshape(lanes + layout.shapes[index])
+
+    def _checked(self, index: int, sigma: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Give a leaf's errors in the dtype of its values, infinite where a point is left out."""
+        name, is_complex = self.name(index, "sigma"), self.layout.is_complex[index]
+        is_out = mask | (sigma.real == np.inf) | (sigma.imag == np.inf)
+        is_out |= self._omits & np.isnan(sigma)
+        both = 1 + 1j if is_complex else 1
+        has_parts = sigma.dtype.kind == "c" and sigma.imag[~is_out].any()
+        if has_parts and not is_complex:
+            raise TypeError(f"{name} is complex, but y is real. Give real errors.")
+        sigma = sigma if has_parts else sigma.real
+        is_wrong = ~(is_out | (np.minimum(sigma.real, sigma.imag if has_parts else 1) > 0))
+        if is_wrong.any():  # In a batch, only the lanes with such an error fail.
+            lanes = np.unique(is_wrong.nonzero()[0]) if index in self._axes else ()
+            if not len(lanes) or len(lanes) == len(sigma):
+                raise ValueError(_refusal(name, sigma, is_wrong))
+            self.refusals |= {n: _refusal(name, sigma[n], is_wrong[n]) for n in lanes}
+        sigma = np.where(is_wrong, np.nan, sigma if has_parts else both * sigma)
+        return np.where(is_out, both * np.inf, sigma)
+
+    def weights(self) -> tuple[np.ndarray, list[np.ndarray | None]]:
+        """Give a factor for each residual, and a matrix or `None` for each group.
+
+        Together they make the residuals independent, with a variance of 1.
+        """
+        is_empty = np.isinf(self.sigma).all(axis=-1, keepdims=True)
+        if is_empty.all():
+            raise ValueError(_NO_POINT)
+        self.refusals |= dict.fromkeys(np.flatnonzero(is_empty), _NO_POINT)
+        matrices = [
+            None if matrix is None else _whitener(matrix, self.sigma[..., slice(*span)])
+            for span, matrix in self.correlations.items()
+        ]
+        return np.where(is_empty, np.nan, 1 / self.sigma), matrices
 
 
-def _square_as_matrix(node: Any) -> Any:
+def _as_matrix(node: Any) -> Any:
     """Read a square DataFrame, such as that of `cov()`, as one matrix."""
     is_square = isinstance(node, Columns) and {len(a) for a in node.values()} == {len(node)}
     return np.column_stack(list(node.values())) if is_square else node
 
 
-def _per_leaf(sigma: Any, data: Observations) -> list[tuple[int, Any]]:
-    """Give the errors of each leaf of `y`. A matrix for all of them is added at once."""
-    count = len(data.values)
-    if is_node(sigma) and Template(sigma).form.paths() != data.template.form.paths():
-        sigma = jax.tree.map(_square_as_matrix, sigma, is_leaf=lambda a: type(a) is Columns)
-    if is_node(sigma):
-        template = Template(sigma)
-        if template.form.paths() != data.template.form.paths():
-            raise ValueError(
-                f"sigma is {template.form.treedef}, but y is {data.template.form.treedef}. Give "
-                "one number or array for all of y, or one for each of its leaves."
-            )
-        return list(enumerate(template.leaves))
-    sizes = [value.size for value in data.values]
-    if count > 1 and not any(data.is_mapped):
-        if np.shape(sigma) == (sum(sizes),) * 2:
-            _add_matrix(data, tuple(range(count)), sigma, "sigma")
-            return []
-        if np.shape(sigma) == (sum(sizes),):
-            parts = zip(np.split(sigma, np.cumsum(sizes)[:-1]), data.values, strict=True)
-            return list(enumerate(part.reshape(value.shape) for part, value in parts))
-    return [(index, sigma) for index in range(count)]
-
-
-def _add_sigma(data: Observations, index: int, given: Any, axis: int, omits: bool) -> None:
-    """Tell by their shape what the errors of a leaf mean, and check them."""
-    name, shape = data.name(index, "sigma"), data.values[index].shape
-    sigma, mask = measured(given, lambda: name)
-    points, lanes = data.point_shape(index), shape[: data.is_mapped[index]]
-    size = math.prod(points)
-    if lanes and sigma.ndim == len(shape) and lanes_first(sigma, axis).shape == shape:
-        if size > 1 and shape == (size, size) and _is_covariance(sigma):
-            raise ValueError(
-                f"{name} could be a covariance matrix or one error per point, since there are "
-                f"{size} fits of {size} points. Give each fit its matrix, as in "
-                f"`np.broadcast_to(sigma, {(size,) * 3})`."
-            )
-        sigma, mask = lanes_first((sigma, mask), axis)
-    elif (
-        size > 1
-        and sigma.shape != points
-        and sigma.shape in {(size, size), (*lanes, size, size)}
-    ):
-        _add_matrix(data, (index,), given, name)
-        return
-    elif lanes and sigma.shape == lanes:
-        if points[-1:] == lanes and size > 1:
-            raise ValueError(
-                f"{name} could have one error per fit or one per point, since there are "
-                f"{lanes[0]} of each. Broadcast it to the shape of y."
-            )
-        sigma, mask = (each.reshape(lanes + (1,) * len(points)) for each in (sigma, mask))
-    elif lanes and sigma.ndim == len(shape):
-        sigma, mask = lanes_first((sigma, mask), axis)
-    try:
-        sigma, mask = np.broadcast_to(sigma, shape), np.broadcast_to(mask, shape)
-    except ValueError:
-        raise ValueError(
-            f"{name} has the shape {sigma.shape}, and {data.name(index)} has {shape}. Give a "
-            f"number, one error per point, or a covariance matrix of shape {(size, size)}."
-        ) from None
-    if unit_of(given) is not None:
-        factor = sigma_factor(given, data.template.leaves[index], (name, data.name(index)))
-        sigma = sigma * np.float64(factor)
-    valid = data.valid[index] & ~mask & (sigma.real != np.inf) & ~(omits & np.isnan(sigma))
-    if sigma.dtype.kind == "c" and sigma.imag[valid].any():
-        if data.values[index].dtype.kind != "c":
-            raise TypeError(
-                f"{name} is complex, but {data.name(index)} is real. Give real errors."
-            )
-        valid &= sigma.imag != np.inf
-        wrong = valid & ~((sigma.real > 0) & (sigma.imag > 0))
-    else:
-        sigma = sigma.real
-        wrong = valid & ~(sigma > 0)
-    if wrong.any():  # In a batch, only the lanes with such an error fail.
-        if not lanes or wrong.reshape(*lanes, -1).any(axis=1).all():
-            raise ValueError(_refusal(name, sigma, wrong))
-        for lane in np.unique(np.nonzero(wrong)[0]).tolist():
-            data.refusals[lane] = _refusal(name, sigma[lane], wrong[lane])
-    data.valid[index], data.sigmas[index] = valid, np.where(wrong, np.nan, sigma)
-
-
-def _refusal(name: str, sigma: np.ndarray, wrong: np.ndarray) -> str:
-    at = np.unravel_index(np.argmax(wrong), wrong.shape)
+def _refusal(name: str, sigma: np.ndarray, is_wrong: np.ndarray) -> str:
+    at = np.unravel_index(np.argmax(is_wrong), is_wrong.shape)
     return (
         f"{name} is {sigma[at]} at [{','.join(map(str, at))}]. An error must be positive"
         f"{' in both parts' * (sigma.dtype.kind == 'c')}. "
@@ -172,44 +160,71 @@ def _refusal(name: str, sigma: np.ndarray, wrong: np.ndarray) -> str:
     )
 
 
-def _is_covariance(matrix: np.ndarray) -> bool:
+def _by_shape(
+    sigma: np.ndarray, name: str, points: tuple[int, ...], lanes: tuple[int, ...], axis: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Tell by its shape what `sigma` means. Give an error per point, and any correlations."""
+    shape, size, matrix = lanes + points, math.prod(points), None
+    moved = lanes_first(sigma, axis) if sigma.ndim == len(shape) else sigma
+    is_square = size > 1 and sigma.shape in {(size, size), (*lanes, size, size)}
+    if moved.shape == shape:
+        if is_square and lanes and _is_covariance(sigma):
+            raise ValueError(
+                f"{name} could be a covariance matrix or one error per point, since there "
+                f"are {size} fits of {size} points. Give each fit its matrix, as in "
+                f"`np.broadcast_to(sigma, {(size,) * 3})`."
+            )
+    elif is_square:
+        if sigma.imag.any():
+            raise TypeError(f"{name} is a complex matrix. Give a real one.")
+        errors, matrix = _correlated(sigma)
+        moved = errors.reshape(sigma.shape[:-2] + points)
+    elif lanes and sigma.shape == lanes:
+        if points[-1:] == lanes and size > 1:
+            raise ValueError(
+                f"{name} could have one error per fit or one per point, since there are "
+                f"{lanes[0]} of each. Broadcast it to the shape of y."
+            )
+        moved = sigma.reshape(lanes + (1,) * len(points))
+    try:
+        return np.broadcast_to(moved, shape), matrix
+    except ValueError:
+        raise ValueError(
+            f"{name} has the shape {sigma.shape}, and its y has {shape}. Give a number, one "
+            f"error per point, or a covariance matrix of shape {(size, size)}."
+        ) from None
+
+
+def _correlated(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split a covariance into standard errors and correlations."""
+    errors = np.sqrt(np.abs(covariance.diagonal(0, -2, -1)))
+    return errors, covariance.real / errors[..., None] / errors[..., None, :]
+
+
+def _is_covariance(square: np.ndarray) -> bool:
     """Tell whether a square is symmetric and positive definite, as errors hardly ever are."""
-    finite = np.isfinite(matrix.diagonal())
-    matrix = np.asarray(matrix.real, float)[np.ix_(finite, finite)]
-    scaled = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-    return bool(
-        finite.sum() > 1
-        and np.all(abs(scaled - scaled.T) <= 1e-6)
-        and np.linalg.eigvalsh(scaled)[0] > 1e-12
+    errors, matrix = _correlated(square)
+    with contextlib.suppress(ValueError):
+        return np.isfinite(errors).sum() > 1 and _whitener(matrix, errors).any()
+    return False
+
+
+def _whitener(correlations: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Give the inverse Cholesky factor, which makes the points with finite errors independent."""
+    valid = np.isfinite(errors)
+    # If all lanes have the same points, they share the factor.
+    valid = valid[0] if valid.ndim > 1 and np.all(valid == valid[0]) else valid
+    both = valid[..., None] & valid[..., None, :]
+    matrix = np.where(both, correlations, np.eye(valid.shape[-1]))
+    with contextlib.suppress(np.linalg.LinAlgError):
+        root = np.linalg.cholesky(matrix)
+        # A pivot within the rounding of 1 belongs to a singular matrix.
+        if (
+            np.all(abs(matrix - matrix.mT) <= 1e-6)
+            and root.diagonal(0, -2, -1).min() > 1e-7
+        ):
+            return np.linalg.inv(root)
+    raise ValueError(
+        f"sigma is read as a covariance matrix, since its shape is {correlations.shape}, but "
+        "it is not finite, symmetric and positive definite."
     )
-
-
-def _add_matrix(
-    data: Observations, indices: tuple[int, ...], given: Any, name: str
-) -> None:
-    if any(data.values[index].dtype.kind == "c" for index in indices):
-        raise TypeError(
-            f"{name} is a matrix, which needs real data. Split y into its two parts."
-        )
-    matrix, mask = measured(given, lambda: name)
-    if matrix.dtype.kind == "c" and matrix.imag.any():
-        raise TypeError(f"{name} is a complex matrix, but y is real. Give a real one.")
-    matrix = np.asarray(matrix.real, float)
-    if mask.any():  # A masked variance leaves its point out. Any other entry is unknown.
-        matrix = np.where(mask, np.where(np.eye(mask.shape[-1]), np.inf, np.nan), matrix)
-    if unit_of(given) is not None:
-        factors = np.repeat(
-            [
-                sigma_factor(given, data.template.leaves[i], (name, data.name(i)), 2)
-                for i in indices
-            ],
-            [math.prod(data.point_shape(i)) for i in indices],
-        )
-        matrix = matrix * np.outer(factors, factors)
-    variances, start = np.diagonal(matrix, axis1=-2, axis2=-1), 0
-    for index in indices:
-        points = data.point_shape(index)
-        part = variances[..., start : (start := start + math.prod(points))]
-        data.sigmas[index] = np.sqrt(np.abs(part)).reshape(part.shape[:-1] + points)
-        data.valid[index] = data.valid[index] & (data.sigmas[index] != np.inf)
-    data.matrices[indices] = matrix

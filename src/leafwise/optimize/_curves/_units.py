@@ -30,21 +30,18 @@ def _factor(unit: Any, target: Any, power: int = 1) -> float | None:
 def sigma_factor(sigma: Any, y: Any, names: tuple[str, str], power: int = 1) -> float:
     """Give what brings errors with a unit to that of `y`. For variances, `power` is 2."""
     unit, target = unit_of(sigma), unit_of(y)
-    if (factor := _factor(unit, target, power)) is None:
+    if (factor := 1.0 if unit is None else _factor(unit, target, power)) is None:
+        own = "has no unit" if target is None else f"is in {target}"
         raise ValueError(
-            f"{names[0]} is in {unit}, but {names[1]} "
-            + ("has no unit" if target is None else f"is in {target}")
-            + f". Give it the unit of {names[1]}{', squared' * (power == 2)}, or convert it "
-            "with .to_value(unit)."
+            f"{names[0]} is in {unit}, but {names[1]} {own}. Give it the unit of {names[1]}"
+            f"{', squared' * (power == 2)}, or convert it with .to_value(unit)."
         )
     return factor
 
 
 def check_same_units(leaves: list[Any], name: Callable[[int], str]) -> None:
     """Refuse data sets that measure the same thing in different units."""
-    units = {
-        unit: n for n, each in enumerate(leaves) if (unit := unit_of(each)) is not None
-    }
+    units = {unit: n for n, unit in enumerate(map(unit_of, leaves)) if unit is not None}
     for (a, first), (b, second) in itertools.combinations(units.items(), 2):
         if _factor(a, b) not in (None, 1):
             raise ValueError(

@@ -8,13 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import scipy.sparse.linalg
 
 _BLOCK = 128
 _RIDGE = 1e-14
-# Up to this many operations, a dense decomposition takes a few milliseconds.
-_MAX_DENSE_WORK = 1e7
 
 
 def inverse(values: np.ndarray) -> np.ndarray:
@@ -39,13 +36,10 @@ class Dense:
         """Give a square root of the covariance, and 0, infinity or NaN to add to each error."""
         moves = self.directions if slopes is None else slopes @ self.directions
         along = self.along[..., None, :]
-        known = np.isfinite(along)
-        if known.all():
+        if (known := np.isfinite(along)).all():
             return moves * np.sqrt(along), np.zeros(moves.shape[:-1])
-        least = (
-            np.abs(moves).max(axis=-1, keepdims=True) * np.sqrt(self.eps)[..., None, None]
-        )
-        has_share = np.abs(moves) > least
+        largest = np.abs(moves).max(axis=-1, keepdims=True)
+        has_share = np.abs(moves) > largest * np.sqrt(self.eps)[..., None, None]
         is_loose = np.any(has_share & np.isinf(along), axis=-1)
         # An error of 0 would claim that a quantity is exact, where only a bound holds it.
         is_blocked = has_share.any(axis=-1) & ~np.any(has_share & known, axis=-1)
@@ -71,46 +65,30 @@ class Sparse:
     factor: float
     is_free: Any = True
 
-    def _blocks(self, slopes: Any) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield blocks of rows of `slopes`, their products with the covariance, and the loose."""
+    def _blocks(self, slopes: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the errors for some rows of `slopes`, and their products with the covariance."""
         normal, units = _normal_equations(self.jacobian, _RIDGE)
         units = np.where(units > 0, units, 1) * self.is_free
-        count = units.size if slopes is None else len(slopes)
-        for first in range(0, count, _BLOCK):
-            last = min(first + _BLOCK, count)
-            rows = (
-                np.eye(last - first, count, first) if slopes is None else slopes[first:last]
-            )
-            solved = normal.solve((rows * units).T).T
-            by_ridge = _RIDGE * np.sum(solved**2, axis=1)
-            whole = np.sum(solved * rows * units, axis=1)
-            loose = by_ridge > 0.1 * whole  # What only the ridge holds is not determined.
-            if np.any(
-                ~loose & (by_ridge > 1e-4 * whole)
-            ):  # Undo the ridge, to first order.
-                solved = solved + _RIDGE * normal.solve(solved.T).T
-            yield rows, self.factor * solved * units, loose
+        slopes = scipy.sparse.eye_array(units.size) if slopes is None else slopes
+        slopes = scipy.sparse.csr_array(slopes)
+        for first in range(0, slopes.shape[0], _BLOCK):
+            rows = slopes[first : first + _BLOCK].toarray() * units
+            solved = normal.solve(rows.T).T
+            by_ridge = _RIDGE * np.vecdot(solved, solved) / np.vecdot(solved, rows)
+            is_loose = by_ridge > 0.1  # What only the ridge holds is not determined.
+            if np.any(~is_loose & (by_ridge > 1e-4)):  # Undo the ridge, to first order.
+                solved += _RIDGE * normal.solve(solved.T).T
+            errors = np.sqrt(self.factor * np.vecdot(solved, rows))
+            yield np.where(is_loose | np.isnan(errors), np.inf, errors), solved * units
 
     def errors(self, slopes: Any = None) -> np.ndarray:
         """Give the standard errors of `x`, or of quantities that have these `slopes` by `x`."""
-        parts = [
-            np.where(loose, np.inf, np.sqrt(np.sum(rows * products, axis=1)))
-            for rows, products, loose in self._blocks(slopes)
-        ]
-        return np.nan_to_num(np.concatenate(parts), nan=np.inf, posinf=np.inf)
+        return np.concatenate([errors for errors, _ in self._blocks(slopes)])
 
     def matrix(self) -> np.ndarray:
         """Give the covariance itself."""
-        size = self.jacobian.shape[1]
-        matrix, undetermined = np.empty((size, size)), np.zeros(size, bool)
-        for number, (_, products, loose) in enumerate(self._blocks(None)):
-            rows = slice(number * _BLOCK, (number + 1) * _BLOCK)
-            matrix[rows], undetermined[rows] = products, loose
-        matrix[undetermined] = matrix[:, undetermined] = np.inf
-        return matrix
-
-
-Covariance = Dense | Sparse
+        errors, matrix = map(np.concatenate, zip(*self._blocks(None), strict=True))
+        return np.where(np.isinf(errors + errors[:, None]), np.inf, self.factor * matrix)
 
 
 def _normal_equations(jacobian: Any, shift: float) -> tuple[Any, np.ndarray]:
@@ -121,40 +99,35 @@ def _normal_equations(jacobian: Any, shift: float) -> tuple[Any, np.ndarray]:
     return scipy.sparse.linalg.splu(normal.tocsc(), diag_pivot_thresh=0.0), units
 
 
-def from_jacobian(jacobian: np.ndarray, eps: float) -> Dense:
-    """Give the covariance for residuals of unit variance, by a singular value decomposition."""
+def from_jacobian(jacobian: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Invert `J.T @ J` by a singular value decomposition, and give the fields of a `Dense`."""
     rows, columns = jacobian.shape[-2:]
     # With unit columns, the rank does not depend on the units of the parameters. Dividing by
     # the largest entry first keeps the squares from overflowing.
-    units = inverse(np.abs(jacobian).max(axis=-2))
-    scaled = jacobian * units[..., None, :]
+    units = inverse(np.abs(jacobian).max(axis=-2, keepdims=True))
+    scaled = jacobian * units
     if not np.isfinite(scaled.sum()):  # A failed fit determines nothing.
-        is_finite = np.isfinite(scaled).all(axis=(-2, -1), keepdims=True)
-        scaled = np.where(is_finite, scaled, 0)
-    gram = np.swapaxes(scaled, -1, -2) @ scaled
-    norms = inverse(np.sqrt(gram.diagonal(0, -2, -1)))
-    squares, vectors = np.linalg.eigh(gram * norms[..., None] * norms[..., None, :])
+        scaled = np.where(np.isfinite(scaled).all(axis=(-2, -1), keepdims=True), scaled, 0)
+    gram = scaled.mT @ scaled
+    norms = inverse(np.sqrt(gram.diagonal(0, -2, -1)))[..., None, :]
+    squares, vectors = np.linalg.eigh(gram * norms * norms.mT)
     # The normal equations are many times quicker, but lose half the digits of a small value.
     if not np.all(squares > 1e-6):
         # Rows of zeros bring out the directions that too few residuals leave open.
         padding = np.zeros((*jacobian.shape[:-2], max(columns - rows, 0), columns))
-        scaled = np.concatenate([scaled * norms[..., None, :], padding], axis=-2)
-        _, singular, right = np.linalg.svd(np.linalg.qr(scaled, "r"))
-        squares, vectors = singular**2, np.swapaxes(right, -1, -2)
+        triangle = np.linalg.qr(np.concatenate([scaled * norms, padding], axis=-2), "r")
+        _, singular, right = np.linalg.svd(triangle)
+        squares, vectors = singular**2, right.mT
     top = squares.max(axis=-1)
     known = squares > (4 * columns * eps) ** 2 * top[..., None]
-    along = np.where(known, inverse(squares), np.inf)
-    directions = np.where(norms > 0, units * norms, 1)[..., None] * vectors
     # Rounding turns an open direction by eps over its gap to the others.
-    gap = np.where(known, squares, np.inf).min(axis=-1)
-    return Dense(directions, along, np.fmin(eps, (1e4 * eps) ** 2 * top / gap))
+    turn = (1e4 * eps) ** 2 * top / np.where(known, squares, np.inf).min(axis=-1)
+    directions = np.where(norms > 0, units * norms, 1).mT * vectors
+    return directions, np.where(known, inverse(squares), np.inf), np.fmin(eps, turn)
 
 
 def sparse_rank(jacobian: Any, eps: float) -> int:
     """Count the directions that a sparse Jacobian determines."""
-    rows, columns = jacobian.shape
-    if max(rows, columns) * columns**2 <= _MAX_DENSE_WORK:
-        return int(np.isfinite(from_jacobian(jacobian.toarray(), eps).along).sum())
     if not np.isfinite(jacobian.data).all():
         return 0
     # By Sylvester's law of inertia, each eigenvalue above the shift gives a positive pivot.

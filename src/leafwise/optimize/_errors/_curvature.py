@@ -1,8 +1,10 @@
 """The errors of `minimize`, from the Hessian of the loss."""
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
-import scipy.sparse
+from scipy.sparse import csr_array
 
 from leafwise.optimize._errors._covariance import Dense, inverse
 from leafwise.optimize._modes import solver_modes
@@ -43,9 +45,7 @@ def from_curvature(solution: Solution, errordef: float) -> Dense:
         # One wrong curvature spoils the others' profiles, so hold only the nearest to a bound.
         distances = np.where(doubted, room * inverse(errors), np.inf)
         held |= distances == distances.min()
-    along = np.r_[
-        np.where(curvatures > 0, variances, np.inf), np.full(len(blocked.T), np.nan)
-    ]
+    along = np.append(np.where(curvatures > 0, variances, np.inf), np.nan * blocked[0])
     return Dense(np.hstack([directions, blocked]), along, objective.eps)
 
 
@@ -57,29 +57,25 @@ class _Lagrangian:
         self.gradient, self._hessian = objective.gradient(x), objective.hessian(x)
         if not np.isfinite(self._hessian).all():  # As where the chain rule meets 0 * inf.
             self._hessian = objective.hessian(x, objective.eps ** (1 / 3) * scale)
-        self._normals, self._is_equality = np.zeros((0, x.size)), np.zeros(0, bool)
-        binding = []
-        for rule in objective.constraints:
-            normals, value = (
-                scipy.sparse.csr_array(rule.jacobian(x)).toarray(),
-                rule.value(x),
-            )
-            gap = np.minimum(value - rule.low, rule.high - value)
-            binding.append(gap <= np.sqrt(objective.eps) * (np.abs(normals) @ scale))
-            self._normals = np.r_[self._normals, normals[binding[-1]]]
-            self._is_equality = np.r_[
-                self._is_equality, (rule.low == rule.high)[binding[-1]]
-            ]
+        self._inner = (objective.low < x) & (x < objective.high)
+        rules, self._terms = objective.constraints, list[Any]()
+        self._normals = self._equalities = np.zeros((0, x.size))
+        if not rules:
+            return
+        normals = np.vstack([csr_array(rule.jacobian(x)).toarray() for rule in rules])
+        value, low, high = np.hstack(
+            [[rule.value(x), rule.low, rule.high] for rule in rules]
+        )
+        gaps = np.minimum(value - low, high - value)
+        binds = gaps <= np.sqrt(objective.eps) * (np.abs(normals) @ scale)
+        self._normals, self._equalities = normals[binds], normals[low == high]
         # The multipliers balance the gradient, along the entries that no bound holds.
-        inner = scale * ((objective.low < x) & (x < objective.high))
-        self._terms = []
-        if len(self._normals):
-            balance = np.nan_to_num(self.gradient * inner)
-            multipliers = iter(np.linalg.lstsq((self._normals * inner).T, balance)[0])
-            for rule, rows in zip(objective.constraints, binding, strict=True):
-                weights = np.array([next(multipliers) if row else 0.0 for row in rows])
-                self._terms.append((rule, weights))
-                self._hessian = self._hessian - rule.hessian(x, weights)
+        units, multipliers = scale * self._inner, np.zeros(len(normals))
+        balance = np.nan_to_num(self.gradient * units)
+        multipliers[binds] = np.linalg.lstsq((self._normals * units).T, balance)[0]
+        ends = np.cumsum([rule.low.size for rule in rules])
+        self._terms = list(zip(rules, np.split(multipliers, ends[:-1]), strict=True))
+        self._hessian = self._hessian - sum(rule.hessian(x, w) for rule, w in self._terms)
 
     def bend(self, step: np.ndarray) -> float:
         """Give the quadratic part of the rise over `step`, by a second difference."""
@@ -100,24 +96,27 @@ class _Lagrangian:
         sizes = np.sqrt(np.abs(hessian.diagonal()))
         units = np.where(sizes > 0, inverse(sizes), self._scale)
         is_free = objective.low < objective.high
-        face = self._face(is_free & ~held, units, self._normals)
+        face = _face(is_free & ~held, units, self._normals)
         curvatures, vectors = np.linalg.eigh(face.T @ hessian @ face)
         # Off the exact floor of a curved valley, the slope that is left feigns a curvature.
-        inner = (objective.low < self._x) & (self._x < objective.high)
-        feigned = np.abs(np.nan_to_num(self.gradient) * units**2 / self._scale) @ inner
+        feigned = (
+            np.abs(np.nan_to_num(self.gradient) * units**2 / self._scale) @ self._inner
+        )
         rounding = max(eps**0.75, 16 * eps) * np.abs(curvatures).max(initial=0)
-        curvatures[np.abs(curvatures) <= rounding + 10 * feigned * (not self._terms)] = 0
-        blocked = np.zeros((held.size, 0))
-        if held.any() or not self._is_equality.all():
-            blocked = self._face(is_free, units, self._normals[self._is_equality])
-        return face @ vectors, curvatures, blocked
+        least = rounding + (0 if len(self._normals) else 10 * feigned)
+        curvatures[np.abs(curvatures) <= least] = 0
+        is_blocked = held.any() or len(self._normals) > len(self._equalities)
+        return (
+            face @ vectors,
+            curvatures,
+            _face(is_free & is_blocked, units, self._equalities),
+        )
 
-    @staticmethod
-    def _face(moves: np.ndarray, units: np.ndarray, normals: np.ndarray) -> np.ndarray:
-        """Give a basis of the steps in the entries `moves` that are orthogonal to `normals`."""
-        basis = np.diag(units)[:, moves]
-        if not (len(normals) and moves.any()):
-            return basis
-        rows = normals @ basis
-        rows = rows * inverse(np.linalg.norm(rows, axis=1))[:, None]
-        return basis @ scipy.linalg.null_space(rows, 1e-10)
+
+def _face(moves: np.ndarray, units: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    """Give a basis of the steps in the entries `moves` that are orthogonal to `normals`."""
+    basis = np.diag(units)[:, moves]
+    if not (rows := normals @ basis).size:
+        return basis
+    rows *= inverse(np.linalg.norm(rows, axis=1))[:, None]
+    return basis @ scipy.linalg.null_space(rows, 1e-10)

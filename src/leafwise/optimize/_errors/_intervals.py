@@ -1,103 +1,199 @@
-"""`FitResult.interval`: from a selector to the ends of each selected entry, and back."""
+"""Confidence intervals by the profile likelihood, as MINOS finds them."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+import scipy.special
 
-from leafwise._core.leaves import is_array, path_text
 from leafwise._core.support import warn
 from leafwise._core.traversal import steps_of
-from leafwise._select import data_steps, select_groups
-from leafwise.optimize._coordinates import Coordinates, Template
-from leafwise.optimize._errors._profile import Profile
-from leafwise.optimize._errors._residuals import Noise
+from leafwise._select import select_groups
+from leafwise.optimize._coordinates import Template
 from leafwise.optimize._errors._spread import Spread
 from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._solution import Solution
 
 _LISTED_REMARKS = 6
+_MAX_POINTS = 120
+_PRECISION = 1e-5
+_AT_BOUND = "is its bound: the data would allow more"
 
 
 @solver_modes()
 def intervals(
-    solution: Solution,
-    spread: Spread,
-    noise: Noise,
-    params: Any,
-    selector: Any,
-    level: float,
-) -> tuple[Any, Any]:
+    fit: Solution, spread: Spread, params: Any, selector: Any, level: float
+) -> Any:
     """Give the low and the high ends, each a part of the tree, or a tuple of the selected parts."""
-    space, success = solution.coordinates, np.asarray(solution.fields.success)
+    space, success = fit.coordinates, np.asarray(fit.fields.success)
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}. Give a probability, such as 0.95 for 95%.")
     if not success.ndim and not success:
-        message = solution.fields.message
-        raise ValueError(f"An interval needs a minimum, but the fit failed: {message}")
-    masks = {}
-    if any(
-        map(is_array, jax.tree.leaves(selector))
-    ):  # It marks single entries, as free= may.
-        masks = data_steps(params, selector)
-        selector = jax.tree.map(lambda mask: bool(np.any(mask)), selector)
-    groups = select_groups(params, selector)
-    places = [place for group, _ in groups for place in group]
-    chosen = [_leaves_below(place.path, space) for place in places]
-    wanted = np.zeros(len(spread.names), bool)
-    for index in space.varying.spans.keys() & set().union(*chosen):
-        mask, entries = (
-            masks.get(steps_of(space.paths[index])),
-            wanted[space.varying.spans[index]],
+        raise ValueError(
+            f"An interval needs a minimum. The fit failed: {fit.fields.message}"
         )
-        entries[:] = True if mask is None else np.repeat(mask, entries.size // mask.size)
-    errors, scales = (
-        spread.errors(),
-        np.broadcast_to(solution.scale, solution.fields.x.shape),
-    )
-    if spread.slopes is not None:
-        scales = (np.abs(spread.slopes) @ scales[..., None])[..., 0]
-    ends, remarks = np.full((2, *errors.shape), np.nan), []
-    for lane in map(tuple, np.argwhere(success).tolist()):
-        profile = Profile(solution, lane, noise, level)
-        for entry in np.flatnonzero(wanted).tolist():
-            at, name = (*lane, entry), spread.names[entry] or "the parameter"
-            for end, side, sign in zip(ends, ("low", "high"), (-1, 1), strict=True):
-                end[at], remark = profile.end(entry, sign, errors[at], scales[at])
-                if remark:
-                    where = f" in lane {lane[0]}" if lane else ""
-                    remarks.append(f"The {side} end of {name}{where} {remark}.")
-        profile.check_unchanged()
-    if remarks:
-        more = len(remarks) - _LISTED_REMARKS
-        warn(
-            " ".join(remarks[:_LISTED_REMARKS])
-            + f" {more} more ends are like these." * (more > 0)
-        )
+    # A mask of entries has the shape of a leaf in one fit.
+    one = space.tree(fit.values[0]) if success.ndim else params
+    groups = select_groups(one, selector, data_only=True)
+    wanted, parts, spans = np.zeros(len(spread.names), bool), [], space.varying.spans
+    for place in (place for group, _ in groups for place in group):
+        paths = (steps_of(path)[: len(place.steps)] for path in space.paths)
+        below = [index for index, steps in enumerate(paths) if steps == place.steps]
+        if spans.keys().isdisjoint(below):
+            raise ValueError(f"{place} is not a free parameter, so it has no interval.")
+        marks = np.ravel(True if place.entries is None else place.entries)
+        for own in (wanted[spans[index]] for index in below if index in spans):
+            own |= np.repeat(marks, own.size // marks.size)
+        parts.append((Template(place.value), below))
+    is_one = len(groups) == len(parts) == 1 and not groups[0][1]
 
     def shaped(values: np.ndarray) -> Any:
         """Give the selected parts with these ends. A held leaf keeps its value."""
-        arrays = dict(zip(space.varying.indices, space.varying.arrays(values), strict=True))
-        parts = []
-        for place, leaves in zip(places, chosen, strict=True):
-            new = {
-                n: arrays[index][()] for n, index in enumerate(leaves) if index in arrays
-            }
-            parts.append(Template(place.value).tree(new, new.values()))
-        return (
-            parts[0]
-            if len(groups) == len(parts) == 1 and not groups[0][1]
-            else tuple(parts)
+        leaves = dict(enumerate(Template(params).leaves))
+        leaves.update(
+            zip(spans, (a[()] for a in space.varying.arrays(values)), strict=True)
         )
+        trees = [part.tree(range(len(own)), map(leaves.get, own)) for part, own in parts]
+        return trees[0] if is_one else tuple(trees)
 
-    return shaped(ends[0]), shaped(ends[1])
+    return tuple(map(shaped, _ends(fit, spread, np.flatnonzero(wanted).tolist(), level)))
 
 
-def _leaves_below(path: Any, space: Coordinates) -> list[int]:
-    steps = steps_of(path)
-    below = [n for n, own in enumerate(space.paths) if steps_of(own)[: len(steps)] == steps]
-    if space.varying.spans.keys().isdisjoint(below):
-        raise ValueError(
-            f"{path_text(path)} is not a free parameter, so it has no profile: select a free one."
+def _ends(fit: Solution, spread: Spread, entries: list[int], level: float) -> np.ndarray:
+    """Give the low and the high ends of all values, with NaN for those that are not wanted."""
+    errors, scales = spread.errors(), fit.scale
+    if spread.slopes is not None:
+        scales = np.vecdot(np.abs(spread.slopes), scales[..., None, :])
+    ends, remarks = np.full((2, *errors.shape), np.nan), []
+    for lane in map(tuple, np.argwhere(fit.fields.success).tolist()):
+        profile, where = (
+            _Profile(fit, spread, lane, level),
+            "".join(f" in lane {n}" for n in lane),
         )
-    return below
+        try:
+            for entry, side in itertools.product(entries, (0, 1)):
+                at, name = (*lane, entry), spread.names[entry] or "the parameter"
+                ends[side][at], remark = profile.end(entry, side, errors[at], scales[at])
+                if remark:
+                    remarks.append(
+                        f"The {('low', 'high')[side]} end of {name}{where} {remark}."
+                    )
+        except _NotLeastError as error:
+            if not lane:
+                raise ValueError(*error.args) from None
+            ends[:, *lane] = np.nan
+            remarks.append(f"The ends{where} are NaN. {error}")
+    if remarks:
+        more = len(remarks) - _LISTED_REMARKS
+        rest = [f"{more} more ends are like these."] * (more > 0)
+        warn(" ".join(remarks[:_LISTED_REMARKS] + rest))
+    return ends
+
+
+class _NotLeastError(Exception):
+    """The fit is a local minimum only, so no rise above it marks an interval."""
+
+
+class _Point(NamedTuple):
+    """A point of a profile. `sigmas`, the root of the loss's rise, grows about linearly."""
+
+    distance: float
+    sigmas: float
+    x: np.ndarray
+
+
+class _Profile:
+    """One finished fit, which can be repeated with one value held."""
+
+    def __init__(self, fit: Solution, spread: Spread, lane: Any, level: float) -> None:
+        self._fit, self._lane, self._names = fit, lane, spread.names
+        self._objective, self._x = objective, x = fit.objective(lane), fit.fields.x[lane]
+        noise = spread.errordef, spread.dof, fit.fields["cost" if fit.is_squares else "fun"]
+        self._errordef, dof, self._best = (np.asarray(each)[lane] for each in noise)
+        self._rounding = max(1e-3 * self._errordef, 1e3 * objective.eps * abs(self._best))
+        # Student's t makes this the F-test where the noise is an estimate.
+        self._goal = scipy.special.stdtrit(dof, (1 + level) / 2)
+        # Data without noise leave only rounding, which has no profile.
+        terms = abs(objective.jacobian(x)) @ np.abs(x) if dof < np.inf else 0
+        self._is_exact = self._errordef <= np.sum((10 * objective.eps * terms) ** 2)
+        if (
+            abs((now := objective.value(x)) - self._best) > self._rounding
+            and not self._is_exact
+        ):
+            raise ValueError(
+                f"The loss at `params` was {self._best:.6g} in the fit, and is {now:.6g} now, "
+                "so a variable that the function reads has changed. Fit again."
+            )
+
+    def end(self, entry: int, side: int, error: float, scale: float) -> tuple[float, str]:
+        """Give the low (0) or high (1) end of a value, and a remark if it is no ordinary one."""
+        center, goal, sign = self._fit.values[self._lane][entry], self._goal, 2 * side - 1
+        bounds = [each[entry] for each in self._fit.coordinates.varying_bounds]
+        room = abs(bounds[side] - center)
+        if not error or (self._is_exact and np.isfinite(error)):
+            return center + sign * min(goal * error, room), ""
+        # A value that is computed from x may miss its bound by rounding.
+        is_held = np.isnan(error) and room < min(
+            abs(bounds[1 - side] - center), _PRECISION * scale
+        )
+        if not np.isfinite(self._errordef):
+            return bounds[side], "is open: no data are left over to tell the noise"
+        if is_held or not room:
+            return bounds[side], _AT_BOUND
+        size = error if np.isfinite(error) else 0.1 * scale
+        path, beyond, distance = [_Point(0.0, 0.0, self._x)], None, min(goal * size, room)
+        for count in range(_MAX_POINTS):
+            value, last = (
+                bounds[side] if distance == room else center + sign * distance,
+                path[-1],
+            )
+            here = self._point(path, distance, entry, value)
+            if here.sigmas == np.inf:  # The other entries may keep up with a shorter step.
+                distance = last.distance + (distance - last.distance) / 4
+                if distance - last.distance <= _PRECISION * max(distance, 1e-6 * size):
+                    remark = "is where the function ends: the data would allow more"
+                    return center + sign * last.distance, remark
+                continue
+            if here.sigmas > goal:
+                beyond = here
+            elif distance == room:
+                return value, _AT_BOUND
+            else:
+                path.append(here)
+            width = 1 - path[-1].distance / beyond.distance if beyond else np.inf
+            if min(width, abs(here.sigmas / goal - 1)) <= _PRECISION:
+                return value, ""
+            distance = min(_next_distance(path, beyond, goal, count), room)
+            if distance > 1e9 * (scale + size):
+                break
+        return bounds[side], "was not found: the loss does not rise that far"
+
+    def _point(
+        self, path: list[_Point], distance: float, entry: int, value: float
+    ) -> _Point:
+        """Fit again with one value held."""
+        objective, last, start = self._objective, path[-1], path[-1].x
+        if path[1:] and (source := self._fit.coordinates.sources[entry]) >= 0:
+            # Start where the profile's secant leads, if the loss is less there.
+            share = (distance - last.distance) / (last.distance - path[-2].distance)
+            starts = np.array([start, start + share * (start - path[-2].x)])
+            starts[:, source] = value
+            start = min(np.clip(starts, objective.low, objective.high), key=objective.value)
+        loss, x = self._fit.refit(self._lane, entry, value, start)
+        if self._best - loss > self._rounding and not self._is_exact:
+            raise _NotLeastError(
+                f"There is a better minimum: with {self._names[entry] or 'the parameter'} at "
+                f"{value:.6g}, the loss is {loss:.6g} for {self._best:.6g}. Fit again from there."
+            )
+        return _Point(distance, np.sqrt(max(loss - self._best, 0) / self._errordef), x)
+
+
+def _next_distance(path: list[_Point], beyond: Any, goal: float, count: int) -> float:
+    """Extrapolate until the end is bracketed. Then use false position, with some bisection."""
+    last = path[-1]
+    if beyond is None:
+        growth = (goal / last.sigmas) ** (1 + count) if last.sigmas else np.inf
+        # After a short step, as near the edge of the function, the next is not much longer.
+        return min(last.distance * growth, 5 * last.distance - 4 * path[-2].distance)
+    share = 0.5 if count % 4 == 3 else (goal - last.sigmas) / (beyond.sigmas - last.sigmas)
+    return last.distance + share * (beyond.distance - last.distance)

@@ -8,6 +8,7 @@ import scipy.special
 
 from leafwise._core.leaves import describe
 from leafwise._text import Table, table
+from leafwise.optimize._errors._covariance import inverse
 from leafwise.optimize._errors._spread import Spread
 
 _LISTED_ELEMENTS = 16
@@ -15,39 +16,31 @@ _STRONG_CORRELATION = 0.5
 _LISTED_CORRELATIONS = 10
 
 
+@np.errstate(all="ignore")
 def report(fit: Any, spread: Spread | None) -> Table:
     """Give the table. A result that release 0.1 stored has no `spread`."""
-    has_spread = spread is not None
     if spread is None:
         spread = Spread((), fit.names, np.arange(fit.x.size), fit.x, None, None, True, True)
-    errors = (
-        spread.errors() if has_spread or "cov" not in fit else np.sqrt(np.diag(fit.cov))
-    )
-    names = [name or "params" for name in spread.names]
+    errors = spread.errors()
+    if "cov" in fit and not spread.covariance:
+        errors = np.sqrt(fit.cov.diagonal())
     if errors.ndim > 1:
-        return _of_batch(fit, names, spread.values, errors)
-    is_tied = (spread.sources < 0) & spread.is_tied
-    is_held = np.broadcast_to(spread.is_held, errors.shape)
-    rows = [["name", "value", "error", "note"]]
-    for n, (value, error) in enumerate(zip(spread.values, errors, strict=True)):
-        note = (
-            "tied"
-            if is_tied[n]
-            else "fixed"
-            if is_held[n]
-            else _note(fit, spread, n, error)
-        )
+        return _of_batch(fit, spread, errors)
+    rows, notes = [["name", "value", "error", "note"]], _notes(fit, spread, errors)
+    for name, value, error, note in zip(
+        spread.names, spread.values, errors, notes, strict=True
+    ):
         shown = "" if np.isnan(error) or note == "fixed" else f"{error:.2g}"
-        rows.append([names[n], _rounded(value, error), shown, note])
-    rows += _fixed_rows(fit.fixed)
+        rows.append([name or "params", _rounded(value, error), shown, note])
     outcome = "converged" if fit.success else "NOT converged"
     lines = [
-        *_goodness(fit, spread if has_spread else None),
-        *_correlations(fit, spread, np.where(is_tied, np.nan, errors)),
-        *(f"{_printable(path)} is at the edge of its domain" for path in spread.edges),
+        *_goodness(fit, spread),
+        *(_correlations(fit, spread, errors, notes) if "cov" in fit else ()),
+        *(f"{path} is at the edge of its domain" for path in spread.edges),
         f"{outcome}: {' '.join(str(fit.message).split())}",
     ]
-    return table(rows, right={1, 2}, footer="\n".join(lines))
+    footer = "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+    return table([*rows, *_fixed_rows(fit.fixed)], right={1, 2}, footer=footer)
 
 
 def _rounded(value: float, error: float) -> str:
@@ -57,21 +50,20 @@ def _rounded(value: float, error: float) -> str:
     return f"{value:.{digits}g}"
 
 
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)[1:-1]
-
-
-def _note(fit: Any, spread: Spread, entry: int, error: float) -> str:
-    value, source = spread.values[entry], spread.sources[entry]
-    low, high = (side[source] for side in fit.bounds) if source >= 0 else (-np.inf, np.inf)
-    if low == high:
-        return "fixed"
-    reach = 1e-4 * min(error, high - low) if np.isfinite(error) else 0.0
-    if min(value - low, high - value) <= reach:
-        return f"at {'lower' if value - low < high - value else 'upper'} bound"
-    if np.isnan(error) and spread.covariance:
-        return "at bound"
-    return "not determined" if error == np.inf else ""
+def _notes(fit: Any, spread: Spread, errors: np.ndarray) -> list[str]:
+    # The appended bound is for a value that is no entry of x, whose source is -1.
+    low = np.append(fit.bounds[0], -np.inf)[spread.sources]
+    high = np.append(fit.bounds[1], np.inf)[spread.sources]
+    reach = np.where(np.isfinite(errors), 1e-4 * np.minimum(errors, high - low), 0)
+    cases = {
+        "tied": (spread.sources < 0) & spread.is_tied,
+        "fixed": (low == high) | spread.is_held,
+        "at bound": np.isnan(errors) & bool(spread.covariance),
+        "at lower bound": spread.values - low <= reach,
+        "at upper bound": high - spread.values <= reach,
+        "not determined": errors == np.inf,
+    }
+    return np.select(list(cases.values()), list(cases), "").tolist()
 
 
 def _fixed_rows(fixed: dict[str, Any]) -> Iterator[list[str]]:
@@ -84,8 +76,8 @@ def _fixed_rows(fixed: dict[str, Any]) -> Iterator[list[str]]:
             yield [path + index, f"{value.item():.6g}", "", "fixed"]
 
 
-def _goodness(fit: Any, spread: Spread | None) -> Iterator[str]:
-    if spread and "dof" in fit:
+def _goodness(fit: Any, spread: Spread) -> Iterator[str]:
+    if spread.covariance and "dof" in fit:
         line = f"chi2 = {fit.chi2:.6g} for {fit.dof} degrees of freedom"
         if fit.dof > 0:
             line += f", chi2/dof = {fit.chi2 / fit.dof:.3g}"
@@ -103,37 +95,35 @@ def _goodness(fit: Any, spread: Spread | None) -> Iterator[str]:
         yield ", ".join(criteria)
 
 
-def _correlations(fit: Any, spread: Spread, errors: np.ndarray) -> Iterator[str]:
-    """List the strong correlations of the values that have finite `errors`."""
-    if "cov" not in fit:
-        return
+def _correlations(fit: Any, spread: Spread, errors: Any, notes: Any) -> Iterator[str]:
+    """List the strong correlations of the values that have finite errors and are not tied."""
     covariance = np.nan_to_num(fit.cov, posinf=0)
     if spread.slopes is not None:
         covariance = spread.slopes @ covariance @ spread.slopes.T
-    with np.errstate(all="ignore"):
-        matrix = np.nan_to_num(covariance / errors / errors[:, None], posinf=0, neginf=0)
+    weights = inverse(errors) * np.not_equal(notes, "tied")
+    matrix = covariance * weights * weights[:, None]
     rows, columns = np.nonzero(np.triu(np.abs(matrix) >= _STRONG_CORRELATION, 1))
     order = np.argsort(-np.abs(matrix[rows, columns]), kind="stable")
     for n in order[:_LISTED_CORRELATIONS]:
-        pair = ", ".join(_printable(spread.names[at[n]]) for at in (rows, columns))
+        pair = ", ".join(spread.names[at[n]] for at in (rows, columns))
         yield f"correlation({pair}) = {matrix[rows[n], columns[n]]:+.3f}"
     if order.size > _LISTED_CORRELATIONS:
         yield f"and {order.size - _LISTED_CORRELATIONS} more strong correlations"
 
 
-def _of_batch(fit: Any, names: list[str], values: np.ndarray, errors: np.ndarray) -> Table:
+def _of_batch(fit: Any, spread: Spread, errors: np.ndarray) -> Table:
     good, rows = fit.success, [["name", "median", "scatter", "median error"]]
     lines = [f"{good.sum()} of {good.size} fits converged"]
     if good.any():
         # Half the central 68% is the standard deviation, without the pull of a few wild fits.
-        low, middle, high = np.quantile(values[good], [0.1587, 0.5, 0.8413], axis=0)
-        columns = names, middle, (high - low) / 2, np.median(errors[good], axis=0)
+        low, middle, high = np.quantile(spread.values[good], [0.1587, 0.5, 0.8413], 0)
+        columns = spread.names, middle, (high - low) / 2, np.median(errors[good], axis=0)
         for name, value, scatter, error in zip(*columns, strict=True):
-            rows.append([name, _rounded(value, error), f"{scatter:.2g}", f"{error:.2g}"])
+            cells = _rounded(value, error), f"{scatter:.2g}", f"{error:.2g}"
+            rows.append([name or "params", *cells])
         reduced = fit.chi2[good] / np.maximum(fit.dof[good], 1)
         lines.append(f"median chi2/dof = {np.median(reduced):.3g}")
-    if not good.all():
-        lines.append(
-            f"lane {np.argmin(good)} NOT converged: {fit.message[np.argmin(good)]}"
-        )
+    lines += [
+        f"lane {n} NOT converged: {fit.message[n]}" for n in np.flatnonzero(~good)[:1]
+    ]
     return table(rows, right={1, 2, 3}, footer="\n".join(lines))

@@ -1,113 +1,92 @@
-"""The errors of a least-squares fit, from its residuals and their Jacobian."""
+"""The errors of a least-squares fit, from its residuals and their Jacobian.
 
-from typing import Any, NamedTuple
+The covariance is the inverse of `J.T @ J` times a variance. With ψ the derivative of the loss by
+a residual, that is E[ψ²] / E[ψ']²: Huber's formula for an M-estimator, which statsmodels' RLM
+calls H1. For plain squares it is `chi2 / dof`, or 1 if the errors of the data were given.
+"""
+
+import functools
+from typing import Any
 
 import numpy as np
 import scipy.sparse
-import scipy.special
 
-from leafwise.optimize._errors._covariance import (
-    Covariance,
-    Dense,
-    Sparse,
-    from_jacobian,
-    sparse_rank,
-)
+from leafwise.optimize._errors._covariance import Dense, Sparse, from_jacobian, sparse_rank
+from leafwise.optimize._objective import Squares
 from leafwise.optimize._solution import Solution
 
-
-class Noise(NamedTuple):
-    """What an interval needs to know of the noise. For a batch, each has one entry per fit.
-
-    Attributes:
-        errordef: The rise of the loss at one standard error.
-        dof: The degrees of freedom of that estimate. It is infinite if the noise was given.
-    """
-
-    errordef: Any
-    dof: Any
+# Up to this many operations, a dense decomposition takes a few milliseconds.
+_MAX_DENSE_WORK = 1e7
+# The trapezoid rule on this grid gives the expectations for a standard normal residual.
+_GRID = np.linspace(-9, 9, 2001)
+_DENSITY = np.exp(-(_GRID**2) / 2)
 
 
 def from_residuals(
-    solution: Solution, points: Any, absolute_sigma: bool
-) -> tuple[Covariance, Noise, dict[str, Any]]:
-    """Give the covariance, the noise, and the fields `chi2`, `dof` and `ndata`.
+    solution: Solution, objective: Squares, counts: Any, is_absolute: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Give the fields of a `Spread` that describe the noise, and `chi2`, `dof` and `ndata`.
 
-    `points` counts the data, if the caller knows them.
+    `counts` marks the residuals that are data points, if the caller knows them.
     """
-    batch = solution.values.shape[:-1]
-    objective = solution.objective((0,) * len(batch))
-    is_free, eps = objective.low < objective.high, objective.slope_eps
-    chunks, first = [], 0
-    for residuals, given in solution.linearizations():
+    residuals, eps = solution.fields.fun, objective.slope_eps
+    is_free, chunks, is_sparse = objective.low < objective.high, [], False
+    for _, given in solution.linearizations():
         jacobian = given if is_free.all() else given * is_free
-        # A residual with a weight of zero is zero whatever the parameters, and is no datum.
-        counts = residuals != 0
-        if not counts.all():
-            counts |= abs(jacobian).sum(axis=-1) > 0
-        lanes = slice(first, first := first + len(residuals))
-        ndata = counts.sum(axis=-1) if points is None else points
-        ndata = np.broadcast_to(ndata, batch)[lanes] if np.size(points) > 1 else ndata
-        chunk = {"chi2": np.sum(residuals**2, axis=-1)}
-        if scipy.sparse.issparse(jacobian):
-            rank = sparse_rank(jacobian := scipy.sparse.csr_array(jacobian), eps)
-        else:
-            chunk |= vars(from_jacobian(jacobian, eps))
-            rank = np.isfinite(chunk["along"]).sum(axis=-1)
-        dof = ndata - rank
-        if objective.robust.loss == "linear":
-            slope = np.ones_like(chunk["chi2"])
-            variance = slope if absolute_sigma else chunk["chi2"] / dof
-        else:
-            variance, slope = _huber(
-                objective.robust, residuals, counts, rank, absolute_sigma
-            )
-        is_known = np.isfinite(variance) & (absolute_sigma | (ndata > is_free.sum()))
-        variance = np.where(is_known & (slope > 0), variance, np.inf)
-        chunks.append(
-            chunk | {"dof": dof, "ndata": dof + rank, "var": variance, "slope": slope}
-        )
-    whole = (
-        {k: np.concatenate([c[k] for c in chunks]) for k in chunks[0]}
-        if batch
-        else chunks[0]
+        if is_sparse := scipy.sparse.issparse(jacobian):
+            is_sparse = max(jacobian.shape) * is_free.size**2 > _MAX_DENSE_WORK
+            jacobian = scipy.sparse.csr_array(jacobian) if is_sparse else jacobian.toarray()
+        moves = abs(given) @ np.ones(is_free.size) > 0
+        chunks.append((moves,) if is_sparse else (moves, *from_jacobian(jacobian, eps)))
+    is_batch = residuals.ndim > 1
+    moves, *dense = (
+        map(np.concatenate, zip(*chunks, strict=True)) if is_batch else chunks[0]
     )
-    fields = {
-        key: whole[key] if batch else whole[key].item() for key in ("chi2", "dof", "ndata")
+    # A residual with a weight of zero is zero whatever the parameters, and is no datum.
+    counts = moves | (residuals != 0) if counts is None else counts & np.ones_like(moves)
+    rank = sparse_rank(jacobian, eps) if is_sparse else np.isfinite(dense[1]).sum(axis=-1)
+    ndata = counts.sum(axis=-1)
+    variance, slope = _variance(objective.robust, residuals, counts, rank, is_absolute)
+    is_known = (variance >= 0) & (slope > 0) & (is_absolute | (ndata > is_free.sum()))
+    variance = np.where(is_known, variance, np.inf)
+    if is_sparse:
+        covariance: Any = functools.partial(Sparse, jacobian, float(variance), is_free)
+    else:
+        directions, along, turn = dense
+        along = np.where(np.isinf(along), np.inf, along * variance[..., None])
+        covariance = functools.partial(Dense, directions * is_free[:, None], along, turn)
+    fields = {"chi2": np.vecdot(residuals, residuals), "dof": ndata - rank, "ndata": ndata}
+    noise = {
+        "covariance": covariance,
+        "errordef": np.where(is_known, variance * slope / 2, np.inf),
+        "dof": np.where(is_absolute, np.inf, ndata - rank),
+        "is_absolute": is_absolute,
+        "is_robust": objective.robust.loss != "linear",
     }
-    variance = whole["var"]
-    noise = Noise(
-        variance * whole["slope"] / 2, np.where(absolute_sigma, np.inf, whole["dof"])
-    )
-    if "along" not in whole:
-        return Sparse(jacobian, float(variance), is_free), noise, fields
-    along = np.where(np.isinf(whole["along"]), np.inf, whole["along"] * variance[..., None])
-    return Dense(whole["directions"] * is_free[:, None], along, whole["eps"]), noise, fields
+    return noise, fields if is_batch else {k: value.item() for k, value in fields.items()}
 
 
-def _huber(
-    robust: Any, residuals: np.ndarray, counts: np.ndarray, rank: Any, absolute_sigma: bool
-) -> tuple[Any, Any]:
-    """Give what stands for the variance of a residual under a robust loss, and the mean of ψ'.
-
-    This is Huber's formula for an M-estimator, which statsmodels' RLM calls H1. With ψ the
-    derivative of the loss by a residual, it is E[ψ²] / E[ψ']², corrected for small samples.
-    """
+def _variance(
+    robust: Any, residuals: Any, counts: Any, rank: Any, is_absolute: bool
+) -> Any:
+    """Give the variance by Huber's formula, and the mean of ψ'."""
     ndata = counts.sum(axis=-1)
 
-    def mean(values: np.ndarray) -> Any:
-        return np.sum(values, axis=-1, where=counts) / ndata
+    def mean(values: Any) -> Any:
+        return np.sum(values * counts, axis=-1) / ndata
 
     _, psi, slopes = robust.terms(residuals)
     slope = mean(slopes)
+    if is_absolute:
+        # True errors describe the inliers, but not the outliers. So as far as the loss is
+        # quadratic at a residual, its ψ² is replaced by the expectation for a normal one.
+        _, normal_psi, normal_slopes = robust.terms(_GRID)
+        weights = _DENSITY * np.maximum(normal_slopes, 0)
+        inlying = np.clip(slopes / np.max(normal_slopes), 0, 1)
+        expected = normal_psi**2 @ weights / weights.sum()
+        square = mean((1 - inlying) * psi**2 + inlying * expected)
+    else:
+        square = mean(psi**2) * ndata / (ndata - rank)
+    # Huber's correction for small samples.
     correction = 1 + rank / ndata * (mean(slopes**2) / slope**2 - 1)
-    if not absolute_sigma:
-        return mean(psi**2) * ndata / (ndata - rank) * (correction / slope) ** 2, slope
-    # True errors describe the inliers, but not the outliers. So as far as the loss is quadratic
-    # at a residual, its ψ² is replaced by the expectation for a standard normal one.
-    _, normal_psi, normal_slopes = robust.terms(
-        scipy.special.ndtri(np.arange(1, 4000) / 4000)
-    )
-    expected = np.average(normal_psi**2, weights=np.maximum(normal_slopes, 0))
-    inlying = np.clip(slopes / normal_slopes.max(), 0, 1)
-    return mean(psi**2 + inlying * (expected - psi**2)) * (correction / slope) ** 2, slope
+    return square * (correction / slope) ** 2, slope

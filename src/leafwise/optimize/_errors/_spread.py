@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.optimize._errors._covariance import Covariance, Dense, Sparse
+from leafwise.optimize._errors._covariance import Dense, Sparse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Spread:
         is_held: The entries that `free` holds.
         edges: The paths of the leaves that lie on the edge of their domain.
         jac: The scheme of differences, if JAX can't trace the user's functions.
+        errordef: The rise of the loss at one standard error.
+        dof: The degrees of freedom of that estimate. It is infinite if the noise was given.
     """
 
     indices: tuple[int, ...]
@@ -35,7 +37,7 @@ class Spread:
     sources: np.ndarray
     values: np.ndarray
     slopes: np.ndarray | None
-    covariance: Callable[[], Covariance] | None
+    covariance: Callable[[], Dense | Sparse] | None
     is_double: bool
     is_absolute: bool
     is_robust: bool = False
@@ -43,6 +45,8 @@ class Spread:
     is_held: Any = False
     edges: tuple[str, ...] = ()
     jac: str | None = None
+    errordef: Any = None
+    dof: Any = np.inf
 
     def errors(self, slopes: np.ndarray | None = None) -> np.ndarray:
         """Give the errors of the entries, or of quantities with these `slopes` by the entries."""
