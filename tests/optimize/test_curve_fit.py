@@ -200,7 +200,7 @@ def test_a_class_is_its_own_model():
         ((T, Y + 0j, SIGMA + 1j * ~BAD), {}, r"at \[0\].*positive in both parts"),
         ((T, {"a": [1 * u.s, 1 * u.m]}), {}, r"items of y\['a'\] have no common unit"),
         ((T, 2**60 + np.arange(30)), {}, "y holds integers that doubles can't tell apart"),
-        ((T, Y, np.inf), {}, "No point is left"),
+        ((T, Y, np.inf), {}, "No valid point is left"),
         ((T, np.array(["a"] * 30)), {}, "not numbers"),
         ((np.arange(30).astype("datetime64[s]"), Y), {}, "dates"),
         ((T, Y), {"nan_policy": "skip"}, "nan_policy"),
@@ -417,7 +417,7 @@ class TestAstropy:
             (T, Y * u.Jy, SIGMA * u.ABmag, r"sigma is in mag\(AB\), but y is in Jy"),
             (T * u.ms, Y, SIGMA, "x is a Quantity.*to_value"),
             (list(T * u.ms), Y, SIGMA, "x is a Quantity"),
-            (Masked(T * u.ms), Y, SIGMA, "x is a MaskedQuantity"),
+            (Masked(T * u.ms), Y, SIGMA, "x is a Quantity"),
         ],
     )
     def test_a_unit_that_would_be_dropped_is_refused(self, x, y, sigma, message):
