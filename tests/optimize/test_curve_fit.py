@@ -167,7 +167,7 @@ def test_options_a_jitted_model_and_aux():
     fit = curve_fit(model, START, T, Y, has_aux=True, bounds=[(0, 2), None, None])
     assert fit.x[0] == 2
     assert fit.aux["half"] == pytest.approx(np.log(2) / fit.x[1])
-    assert fit.aux["half"].dtype == np.float32
+    assert fit.aux["half"].dtype == np.float64
 
 
 def test_a_class_is_its_own_model():

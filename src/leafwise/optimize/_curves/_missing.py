@@ -20,7 +20,7 @@ from leafwise.optimize._curves._curve import Curve
 def filled(x: Any, axes: Any, omits: bool) -> list[Any]:
     """Give a copy of `x` with a valid value in each gap, then copies with other values there."""
     template, mapped = Template(x), _objective.axes_of(x, axes, "x")
-    bare = [a.data if np.ma.isMA(a) else getattr(a, "unmasked", a) for a in template.leaves]
+    bare = list(map(_unmasked, template.leaves))
     _objective.check_plain(bare, lambda index: template.name("x", index))
     copies, gaps = {}, {}
     for index, leaf in enumerate(template.leaves):
@@ -49,6 +49,10 @@ def filled(x: Any, axes: Any, omits: bool) -> list[Any]:
         copies | {i: a[n] for i, a in gaps.items()} for n in range(4 if gaps else 1)
     ]
     return [template.tree(leaves, leaves.values()) for leaves in versions]
+
+
+def _unmasked(leaf: Any) -> Any:
+    return np.ma.getdata(leaf) if np.ma.isMA(leaf) else getattr(leaf, "unmasked", leaf)
 
 
 def omit_dependents(curve: Curve, params: Any, versions: list[Any], axes: Any) -> bool:
