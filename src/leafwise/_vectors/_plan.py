@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import numpy as np
 
 from leafwise._core.leaves import (
     dtype_name,
+    is_array,
+    is_jax_array,
     is_traced,
     path_text,
     refuse_lossy,
@@ -22,7 +24,10 @@ from leafwise._vectors._differences import DifferenceWatch
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
 from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape, Slot
-from leafwise.domains._chart import Chart
+from leafwise.domains._chart import Chart, entry_names
+
+Pair: TypeAlias = tuple[Any, ...]
+"""Lower and upper bounds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,17 +38,25 @@ class VectorLayout:
     free: tuple[int, ...]
     masks: tuple[tuple[int, bytes], ...] = ()
     """The position and the mask of each leaf of which only some entries are free."""
+    unconstrained: bool = False
+    charts: dict[int, Chart] = dataclasses.field(default_factory=dict, compare=False)
+    """The chart of each leaf that is not in the vector as it is, by its position."""
 
     @functools.cached_property
     def held(self) -> tuple[int, ...]:
-        """The positions of the leaves that have a slot, but are not free."""
-        free = set(self.free)
+        """The positions of the leaves that have a slot, and are not wholly free."""
+        free = set(self.free).difference(dict(self.masks))
         return tuple(i for i, slot in enumerate(self.slots) if slot and i not in free)
 
     @functools.cached_property
     def free_slots(self) -> tuple[ArraySlot, ...]:
         """The slots of the leaves in the vector."""
         return tuple(self.slots[index] for index in self.free)
+
+    def free_entries(self, index: int) -> np.ndarray:
+        """Give the mask of the free entries of the leaf at position `index`."""
+        mask, shape = dict(self.masks).get(index), self.slots[index].shape
+        return np.frombuffer(mask, bool).reshape(shape) if mask else np.ones(shape, bool)
 
     @functools.cached_property
     def shardings(self) -> dict[int, Any]:
@@ -56,7 +69,8 @@ class VectorLayout:
         """The shapes and dtypes in the vector."""
         dtypes = tuple(slot.dtype for slot in self.free_slots)
         common = _common_dtype(*set(dtypes)) if dtypes else np.dtype(np.float32)
-        return Buffer(tuple(slot.shape for slot in self.free_slots), dtypes, common)
+        shapes = tuple(self.charts.get(i, self.slots[i]).shape for i in self.free)
+        return Buffer(shapes, dtypes, common)
 
 
 class Plan(Record):
@@ -69,7 +83,8 @@ class Plan(Record):
         """Build the plan that a pickle describes."""
         form, statics, stored = restored(state)
         slots = [x and (EnumSlot(*x) if len(x) == 1 else ArraySlot(*x)) for x in stored]
-        return cls(form, statics, VectorLayout(tuple(slots), state["free"]))
+        layout = VectorLayout(tuple(slots), state["free"], **state.get("charted", {}))
+        return cls(form, statics, _with_charts(layout, settings_of(form, None)))
 
     @property
     def free(self) -> tuple[int, ...]:
@@ -104,40 +119,26 @@ class Plan(Record):
 
     def names(self, index: int) -> list[str]:
         """Name each element of the array at position `index`."""
-        path = jax.tree_util.keystr(self.settings[index].path)
-        places = np.ndindex(self.shape(index))
-        return [f"{path}[{','.join(map(str, at))}]" if at else path for at in places]
+        return entry_names(self.settings[index].path, np.ndindex(self.shape(index)))
 
-    def bounds(
-        self, index: int, given: tuple[Any, Any] | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def bounds(self, index: int, given: Pair | None = None) -> Pair:
         """Give an array's bounds in its shape: those `given`, or else those of its fields."""
-        setting, shape = self.settings[index], self.shape(index)
-        low, high = np.full(shape, -np.inf), np.full(shape, np.inf)
-        where = path_text(setting.path)
-        for least, most in setting.bounds if given is None else [given]:
-            try:
-                np.maximum(low, least, out=low)
-                np.minimum(high, most, out=high)
-            except ValueError:
-                raise ValueError(
-                    f"The bounds of {where} have the shapes {least.shape} and "
-                    f"{most.shape}. They must broadcast to its shape {shape}."
-                ) from None
-            if np.any(low > high):
-                raise ValueError(
-                    f"The bounds of the fields above {where} exclude each other. "
-                    "Widen one of them."
-                )
-        return low, high
+        return _bounds(self.settings[index], self.shape(index), given)
 
-    def chart(self, index: int, bounds: tuple[Any, Any] | None = None) -> Chart:
+    def chart(self, index: int, bounds: Pair | None = None) -> Chart:
         """Give the coordinates of an array for a fit, within `bounds` or else its own."""
-        setting, shape = self.settings[index], self.shape(index)
-        mask = dict(self.layout.masks).get(index)
-        free = np.frombuffer(mask, bool).reshape(shape) if mask else np.ones(shape, bool)
-        path = jax.tree_util.keystr(setting.path)
-        return Chart(path, free, self.bounds(index, bounds), setting.domain)
+        setting, free = self.settings[index], self.layout.free_entries(index)
+        return Chart(setting.path, free, self.bounds(index, bounds), setting.domain)
+
+    def leaves(self, pieces: list[Any], held: Sequence[Any]) -> list[Any]:
+        """Turn the pieces of a vector into the free leaves, in place."""
+        charts, starts = self.layout.charts, dict(zip(self.layout.held, held, strict=True))
+        for n, index in enumerate(self.free):
+            if index in charts:
+                chart, piece = charts[index], pieces[n]
+                value = chart.compiled_value if is_jax_array(piece) else chart.value
+                pieces[n] = value(piece, starts.get(index))
+        return pieces
 
     def placed(self, leaves: list[Any], batch_axes: int) -> list[Any]:
         """Give the leaves in the vector their shardings back, in place."""
@@ -161,7 +162,7 @@ class Plan(Record):
             arrays = [arrays[index] for index in layout.free]
             slots = tuple([slots[index] for index in layout.free])
         same = tree.concrete and buffer.is_uniform and slots == layout.free_slots
-        if same and not is_narrowed(buffer.dtype):
+        if same and not layout.charts and not is_narrowed(buffer.dtype):
             return buffer.join(arrays, placed=bool(layout.shardings), uniform=True)
         return self._checked_vector(arrays, slots)
 
@@ -178,6 +179,17 @@ class Plan(Record):
                 refuse_lossy(array, where, common)
                 if not is_double(own) and (own != common or is_narrowed(own)):
                     refuse_lossy(array, where)
+        if charts := self.layout.charts:
+            arrays = list(arrays)
+            for n, index in enumerate(self.free):
+                if index in charts:
+                    # A Python float is judged as the array that it comes back as.
+                    leaf = (
+                        arrays[n]
+                        if is_array(arrays[n])
+                        else np.array(arrays[n], buffer.dtypes[n])
+                    )
+                    arrays[n] = charts[index].coordinates(leaf)
         if on_host:
             return buffer.join_on_host(arrays)
         return buffer.join(arrays, placed=placed, uniform=False)
@@ -191,20 +203,69 @@ class Plan(Record):
         if len(free) == len(self.layout.slots):
             return self.form.unflatten(free)
         leaves = self.static_leaves()
-        for index, leaf in zip(
-            (*self.free, *self.layout.held), (*free, *held), strict=True
-        ):
+        # A leaf with a mask is among both, and the free one has all its entries.
+        indices = (*self.layout.held, *self.free)
+        for index, leaf in zip(indices, (*held, *free), strict=True):
             leaves[index] = leaf
         return self.form.unflatten(leaves)
 
 
-def plan_for(tree: Flattened, selected: Hashable, *, inexact_only: bool = False) -> Plan:
+def plan_for(
+    tree: Flattened,
+    selected: Hashable,
+    *,
+    inexact_only: bool = False,
+    unconstrained: bool = False,
+) -> Plan:
     """Give the plan that ravels the `selected` leaves, or by default the trainable ones."""
     # Inside a trace, a static field may hold a closure over a tracer, which must not be kept.
     traced = not tree.concrete and any(map(is_traced, tree.leaves))
     find = _layout if traced else _recent_layout
-    layout = find(tree.form, tree.slots, selected, inexact_only, tree.counters())
+    layout = find(
+        tree.form, tree.slots, selected, tree.counters(), inexact_only, unconstrained
+    )
     return Plan(tree.form, tree.statics, layout)
+
+
+def _bounds(setting: Setting, shape: Shape, given: Pair | None = None) -> Pair:
+    low, high = np.full(shape, -np.inf), np.full(shape, np.inf)
+    for least, most in setting.bounds if given is None else [given]:
+        try:
+            np.maximum(low, least, out=low)
+            np.minimum(high, most, out=high)
+        except ValueError:
+            raise ValueError(
+                f"The bounds of {path_text(setting.path)} have the shapes {least.shape} and "
+                f"{most.shape}. They must broadcast to its shape {shape}."
+            ) from None
+        if np.any(low > high):
+            raise ValueError(
+                f"The bounds of the fields above {path_text(setting.path)} exclude each "
+                "other. Widen one of them."
+            )
+    return low, high
+
+
+def _with_charts(layout: VectorLayout, settings: list[Setting]) -> VectorLayout:
+    """Give a new layout its charts."""
+    masks, unconstrained = dict(layout.masks), layout.unconstrained
+    for index in layout.free if unconstrained else masks:
+        setting, slot = settings[index], layout.slots[index]
+        domain = setting.domain if unconstrained else None
+        if index in masks or setting.bounds or domain is not None:
+            bounds = _bounds(setting, slot.shape)
+            if unconstrained and jnp.issubdtype(slot.dtype, jnp.floating):
+                # A leaf that was written as its bound has been rounded, and is on the edge.
+                with np.errstate(over="ignore"):
+                    bounds = tuple(x.astype(slot.dtype).astype(float) for x in bounds)
+            layout.charts[index] = Chart(
+                setting.path,
+                layout.free_entries(index),
+                bounds,
+                domain,
+                unconstrained=unconstrained,
+            )
+    return layout
 
 
 def _common_dtype(*dtypes: Any) -> Any:
@@ -215,25 +276,34 @@ def _common_dtype(*dtypes: Any) -> Any:
 
 
 def _layout(
-    form: Form, slots: Any, selected: Any, inexact_only: bool, counters: frozenset[int]
+    form: Form,
+    slots: Any,
+    selected: Any,
+    counters: frozenset[int],
+    inexact_only: bool,
+    unconstrained: bool,
 ) -> VectorLayout:
-    def is_wanted(slot: Slot) -> bool:
-        if type(slot) is not ArraySlot or jnp.issubdtype(slot.dtype, jax.dtypes.extended):
-            return False
-        return not inexact_only or jnp.issubdtype(slot.dtype, jnp.inexact)
-
     settings = settings_of(form, selected)
-    free = [i for i, slot in enumerate(slots) if settings[i].free and is_wanted(slot)]
-    kept = set(free) - counters
-    # Only the shape of a left-out array is fixed: its dtype and place may change.
-    slots = tuple(
-        ArraySlot(slot.shape) if type(slot) is ArraySlot and i not in kept else slot
-        for i, slot in enumerate(slots)
-    )
-    free = sorted(kept)
-    entries = {i: settings[i].entries for i in free}
-    masks = tuple((i, mask.tobytes()) for i, mask in entries.items() if mask is not None)
-    return VectorLayout(slots, tuple(free), masks)
+    free, masks, kept = [], [], list(slots)
+    for index, (slot, setting) in enumerate(zip(slots, settings, strict=True)):
+        if type(slot) is not ArraySlot:
+            continue
+        mask = setting.entries
+        is_free = setting.free and index not in counters and (mask is None or mask.any())
+        is_key = jnp.issubdtype(slot.dtype, jax.dtypes.extended)
+        if (
+            not is_free
+            or is_key
+            or (inexact_only and not jnp.issubdtype(slot.dtype, jnp.inexact))
+        ):
+            # Only the shape of a left-out array is fixed: its dtype and place may change.
+            kept[index] = ArraySlot(slot.shape)
+            continue
+        free.append(index)
+        if mask is not None and not mask.all():
+            masks.append((index, mask.tobytes()))
+    layout = VectorLayout(tuple(kept), tuple(free), tuple(masks), unconstrained)
+    return _with_charts(layout, settings)
 
 
 # Few entries, since each key keeps the static fields of its tree alive.

@@ -36,6 +36,7 @@ from leafwise._vectors._method import equal_by_owner
 from leafwise._vectors._plan import Plan, plan_for
 from leafwise._vectors._record import unpickle_aux
 from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, is_python_integer
+from leafwise.domains._domain import namespace
 
 if TYPE_CHECKING:
     from leafwise._vectors._bounds import Bounds
@@ -45,7 +46,9 @@ T = TypeVar("T")
 _PLAIN_DTYPES = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 
 
-def ravel(tree: T, *, free: Any = None) -> "tuple[jax.Array, Structure[T]]":
+def ravel(
+    tree: T, *, free: Any = None, unconstrained: bool = False
+) -> "tuple[jax.Array, Structure[T]]":
     """Give the parameters of `tree` as one vector, and the `Structure` that undoes it.
 
     ```python
@@ -58,15 +61,29 @@ def ravel(tree: T, *, free: Any = None) -> "tuple[jax.Array, Structure[T]]":
     ```
 
     The vector takes numeric arrays, and Python floats and complex numbers. Strings,
-    Python ints and bools, enums, typed keys and other objects stay in the structure.
+    Python ints and bools, enums, typed keys and other objects stay in the structure. So
+    does a JAX scalar that `jit` may have made of a Python int or bool: a weakly typed
+    integer, or a bool.
+
+    The vector has the leaves' common dtype. If that is float64 because of a NumPy leaf, and
+    x64 is off, it is a NumPy array, so that no digit is lost. Integer arrays go into the
+    vector too, and `unravel` rounds them. An integer that the vector can't hold exactly is
+    refused, unless it is traced.
 
     Args:
         tree: Any pytree.
         free: Which parts go into the vector: a selector such as `lambda m: m.layers[0]`,
-            or a prefix tree of bools. The default is all but `trainable=False` fields.
+            or a prefix tree of bools. The default is all but `trainable=False` fields. In a
+            prefix tree, a boolean array marks the free entries of its leaf.
+        unconstrained: Map each leaf that has bounds or a [domain][leafwise.domains] to
+            coordinates, so that every real vector gives a valid tree.
+
+    Raises:
+        ValueError: With `unconstrained`, if a leaf is outside its bounds or its domain, or on
+            the edge. A traced leaf can't be checked, and gives coordinates all the same.
     """
     flattened = Flattened.of(tree, doubles=True).refuse_abstract()
-    plan = plan_for(flattened, free_steps(tree, free))
+    plan = plan_for(flattened, free_steps(tree, free), unconstrained=unconstrained)
     held = [flattened.leaves[index] for index in plan.layout.held]
     return plan.vector(flattened), Structure(plan, held)
 
@@ -128,8 +145,13 @@ class Structure(Generic[T]):
 
     @property
     def names(self) -> list[str]:
-        """A name for each entry of the vector: `[".rate", ".w[0,0]", ...]`."""
-        return [name for index in self._plan.free for name in self._plan.names(index)]
+        """A name for each entry of the vector: `[".rate", ".w[0,0]", ...]`.
+
+        The coordinates of a domain are numbered in angle brackets: `".weights<0>"`.
+        """
+        plan, charts = self._plan, self._plan.layout.charts
+        names = (charts[i].names if i in charts else plan.names(i) for i in plan.free)
+        return list(itertools.chain.from_iterable(names))
 
     def bounds(self) -> "Bounds":
         """Give the bounds that the fields declare, as a `scipy.optimize.Bounds`.
@@ -137,10 +159,13 @@ class Structure(Generic[T]):
         Hand it to any solver as it is, or unpack it: `low, high = structure.bounds()`.
         SciPy's older functions, such as `fmin_tnc` and `linprog`, refuse it. They want
         `list(zip(low, high))`.
+
+        Bounds can't express a domain: use `ravel(unconstrained=True)`, whose vector has none.
         """
         from leafwise._vectors._bounds import Bounds
 
-        limits = [self._plan.bounds(index) for index in self._plan.free]
+        plan, charts = self._plan, self._plan.layout.charts
+        limits = [charts[i].bounds if i in charts else plan.bounds(i) for i in plan.free]
         low, high = ([np.empty(0), *(pair[side] for pair in limits)] for side in (0, 1))
         return Bounds(np.concatenate(low, axis=None), np.concatenate(high, axis=None))
 
@@ -150,6 +175,9 @@ class Structure(Generic[T]):
 
         A leaf that is not in the vector may be `None`, as in a gradient. A vector of the
         right length is returned as it is.
+
+        An unconstrained structure maps values to coordinates, which is wrong for a gradient.
+        Differentiate through `unravel` instead.
         """
         if is_array(tree) and not self._is_own_leaf(tree):
             if tree.shape == (self.size,) or not self.is_leaf:
@@ -165,10 +193,14 @@ class Structure(Generic[T]):
         """Rebuild the tree, with each leaf's shape, dtype and sharding.
 
         Args:
-            vector: Any array-like. Leading axes become leading axes of the leaves in the
-                vector. A matching tree is accepted in its place.
+            vector: Any array-like. Leading axes become leading axes of all arrays, as if the
+                rows' trees were stacked. A matching tree is accepted in its place.
             dtype: One dtype for all leaves in the vector, in place of their own.
             like: A matching tree from which to take the leaves that were left out.
+
+        Raises:
+            ValueError: If successive vectors show that a solver is taking finite differences
+                with steps that the leaves' precision loses.
         """
         plan, buffer = self._plan, self._plan.buffer
         held: Sequence[Any] = self._held
@@ -200,9 +232,23 @@ class Structure(Generic[T]):
         elif plain:
             self._plan.watch.see(vector, buffer, plan.name)
         leaves = buffer.split(vector, plan.name)
+        if plan.layout.charts:
+            leaves = plan.leaves(leaves, held)
         if plan.layout.shardings:
             leaves = plan.placed(leaves, vector.ndim - 1)
         return plan.tree(leaves, held)
+
+    @equal_by_owner
+    def log_det(self, vector: Any) -> jax.Array:
+        """Give the log of the determinant of `unravel`'s Jacobian, one number per vector.
+
+        Add it to the log density of the tree, and you have that of the vector. It is zero
+        unless the structure is unconstrained.
+        """
+        plan, vector = self._plan, self._checked_vector(vector, batches=True)
+        pieces = dict(zip(plan.free, plan.buffer.split(vector, plan.name), strict=True))
+        terms = [chart.log_det(pieces[i]) for i, chart in plan.layout.charts.items()]
+        return sum(terms, namespace(*pieces.values()).zeros(vector.shape[:-1], "f4"))
 
     def _is_own_leaf(self, array: Any) -> bool:
         own = self._plan.layout.slots[0] if self.is_leaf else None
@@ -210,7 +256,9 @@ class Structure(Generic[T]):
 
     def _is_tree(self, value: Any) -> bool:
         if is_numeric(value):
-            return self._is_own_leaf(value) and np.shape(value) != (self.size,)
+            # With held entries, a batch of vectors may have the shape of the leaf.
+            shape = np.shape(value)[-1:] if self._plan.layout.masks else np.shape(value)
+            return self._is_own_leaf(value) and shape != (self.size,)
         if type(value) in (list, tuple):
             return self._is_tree_of_lists(value)
         is_buffer = isinstance(value, (range, memoryview)) or hasattr(value, "buffer_info")
@@ -321,7 +369,12 @@ class Structure(Generic[T]):
             (slot.shape, slot.dtype) if type(slot) is ArraySlot else slot
             for slot in plan.layout.slots
         ]
-        return plan.stored(slots) | {"free": plan.free, "held": self._held}
+        charted = {"masks": plan.layout.masks, "unconstrained": plan.layout.unconstrained}
+        return plan.stored(slots) | {
+            "free": plan.free,
+            "held": self._held,
+            "charted": charted,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._plan, self._held = Plan.restored(state), state["held"]

@@ -2,18 +2,25 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import is_traced
+from leafwise._core.leaves import is_traced, path_text
+from leafwise._core.traversal import Path
 from leafwise.domains._domain import BuiltIn, Domain, namespace
 from leafwise.domains._interval import Interval
 
 Shape = tuple[int, ...]
+
+
+def entry_names(path: Path, places: Iterable[Sequence[int]]) -> list[str]:
+    """Name some places in the array at `path`."""
+    name = jax.tree_util.keystr(path)
+    return [f"{name}[{','.join(map(str, at))}]" if at else name for at in places]
 
 
 class Chart:
@@ -27,73 +34,60 @@ class Chart:
     Attributes:
         free: Which entries of the leaf are free.
         shape: The shape of the coordinates.
-        low: The lower limits of the coordinates, in their shape. `high` has the upper ones.
+        bounds: The box: `low` and `high`, in that shape.
     """
 
     def __init__(
         self,
-        path: str,
+        path: Path,
         free: np.ndarray,
-        bounds: tuple[np.ndarray, np.ndarray],
+        bounds: Sequence[np.ndarray],
         domain: Any = None,
         *,
         unconstrained: bool = False,
     ) -> None:
-        self.path, self.free, self.domain = path, free, domain
+        self._path, self.free, self.domain = path, free, domain
         self._ndim = 0 if domain is None else _member_ndim(domain, path, free.shape)
         axes = tuple(range(free.ndim - self._ndim, free.ndim))
         self._members = members = np.asarray(free.all(axis=axes))
-        if (members != free.any(axis=axes)).any():
+        if (members != free.any(axis=axes)).any() and free.size:
             raise ValueError(
-                f"free= holds only some entries of {path}, but {domain!r} ties them "
-                "together. Hold all of a row or matrix, or none of it."
+                f"free= holds only some entries of {path_text(path)}, but its domain ties "
+                "them together. Hold all of a row or matrix, or none of it."
             )
-        self._index = (
-            None if members.all() else (..., *members.nonzero(), *[slice(None)] * len(axes))
-        )
-        self.low, self.high = map(self._free_members, bounds)
-        self.shape: Shape = self.low.shape
-        self._map: Any = None
-        self._valid: Any = domain
-        is_bounded = unconstrained and np.isfinite([self.low, self.high]).any()
-        if domain is None and not is_bounded:
-            return
-        stack, member = (
-            self.shape[: len(self.shape) - len(axes)],
-            free.shape[members.ndim :],
-        )
-        limits: Any = (-np.inf, np.inf)
-        if domain is None:
-            self._map = self._valid = Interval(self.low, self.high)
-        elif is_bounded:
-            raise ValueError(
-                f"{path} has the domain {domain!r}, and a field above it has bounds. No map "
-                "keeps to both. Declare the bounds on the fields that need them."
-            )
+        whole = (slice(None),) * self._ndim
+        self._index = None if members.all() else (..., *members.nonzero(), *whole)
+        low, high = map(self._free_members, bounds)
+        self.shape: Shape = low.shape
+        stack, member = low.shape[: low.ndim - self._ndim], free.shape[members.ndim :]
+        # `_map` gives the members at some coordinates, and `_set` knows which are valid.
+        self._map: Any = domain
+        self._set: Any = domain
+        if unconstrained and np.isfinite([low, high]).any():
+            if domain is not None:
+                raise ValueError(
+                    f"{path_text(path)} has a domain, and a field above it has bounds. No "
+                    "map keeps to both. Declare the bounds on the fields that need them."
+                )
+            self._map = self._set = Interval(low, high)
         elif isinstance(domain, BuiltIn) and not unconstrained:
-            self._map, limits = domain.box, domain.box.limits(member[-1])
-            self.shape = stack + limits[0].shape
-        else:
+            self._map, (low, high) = domain.box, domain.box.limits(member[-1])
+            self.shape = stack + low.shape
+        elif domain is not None:
             own = jax.eval_shape(lambda: domain.unconstrain(jnp.zeros(member))).shape
-            self._map = (
-                domain if isinstance(domain, BuiltIn) else _Stacked(domain, member, own)
-            )
-            self._valid, self.shape = self._map, stack + own
-        self.low, self.high = (np.broadcast_to(each, self.shape) for each in limits)
-
-    @property
-    def is_identity(self) -> bool:
-        """Whether the coordinates are the leaf itself."""
-        return self._map is None and self._index is None
+            self.shape = stack + own
+            if not isinstance(domain, BuiltIn):
+                self._map = self._set = _Stacked(domain, member, own)
+        limits = (
+            (-np.inf, np.inf) if isinstance(self._map, Domain | _Stacked) else (low, high)
+        )
+        self.low, self.high = self.bounds = [np.broadcast_to(x, self.shape) for x in limits]
 
     def _free_members(self, leaf: Any) -> Any:
         return leaf if self._index is None else leaf[self._index]
 
     def _member_names(self) -> list[str]:
-        places = np.argwhere(self._members).tolist()
-        return [
-            f"{self.path}[{','.join(map(str, at))}]" if at else self.path for at in places
-        ]
+        return entry_names(self._path, np.argwhere(self._members).tolist())
 
     @property
     def names(self) -> list[str]:
@@ -111,8 +105,8 @@ class Chart:
         dtype = leaf.dtype if hasattr(leaf, "dtype") else np.result_type(leaf)
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(
-                f"{self.path} is {dtype}, but only real floats can be mapped into "
-                f"{self._valid!r}. Cast it, or leave it out with free=."
+                f"{path_text(self._path)} is {dtype}, but only real floats can be mapped "
+                f"into {self._set!r}. Cast it, or leave it out with free=."
             )
         if is_traced(leaf):
             return self._map.unconstrain(self._free_members(leaf))
@@ -121,10 +115,10 @@ class Chart:
         tolerance = max(float(jnp.finfo(dtype).eps), 2.0**-23) ** (2 / 3)
         with np.errstate(all="ignore"):
             self._refuse("is not finite", ~np.isfinite(value), value)
-            for cause, where in self._valid.faults(value, tolerance).items():
-                self._refuse(f"{cause}, so it is outside {self._valid!r}", where, value)
+            for cause, where in self._set.faults(value, tolerance).items():
+                self._refuse(f"{cause}, so it is outside {self._set!r}", where, value)
             x = np.asarray(self._map.unconstrain(value))
-        edge = f"is on the edge of {self._valid!r}, where its coordinates are infinite"
+        edge = f"is on the edge of {self._set!r}, where its coordinates are infinite"
         self._refuse(edge, ~np.isfinite(x), value)
         return x
 
@@ -136,15 +130,15 @@ class Chart:
             names = self._member_names()
             text = np.array2string(members[at], threshold=16, precision=7).replace("\n", "")
             raise ValueError(
-                f"{names[at % len(names)] or 'The value'} {cause}: it is {text}. Start from a "
-                "value inside, or hold it with free=."
+                f"{names[at % len(names)]} {cause}: it is {text}. Start from a value inside, "
+                "or hold it with free=."
             )
 
     def value(self, x: Any, leaf: Any = None) -> Any:
         """Give the leaf at the coordinates `x`, with the held entries of `leaf`."""
         members = x if self._map is None else self._map.constrain(x).astype(x.dtype)
         if self._index is None:
-            return members
+            return members[()]
         shape = x.shape[: x.ndim - len(self.shape)] + self.free.shape
         if namespace(x) is np and not is_traced(leaf):
             whole = np.array(np.broadcast_to(leaf, shape), x.dtype)
@@ -152,6 +146,11 @@ class Chart:
             return whole
         held = jnp.broadcast_to(jnp.asarray(leaf, jnp.result_type(x)), shape)
         return held.at[self._index].set(members, unique_indices=True)
+
+    @functools.cached_property
+    def compiled_value(self) -> Callable[..., Any]:
+        """`value` for JAX arrays. Outside a trace, that is one dispatch in place of dozens."""
+        return jax.jit(lambda x, leaf: self.value(x, leaf))
 
     def log_det(self, x: Any) -> Any:
         """Give the log of the determinant of the Jacobian of `value`."""
@@ -166,10 +165,10 @@ class Chart:
             yield from map(np.ravel, self.domain.box.equivalents(x.reshape(self.shape)))
 
 
-def _member_ndim(domain: Any, path: str, shape: Shape) -> int:
+def _member_ndim(domain: Any, path: Path, shape: Shape) -> int:
     if not isinstance(domain, Domain):
         raise TypeError(
-            f"The domain of {path} is {domain!r}. Give one from leafwise.domains, or an "
+            f"The domain of {path_text(path)} is {domain!r}. Give one from leafwise.domains, or an "
             "instance of a subclass of leafwise.domains.Domain."
         )
     ndim = len(shape) if domain.ndim is None else domain.ndim
@@ -178,8 +177,8 @@ def _member_ndim(domain: Any, path: str, shape: Shape) -> int:
         isinstance(domain, BuiltIn) and (len(sides) > 1 or 0 in sides)
     ):
         raise ValueError(
-            f"{path} has the shape {shape}, but {domain!r} needs one that ends in "
-            f"({', '.join('n' * ndim)}). Reshape it, or declare another domain."
+            f"{path_text(path)} has the shape {shape}, but {domain!r} needs one that ends "
+            f"in ({', '.join('n' * ndim)}). Reshape it, or declare another domain."
         )
     return ndim
 
