@@ -1,5 +1,6 @@
 """The memory of a NumPy array, as a part of a key."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Buffer:
         else:
             self._bytes = array.tobytes()
 
-    def array(self, objects: list[Any]) -> Any:
+    def array(self, objects: Iterable[Any] = ()) -> Any:
         """Give the array as it was."""
         shape, dtype = self._form
         if dtype.hasobject:

@@ -5,7 +5,6 @@ may leave something out, and a dict with attribute access trips `pickle` and `co
 """
 
 import collections
-import contextlib
 import functools
 import gc
 import itertools
@@ -128,8 +127,12 @@ def attributes(value: Any, traits: Traits) -> dict[str, Any]:
         # Some dicts with attribute access are their own `__dict__`.
         found = {"__dict__": None} if stored is value else dict(stored)
     for name, slot in traits.slots.items():
-        with contextlib.suppress(AttributeError):
+        try:
             found[name] = slot.__get__(value)
+        except (
+            AttributeError
+        ):  # It is not set. `contextlib.suppress` is several times slower.
+            continue
     if CACHED_HASH in found:
         found[CACHED_HASH] = None
     for name in traits.derived:

@@ -7,6 +7,7 @@ import io
 import types
 from typing import Any, NamedTuple
 
+import attrs
 import jax
 import numpy as np
 
@@ -37,6 +38,7 @@ class Traits(NamedTuple):
     | constant | contents | itself, or around copies of its parts |
     | container | contents | as a copy |
     | record | contents | itself, or rebuilt if it has changed |
+    | frozen | contents | as a record, but only mutable parts can have changed |
     | object | its own `==`, which is mostly identity, and contents | itself |
     | opaque | its own `==` and `hash` | itself |
     | scalar | NumPy's bytes | itself |
@@ -72,7 +74,11 @@ def _kind(cls: Any, base: Any) -> str:
     is_named_tuple = base is tuple and hasattr(cls, "_fields") and not cls.__dictoffset__
     if is_named_tuple or cls in (tuple, frozenset):
         return "constant"
-    return "container" if base in MUTABLE else "record"
+    if base in MUTABLE:
+        return "container"
+    # A subclass of a frozen dataclass may still gain attributes.
+    is_decorated = attrs.has(cls) or "__dataclass_params__" in vars(cls)
+    return "frozen" if is_decorated and is_frozen(cls) else "record"
 
 
 def _is_opaque(cls: Any) -> bool:

@@ -29,7 +29,6 @@ ATOMS = frozenset({str, bytes, int, bool, float, complex, types.NoneType})
 SMALL = 256
 """The most values in a static whose key is remembered."""
 
-_CONSTANT = frozenset({"constant"})
 _REPAIR = (
     "Keep that part outside the static, or give the class that holds it an __eq__ and "
     "a __hash__ of your own, which say what compiled code depends on."
@@ -77,6 +76,17 @@ class _OwnEq:
         return self._hash
 
 
+def own_key(value: Any) -> Hashable:
+    """Give the key that goes by the value's own `==`, or by identity if it has no hash."""
+    cls = type(value)
+    if cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__:  # type: ignore[comparison-overlap]
+        return value
+    try:
+        return _OwnEq(value)
+    except Exception:  # It may hold an array, say.
+        return Identity(value)
+
+
 def atom_key(value: Any) -> bytes:
     """Give the key of one of the `ATOMS`, or of a sequence of them.
 
@@ -113,9 +123,9 @@ class Scan:
             # It is all that there is to go by if their own state can't be read whole.
             is_read = type(node.contents) is tuple and (node.contents or node.attributes)
             is_new = is_reduced and is_read
-            self._row(node, 0, None if is_new else self._own_key(node.value))
+            self._row(node, 0, None if is_new else own_key(node.value))
         self.key = self.root, *self._rows
-        self.is_constant &= self._size <= SMALL and self.kinds <= _CONSTANT
+        self.is_constant &= self._size <= SMALL and self.kinds <= {"constant"}
 
     def _keys(self, values: Sequence[Any], depth: int) -> Any:
         self._grow(len(values))
@@ -143,10 +153,11 @@ class Scan:
             return self._known.get(id(value)) or self._label(value)
         traits = traits_of(cls)
         kind = traits.kind
+        self.is_constant &= kind in ("constant", "scalar", "enum")
         if kind == "jax":
-            self.has_arrays, self.is_constant = True, False
+            self.has_arrays = True
             return Identity(value)
-        if kind == "opaque" and (key := self._own_key(value, None)) is not None:
+        if kind == "opaque" and type(key := own_key(value)) is not Identity:
             return key
         if kind == "scalar":
             self.has_data = True
@@ -163,7 +174,7 @@ class Scan:
                 f"be read. Compiled code would repeat the items that it first drew. {_REPAIR}"
             )
         if isinstance(held, str):
-            return self._own_key(value)
+            return own_key(value)
         node = self.nodes[id(value)] = Node(value, traits, held, attributes(value, traits))
         if kind == "object" or kind == "opaque":
             self._objects.append((node, self._is_reduced))
@@ -174,16 +185,6 @@ class Scan:
             )
         key = self._known[id(value)] = self._row(node, depth + 1, None)
         return key
-
-    def _own_key(self, value: Any, unhashable: Any = Identity) -> Hashable:
-        self.is_constant = False
-        cls = type(value)
-        if cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__:  # type: ignore[comparison-overlap]
-            return value  # type: ignore[no-any-return]
-        try:
-            return _OwnEq(value)
-        except Exception:  # It may hold an array, say.
-            return unhashable and unhashable(value)  # type: ignore[no-any-return]
 
     def _label(self, value: Any) -> Hashable:
         """Refer to a value that has no row yet: an object, or the start of a cycle."""

@@ -6,41 +6,52 @@ Two entries are equal only if everything that their values hold is the same.
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
 from leafwise._core.leaves import describe, is_jax_array, is_node, open_node
+from leafwise._core.statics._buffer import Buffer, is_read_only
 from leafwise._core.statics._contents import Node
+from leafwise._core.statics._kinds import traits_of
 from leafwise._core.statics._records import compared_fields, is_frozen
 from leafwise._core.statics._scan import (
     ATOMS,
+    MAX_SIZE,
     PLAIN,
     SMALL,
+    Identity,
     Scan,
     StaticFieldError,
     atom_key,
+    own_key,
 )
 
 _MAX_RECENT = 4096
 _EMPTY = Scan(None, "")
+_CHANGING, _RECORDS = {"container", "record"}, {"frozen", "record"}
 
 
 class Static:
     """The entry for a value whose own `==` is too loose, or that can change."""
 
-    __slots__ = ("_key", "_kinds", "_nodes", "inert", "shared", "value")
+    __slots__ = ("_copy", "_key", "_kinds", "_nodes", "inert", "shared", "value")
 
-    def __init__(self, value: Any, key: Hashable, scan: Scan = _EMPTY) -> None:
-        self.value, self._key, self._kinds = value, key, scan.kinds
+    def __init__(
+        self, value: Any, key: Hashable, scan: Scan = _EMPTY, copy: Any = None
+    ) -> None:
+        """`copy` makes the value anew, for a mutable one that needed no scan."""
+        self.value, self._key, self._kinds, self._copy = value, key, scan.kinds, copy
         self.inert = not scan.has_data  # An auto field keeps all of it static.
-        self.shared = scan.kinds.isdisjoint(("container", "record"))  # It thaws as itself.
+        self.shared = not copy and scan.kinds.isdisjoint(_CHANGING)  # It thaws as itself.
         self._nodes = _EMPTY.nodes if self.shared else scan.nodes
 
     def thaw(self) -> Any:
         """Give the value as it was when it was frozen."""
-        if self.shared:
-            return self.value
+        if self._copy or self.shared:
+            return self._copy() if self._copy else self.value
         # Compiled code hands the first caller's record to each caller with an equal one.
         kinds = {"constant", "container"}
-        if "record" in self._kinds and self._has_changed():
-            kinds.add("record")
+        if self._kinds & _RECORDS and self._has_changed():
+            kinds |= _RECORDS
         return _restore(self.value, self._nodes, {}, kinds)
 
     def _has_changed(self) -> bool:
@@ -70,26 +81,38 @@ recent: dict[int, Static] = {}
 
 def freeze(value: Any, where: str = "A static value") -> Any:
     """Give the treedef entry for `value`. `where` names it in errors."""
-    if type(value) in PLAIN:
+    cls = type(value)
+    if cls in PLAIN:
         return value
     if (known := recent.get(id(value))) is not None:
         return known
-    # Numbers and short tuples are often new on each call, and need no scan.
-    items = value if type(value) is tuple else (value,)
+    # The most common statics have no parts to visit, and a scan would take ten times as long.
+    items = value if cls is tuple or cls is list else (value,)
+    if cls is dict:
+        items = *value, *value.values()
     if len(items) <= SMALL and ATOMS.issuperset(map(type, items)):
         key = atom_key(value)
-        entry, is_constant = Static(value, key), len(key) <= 16 * SMALL
-    else:
-        scan = Scan(value, where)
-        if scan.root is value:
-            return value
-        if scan.has_arrays:
-            _refuse_arrays(value, scan.nodes, where)
-        entry, is_constant = Static(value, scan.key, scan), scan.is_constant
+        if cls is list or cls is dict:
+            return Static(value, key, copy=value.copy().copy)
+        return _remembered(Static(value, key), len(key) <= 16 * SMALL)
+    if cls is np.ndarray and not value.dtype.hasobject:
+        if value.nbytes <= MAX_SIZE or is_read_only(value):
+            return Static(value, buffer := Buffer(value), copy=buffer.array)
+    if traits_of(cls).kind == "opaque" and type(own := own_key(value)) is not Identity:
+        return value if own is value else Static(value, own)
+    scan = Scan(value, where)
+    if scan.root is value:
+        return value
+    if scan.has_arrays:
+        _refuse_arrays(value, scan.nodes, where)
+    return _remembered(Static(value, scan.key, scan), scan.is_constant)
+
+
+def _remembered(entry: Static, is_constant: bool) -> Static:
     if is_constant:
         if len(recent) >= _MAX_RECENT:
             recent.clear()
-        recent[id(value)] = entry
+        recent[id(entry.value)] = entry
     return entry
 
 
