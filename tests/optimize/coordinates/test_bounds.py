@@ -2,10 +2,7 @@ import numpy as np
 import pytest
 from scipy.optimize import Bounds, LinearConstraint
 
-import leafwise as lw
 from leafwise.optimize import least_squares, minimize
-
-X = np.arange(1.0, 6.0)
 
 
 def test_vectors_that_may_follow_the_callers_order():
@@ -59,7 +56,7 @@ def test_bounds_that_scipy_would_read_otherwise():
 
 def test_one_instance_twice():
     peak = {"height": 1.0}
-    with pytest.warns(lw.LeafwiseWarning, match=r"\[0\] and \[1\] are the same dict.*tie="):
+    with pytest.raises(ValueError, match=r"\[0\] and \[1\] are the same dict.*tie="):
         minimize(lambda p: p[0]["height"] ** 2 + p[1]["height"] ** 2, [peak, peak])
     assert minimize(
         lambda p: p[1]["height"] ** 2, [peak, peak], tie=lambda p: [p[0], p[0]]

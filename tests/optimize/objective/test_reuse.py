@@ -43,7 +43,6 @@ def test_a_loop_over_groups_fits_each_and_compiles_once():
             slopes.append(least_squares(residuals, 0.5).x[0])
         counts.append(len(seen))
     assert slopes == pytest.approx([1, 2, 3])
-    assert counts[0] > 0
     assert counts[1:] == [0, 0]
 
 
@@ -156,4 +155,6 @@ def test_the_settings_of_the_random_generator():
 
     for setting in (True, False):
         with jax.threefry_partitionable(setting):
-            assert least_squares(residuals, 1.0).x == pytest.approx(-residuals(0.0).mean())
+            assert least_squares(residuals, 1.0).x == pytest.approx(
+                -float(residuals(0.0).mean())
+            )

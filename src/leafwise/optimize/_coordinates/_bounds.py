@@ -26,11 +26,8 @@ def pairs_by_place(params: Any, bounds: Any) -> dict[Steps, Any]:
 
 
 def _is_pair(value: Any) -> bool:
-    return (
-        type(value) in (tuple, list)
-        and len(value) == 2
-        and all(side is None or is_numeric(side) for side in value)
-    )
+    is_two = type(value) in (tuple, list) and len(value) == 2
+    return is_two and all(side is None or is_numeric(side) for side in value)
 
 
 def vector_bounds(bounds: scipy.optimize.Bounds, size: int) -> np.ndarray:
@@ -49,10 +46,7 @@ def scipy_readings(bounds: Any, size: int) -> Iterator[str]:
     if len(bounds) == 2 and size in lengths and lengths <= {size, None}:
         yield _AS_SCIPY
     if len(bounds) == size and lengths == {2}:
-        yield (
-            "For SciPy's pair per entry, write bounds=scipy.optimize.Bounds(*zip(*pairs)), "
-            "with ±np.inf for None."
-        )
+        yield "For a pair per entry, write Bounds(*zip(*pairs)), with ±np.inf for None."
 
 
 def refuse_two_readings(bounds: Any, start: np.ndarray, limits: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from leafwise.optimize._modes import refuse_tracers
 
 MAX_DENSE = 200
 """Up to this many parameters, a fit works in double precision and may form a Hessian."""
+_Leaves = Mapping[int, Any] | None
 
 
 class Coordinates:
@@ -52,13 +53,12 @@ class Coordinates:
         self._plan = plan_for(Flattened.of(params), selected, inexact_only=True)
         settings = settings_of(self.template.form, selected)
         self.paths = [setting.path for setting in settings]
-        self.tied, computed = (
-            ([], []) if tie is None else tied_leaves(tie, self.template, traces=traces)
-        )
+        self.tied, computed = tied_leaves(tie, self.template, traces) if tie else ([], [])
         indices = [index for index in self._plan.free if index not in computed]
-        check_leaves(self.template, settings, indices, selected or ())
+        named = dict(selected or ())
+        check_leaves(self.template, settings, indices, named)
         if self.template.form.classes or any(self.paths[index][1:] for index in indices):
-            check_nodes(params, [self.paths[index] for index in indices], selected or ())
+            check_nodes(params, [self.paths[index] for index in indices], named)
         self.varying = Embedding(leaves, sorted({*indices, *self.tied}))
         self.charts: dict[int, Chart] = {
             index: self._plan.chart(index)
@@ -74,9 +74,7 @@ class Coordinates:
             self._read_bounds(params, bounds)
 
     @classmethod
-    def of_leaves(
-        cls, params: Any, indices: Sequence[int], values: np.ndarray, *, is_double: bool
-    ) -> "Coordinates":
+    def of_leaves(cls, params: Any, indices: Any, values: Any, *, is_double: bool) -> Self:
         """Give coordinates that are the `values` of some leaves, to evaluate a function there."""
         self = cls.__new__(cls)
         self.template, self.tie, self.charts, self.tied = Template(params), None, {}, []
@@ -94,9 +92,9 @@ class Coordinates:
             self._pairs = _bounds.pairs_by_place(params, bounds)
             # Bounds on a leaf with a domain are no box in `x`, so `outside` tests them.
             charts = [
-                chart
-                if (chart := self.charts.get(index)) and chart.domain is not None
-                else self._plan.chart(index, self._pair(index))
+                self._plan.chart(
+                    index, None if self._has_domain(index) else self._pair(index)
+                )
                 for index in self.free.indices
             ]
         except (TypeError, ValueError) as error:
@@ -113,6 +111,9 @@ class Coordinates:
                 differs = np.any(limits != limits[:, order], axis=0)
                 self._refuse_order("Bounds", differs, "a dict of (low, high) pairs")
 
+    def _has_domain(self, index: int) -> bool:
+        return index in self.charts and self.charts[index].domain is not None
+
     def _pair(self, index: int) -> Any:
         return covering(self._pairs, steps_of(self.paths[index]))
 
@@ -120,7 +121,7 @@ class Coordinates:
     def _given_order(self) -> np.ndarray:
         """The entries of `x` in the order in which the caller wrote the dicts."""
         entries, spans = np.arange(self.start.size), self.free.spans
-        order = self.template.given_order() or spans
+        order = self.template.given_order()
         return np.concatenate([entries[spans[index]] for index in order if index in spans])
 
     def check_columns(self, matrix: Any, name: str) -> None:
@@ -147,9 +148,7 @@ class Coordinates:
         starts = np.tile(self.start, (count, 1))
         for index in mapped.keys() & self.free.spans.keys():
             own = np.asarray(self._coordinates(index, mapped[index]))
-            starts[:, self.free.spans[index]] = Embedding([own[0]], [0]).vector(
-                [own], (count,)
-            )
+            starts[:, self.free.spans[index]] = Embedding(own, [0]).vector([own], (count,))
         return starts
 
     def checked_start(self, start: np.ndarray) -> np.ndarray:
@@ -206,17 +205,16 @@ class Coordinates:
         """Yield other points of the box that give the same tree, as on a domain's edge."""
         for index, chart in self.charts.items():
             span = self.free.spans[index]
-            for other in chart.equivalents(x[span]) if chart.domain is not None else ():
+            for other in chart.equivalents(x[span]):
                 yield np.concatenate([x[: span.start], other, x[span.stop :]])
 
-    def free_leaves(self, pieces: Sequence[Any], leaves: Any) -> dict[int, Any]:
-        """Give the free leaves, from their coordinates and the held entries in `leaves`."""
-        return {
-            index: self.charts[index].value(piece, leaves[index])
-            if index in self.charts
-            else piece
-            for index, piece in zip(self.free.indices, pieces, strict=True)
-        }
+    def params(self, pieces: Sequence[Any], leaves: list[Any]) -> Any:
+        """Give the tree that a function sees, from the coordinates and the other `leaves`."""
+        for index, piece in zip(self.free.indices, pieces, strict=True):
+            chart = self.charts.get(index)
+            leaves[index] = chart.value(piece, leaves[index]) if chart else piece
+        tree = self.template.unflatten(leaves)
+        return self.tie(tree) if self.tie else tree
 
     @functools.cached_property
     def varying_names(self) -> list[str]:
@@ -240,25 +238,20 @@ class Coordinates:
     @functools.cached_property
     def is_held(self) -> np.ndarray:
         """Which values `free=` holds."""
-        held = np.zeros(self.varying.offsets[-1], bool)
-        for index in self.charts.keys() - set(self.tied):
-            own, free = held[self.varying.spans[index]], self.charts[index].free
-            own[:] = np.repeat(~free, own.size // free.size)
-        return held
+        held = {i: ~chart.free for i, chart in self.charts.items() if i not in self.tied}
+        return self.varying.per_entry(held.get(i, False) for i in self.varying.indices)
 
     @functools.cached_property
     def is_tied(self) -> np.ndarray:
         """Which values `tie` computes."""
-        sizes = np.diff(self.varying.offsets)
-        return np.repeat([index in self.tied for index in self.varying.indices], sizes)
+        return self.varying.per_entry(index in self.tied for index in self.varying.indices)
 
     def at_edge(self, x: np.ndarray) -> list[str]:
         """Give the paths of the leaves that lie on the edge of their domain."""
         is_active = (x <= self.low) | (x >= self.high)
+        indices = filter(self._has_domain, self.charts)
         return [
-            path_text(self.paths[index])
-            for index, chart in self.charts.items()
-            if chart.domain is not None and is_active[self.free.spans[index]].any()
+            path_text(self.paths[i]) for i in indices if is_active[self.free.spans[i]].any()
         ]
 
     @functools.cached_property
@@ -266,32 +259,30 @@ class Coordinates:
         """For each value, the entry of `x` that it is, or else -1."""
         sources = np.full(self.varying.offsets[-1], -1)
         for index, span in self.free.spans.items():
-            chart, own = self.charts.get(index), self.varying.spans[index]
-            if index not in self.tied and (chart is None or chart.domain is None):
+            if index not in self.tied and not self._has_domain(index):
+                own = self.varying.spans[index]
                 sources[own][~self.is_held[own]] = np.arange(span.start, span.stop)
         return sources
 
-    def _fixed(self, others: Mapping[int, Any] | None) -> dict[int, Any]:
+    def _fixed(self, others: _Leaves) -> dict[int, Any]:
         return {
             index: (others or {}).get(index, leaf)
             for index, leaf in enumerate(self.template.leaves)
             if index not in self.varying.spans and is_numeric(leaf) and not is_key(leaf)
         }
 
-    def fixed(self, others: Mapping[int, Any] | None = None) -> dict[str, Any]:
+    def fixed(self, others: _Leaves = None) -> dict[str, Any]:
         """Give the numeric leaves that don't vary, by path."""
         return {path_text(self.paths[i]): leaf for i, leaf in self._fixed(others).items()}
 
-    def tree(self, values: np.ndarray, others: Mapping[int, Any] | None = None) -> Any:
+    def tree(self, values: np.ndarray, others: _Leaves = None) -> Any:
         """Give the tree whose varying leaves hold `values`, and which has these `others`."""
         pairs = zip(self.varying.indices, self.varying.arrays(values), strict=True)
         leaves = {i: self._like(self.template.leaves[i], array) for i, array in pairs}
         leaves.update(others or {})
         return self.template.tree(leaves, leaves.values())
 
-    def error_tree(
-        self, errors: np.ndarray, others: Mapping[int, Any] | None = None
-    ) -> Any:
+    def error_tree(self, errors: np.ndarray, others: _Leaves = None) -> Any:
         """Give the tree whose varying leaves hold `errors`, and whose other numbers are 0."""
         zeros = {
             index: np.zeros(leaf.shape, leaf.dtype)[()] if is_array(leaf) else type(leaf)()
@@ -304,10 +295,8 @@ class Coordinates:
         if is_array(start) and not self.x64:
             array = array.astype(start.dtype)
         # Outside its x64 mode, JAX would narrow a double at the first operation.
-        if (
-            not is_jax_array(start)
-            or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
-        ):
+        is_narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+        if is_narrowed or not is_jax_array(start):
             return array[()]
         sharding = start.sharding if start.committed else None
         if isinstance(sharding, jax.NamedSharding):

@@ -1,11 +1,10 @@
 """Some leaves of a tree as one real vector, and the way back to the tree."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,8 +23,9 @@ class Template:
     def __init__(self, tree: Any) -> None:
         self.leaves, self.form = flatten(tree, is_enum)
         self._orders = [list(each) for each in self._dicts(tree)]
-        if all(map(_is_sorted, self._orders)):
-            self._orders = []
+        if self._orders:
+            rebuilt = self._dicts(self.form.unflatten(self.leaves))
+            self._orders = [] if self._orders == list(map(list, rebuilt)) else self._orders
 
     @functools.cached_property
     def exact_leaves(self) -> list[Any]:
@@ -39,72 +39,57 @@ class Template:
         if self.form.classes:  # A class may show JAX something else in place of its dict.
             return [v.value for v in walk(tree) if v.parts and type(v.value) in _SORTED]
         nodes: list[Any] = []
-
-        def note(node: Any) -> bool:
-            nodes.append(node)
-            return False
-
-        jax.tree.leaves(tree, note)
+        jax.tree.leaves(tree, lambda node: bool(nodes.append(node)))  # type: ignore[func-returns-value]
         return [node for node in nodes if type(node) in _SORTED]
 
-    def tree(self, indices: Iterable[int], new: Iterable[Any]) -> Any:
-        """Give the tree with `new` leaves at the positions `indices`."""
-        leaves = list(self.leaves)
-        for index, leaf in zip(indices, new, strict=True):
-            leaves[index] = leaf
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        """Give the tree with these leaves."""
         tree = self.form.unflatten(leaves)
         # These dicts are new, so they can be put in order in place.
         for keys, each in zip(
-            self._orders, self._dicts(tree) if self._orders else (), strict=False
+            self._orders, self._orders and self._dicts(tree), strict=False
         ):
             for key in keys if each.keys() == set(keys) else ():
                 each[key] = each.pop(key)
         return tree
 
+    def tree(self, indices: Iterable[int], new: Iterable[Any]) -> Any:
+        """Give the tree with `new` leaves at the positions `indices`."""
+        leaves = dict(enumerate(self.leaves)) | dict(zip(indices, new, strict=True))
+        return self.unflatten(leaves.values())
+
     def name(self, root: str, index: int) -> str:
         """Spell a leaf of the tree that the user knows as `root`."""
         return root + jax.tree_util.keystr(self.form.paths()[index])
 
-    def given_order(self) -> list[int] | None:
-        """Give the leaves' positions as the caller wrote them, if JAX sorts them otherwise."""
-        indices = range(len(self.leaves))
-        return list(_unsorted_leaves(self.tree(indices, indices))) if self._orders else None
+    def given_order(self) -> list[int]:
+        """Give the positions of the leaves in the order in which the caller wrote them."""
+        return list(_unsorted_leaves(self.unflatten(range(len(self.leaves)))))
 
 
 def _unsorted_leaves(tree: Any) -> Iterator[Any]:
     for leaf in jax.tree.leaves(tree, lambda node: type(node) in _SORTED):
-        if type(leaf) in _SORTED:
-            yield from _unsorted_leaves(list(leaf.values()))
-        else:
-            yield leaf
-
-
-def _is_sorted(keys: list[Any]) -> bool:
-    with contextlib.suppress(TypeError):
-        return keys == sorted(keys)
-    return False
+        yield from _unsorted_leaves([*leaf.values()]) if type(leaf) in _SORTED else [leaf]
 
 
 class Embedding:
-    """The leaves at `indices`, as a vector of doubles. A complex element takes two entries."""
+    """The leaves at `indices`, as a vector of doubles. A complex element takes two entries.
 
-    def __init__(
-        self, leaves: Sequence[Any] | Mapping[int, Any], indices: Sequence[int]
-    ) -> None:
+    Attributes:
+        spans: The entries of each leaf, by its index.
+    """
+
+    def __init__(self, leaves: Any, indices: Sequence[Any]) -> None:
         self.indices = tuple(indices)
         self.shapes = tuple(np.shape(leaves[index]) for index in indices)
         self.is_complex = tuple(np.iscomplexobj(leaves[index]) for index in indices)
         pairs = zip(self.shapes, self.is_complex, strict=True)
         self.real_shapes = tuple((*shape, 2) if both else shape for shape, both in pairs)
         self.offsets = (0, *itertools.accumulate(map(math.prod, self.real_shapes)))
-
-    @functools.cached_property
-    def spans(self) -> dict[int, slice]:
-        """The entries of each leaf, by its position in the tree."""
         slices = itertools.starmap(slice, itertools.pairwise(self.offsets))
-        return dict(zip(self.indices, slices, strict=True))
+        self.spans = dict(zip(self.indices, slices, strict=True))
 
-    def vector(self, arrays: Sequence[Any], batch: tuple[int, ...] = ()) -> np.ndarray:
+    def vector(self, arrays: Iterable[Any], batch: tuple[int, ...] = ()) -> np.ndarray:
         """Join one array per leaf. Each has the leading axes `batch`."""
         parts = [
             np.array(each, complex, order="C").reshape(*batch, -1).view(float)
@@ -126,8 +111,8 @@ class Embedding:
 
     def per_entry(self, arrays: Iterable[Any]) -> np.ndarray:
         """Join one real array per leaf, whose elements hold for both parts of a complex one."""
-        pairs = zip(arrays, self.is_complex, strict=True)
-        return np.concatenate([np.repeat(each, 1 + both) for each, both in pairs])
+        layout = zip(arrays, self.shapes, self.is_complex, strict=True)
+        return np.concatenate([np.full(s, a).repeat(1 + both) for a, s, both in layout])
 
     def entry_names(self, names: Iterable[list[str]]) -> list[str]:
         """Name the entries, given the names of each leaf's elements."""

@@ -1,11 +1,9 @@
 """Find out which leaves a `tie=` function overwrites."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from leafwise._core.leaves import is_enum, is_inexact, path_text
 from leafwise._core.traversal import flatten
@@ -13,53 +11,33 @@ from leafwise._text import brief
 from leafwise.optimize._coordinates._embedding import Template
 
 
-def tied_leaves(
-    tie: Callable[[Any], Any], template: Template, *, traces: bool
-) -> tuple[list[int], list[int]]:
+def tied_leaves(tie: Any, template: Template, traces: bool) -> tuple[list[int], list[int]]:
     """Give the leaves that `tie` changes, and those of them whose old value it ignores.
 
     A leaf that is changed but also read, as in `w / w.sum()`, stays a parameter.
     """
     if not callable(tie):
-        raise TypeError(
-            f"tie= must be a function from the tree to a tree, got {brief(tie)}."
-        )
+        raise TypeError(f"tie= must be a function from tree to tree, got {brief(tie)}.")
     floats = [index for index, leaf in enumerate(template.leaves) if is_inexact(leaf)]
-    convert: Any = jax.device_put if traces else lambda array: array[()]
 
-    def after(*new: Any) -> list[Any]:
-        leaves = _checked(tie(template.tree(floats, new)), template)
-        return [leaves[index] for index in floats]
+    def given(leaf: Any) -> Any:
+        # The view is read-only, since a change in place would go unnoticed.
+        return jax.device_put(leaf) if traces else np.broadcast_to(leaf, np.shape(leaf))[()]
 
-    starts = [convert(np.array(template.leaves[index])) for index in floats]
-    if traces:
-        sources = _sources(jax.make_jaxpr(after)(*starts).jaxpr)
-        changed = [n for n, source in enumerate(sources) if source != n]
-    else:
-        changed = [n for n, leaf in enumerate(after(*starts)) if leaf is not starts[n]]
+    def after(leaves: dict[int, Any]) -> list[Any]:
+        with jax.disable_jit():  # A jitted tie would give a copy of each leaf.
+            return _checked(tie(template.tree(leaves, leaves.values())), template)
 
-    def is_read(n: int) -> bool:
-        # NaN spreads to whatever is computed from it.
-        marked = convert(np.full(starts[n].shape, np.nan, starts[n].dtype))
-        return bool(np.isnan(after(*starts[:n], marked, *starts[n + 1 :])[n]).any())
+    starts = {index: given(np.array(template.leaves[index])) for index in floats}
+    ends = after(starts)
+    changed = [index for index in floats if ends[index] is not starts[index]]
 
-    return [floats[n] for n in changed], [floats[n] for n in changed if not is_read(n)]
+    def is_ignored(index: int) -> bool:
+        # NaN changes whatever is computed from it.
+        others = after(starts | {index: given(np.full_like(starts[index], np.nan))})
+        return all(np.array_equal(ends[i], others[i], equal_nan=True) for i in changed)
 
-
-def _sources(jaxpr: Any) -> list[int | None]:
-    """Tell which input each output is, if any, also where `jax.jit` hands one through."""
-    sources: dict[Any, int | None] = {var: n for n, var in enumerate(jaxpr.invars)}
-
-    def source(atom: Any) -> int | None:
-        return None if isinstance(atom, core.Literal) else sources.get(atom)
-
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is core.primitives.jit_p:
-            for var, n in zip(
-                eqn.outvars, _sources(eqn.params["jaxpr"].jaxpr), strict=True
-            ):
-                sources[var] = None if n is None else source(eqn.invars[n])
-    return list(map(source, jaxpr.outvars))
+    return changed, list(filter(is_ignored, changed))
 
 
 def _checked(tree: Any, template: Template) -> list[Any]:
@@ -71,11 +49,9 @@ def _checked(tree: Any, template: Template) -> list[Any]:
             "and tree.update make. Give each tied field a float to start with."
         )
     for index, (old, new) in enumerate(zip(template.leaves, leaves, strict=True)):
-        if new is old or is_enum(old):
-            continue
         if not is_inexact(old) and is_inexact(new):
             found, repair = brief(old), "Give it a float to start with."
-        elif np.shape(old) != np.shape(new):
+        elif is_inexact(old) and np.shape(old) != np.shape(new):
             found, repair = f"of shape {np.shape(old)}", "Broadcast the new value to it."
         else:
             continue

@@ -16,7 +16,6 @@ from leafwise.optimize._objective._data import (
     mask_of,
     without_tables,
 )
-from leafwise.optimize._objective._differenced import ORDERS
 from leafwise.optimize._objective._function import Function
 from leafwise.optimize._objective._lanes import (
     Vectorized,
@@ -25,7 +24,7 @@ from leafwise.optimize._objective._lanes import (
     split_lanes,
 )
 from leafwise.optimize._objective._objective import Objective, Squares
-from leafwise.optimize._objective._precision import functions_of
+from leafwise.optimize._objective._precision import ORDERS, functions_of
 from leafwise.optimize._objective._programs import Programs
 from leafwise.optimize._objective._robust import Robust
 from leafwise.optimize._objective._sparsity import Sparsity

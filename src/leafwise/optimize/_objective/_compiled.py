@@ -1,7 +1,6 @@
-"""Compiled code, shared between fits whose computation is the same."""
+"""Compiled code, shared between fits whose whole program is the same."""
 
-import collections
-import threading
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,57 +9,33 @@ import jax
 from leafwise.optimize._modes import standard_promotion
 from leafwise.optimize._objective._trace import Trace
 
-
-class _Recent:
-    """The executables used last. They hold no trace, and so none of the user's arrays."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, function: Callable[..., Any], arguments: Any) -> Any:
-        """Give `function` compiled for `arguments`, which `key` must identify."""
-        leaves = jax.tree.leaves(arguments)
-        key = (
-            key,
-            tuple([(x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves]),
-            # Any of JAX's settings may change how it differentiates or compiles.
-            tuple(jax.config.values.values()),
-        )
-        with self._lock:
-            found = self._entries.pop(key, None)
-        if found is None:
-            # The lambda is new, so JAX has no trace of it to reuse.
-            found = jax.jit(lambda *each: function(*each)).lower(*arguments).compile()
-        with self._lock:
-            self._entries[key] = found
-            if len(self._entries) > self._size:
-                self._entries.popitem(last=False)
-        return found
+# Each gives the list that holds a key's executable. No entry holds a trace, and so none holds
+# the user's arrays. But a key with a callback holds whatever that closes over, so few are kept.
+_plain: Callable[[Hashable], list[Any]] = functools.lru_cache(128)(lambda _: [])
+_with_objects: Callable[[Hashable], list[Any]] = functools.lru_cache(6)(lambda _: [])
 
 
-_PLAIN = _Recent(128)
-# These keys hold callbacks, and with them whatever the callbacks close over.
-_WITH_OBJECTS = _Recent(6)
-
-
+@standard_promotion()
 def compiled(
     trace: Trace, kind: Hashable, program: Callable[..., Sequence[Any]], arguments: Any
 ) -> Callable[..., Any]:
     """Compile a `program` that is built on `trace` alone, in the way that `kind` names."""
-    with standard_promotion():
-        if not trace.survey.hides_rules:
-            return _cache_for(trace).get((trace.survey.key, kind), program, arguments)
-        # Custom rules show only once they have been applied, so trace the program too.
-        leaves, treedef = jax.tree.flatten(arguments)
-        whole = Trace.of(
-            lambda *each: program(*jax.tree.unflatten(treedef, each)), leaves, 0
-        )
-        constants = jax.device_put(whole.constants)
-        run = _cache_for(whole).get(whole.survey.key, whole, (constants, leaves))
+    if not trace.survey.hides_rules:
+        return _shared(trace, kind, program, arguments)
+    # Custom rules show only once they have been applied, so trace the program too.
+    leaves, treedef = jax.tree.flatten(arguments)
+    whole = Trace.of(lambda *each: program(*treedef.unflatten(each)), leaves, 0)
+    constants = jax.device_put(whole.constants)
+    run = _shared(whole, None, whole, (constants, leaves))
     return lambda *each: run(constants, jax.tree.leaves(each))
 
 
-def _cache_for(trace: Trace) -> _Recent:
-    return _WITH_OBJECTS if trace.survey.holds_objects else _PLAIN
+def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(arguments)
+    types = treedef, *[(a.shape, a.dtype, getattr(a, "sharding", None)) for a in leaves]
+    # Any of JAX's settings may change how it differentiates or compiles.
+    key = trace.survey.key, kind, types, tuple(jax.config.values.values())
+    if not (found := (_with_objects if trace.survey.holds_objects else _plain)(key)):
+        # The lambda is new, so JAX has no trace of it to reuse.
+        found.append(jax.jit(lambda *each: program(*each)).lower(*arguments).compile())
+    return found[0]

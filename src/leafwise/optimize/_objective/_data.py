@@ -18,6 +18,18 @@ _UNTRACED = (
     'To call the function with NumPy values instead, pass jac="2-point" to curve_fit or '
     "least_squares. Data are not traced either if the function closes over them."
 )
+_CAUSES: dict[type[Exception], str] = {
+    jax.errors.TracerArrayConversionError: (
+        "The function hands a parameter, or an array from `args`, to NumPy, SciPy or pandas. "
+        "Write jnp.exp for np.exp, use jax.scipy for SciPy, and call .to_numpy() on a Series."
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "The function needs the value of a parameter, or of an array from `args`. Write "
+        "jnp.where for `if`, and jnp.sqrt for math.sqrt."
+    ),
+    jax.errors.TracerIntegerConversionError: "The function needs a traced integer's value.",
+    jax.errors.NonConcreteBooleanIndexError: "Write jnp.where in place of a traced mask.",
+}
 
 
 def mask_of(leaf: Any) -> Any:
@@ -66,42 +78,34 @@ def without_tables(tree: Any) -> Any:
 def check_plain(leaves: list[Any], name: Callable[[int], str]) -> None:
     """Refuse a leaf that means something else as the plain array that JAX makes of it."""
     for n, leaf in enumerate(leaves):
-        cls = type(leaf)
-        if cls is np.ndarray:
-            continue
-        is_subclass = isinstance(leaf, np.ndarray)
-        if (is_subclass and hasattr(leaf, "mask")) or (
-            hasattr(cls, "has_masked_values") and leaf.has_masked_values
-        ):
+        cls, is_array = type(leaf), isinstance(leaf, np.ndarray)
+        if is_array and hasattr(leaf, "mask"):
             raise TypeError(f"{name(n)} is a masked array, and JAX has no masks. {_MASKED}")
-        if is_subclass and cls.__mul__ is not np.ndarray.__mul__:
+        if hasattr(cls, "has_masked_values") and leaf.has_masked_values:
             raise TypeError(
-                f"{name(n)} is a {cls.__name__}, but the function would get a plain array, "
-                "which has no unit, and multiplies element by element. Convert it yourself, "
-                "with np.asarray or .to_value(unit)."
+                f"{name(n)} is a {cls.__name__} with masked cells, and JAX has no masks. Give "
+                "curve_fit a dict of the columns, and it leaves those rows out."
+            )
+        if is_array and cls.__mul__ is not np.ndarray.__mul__:
+            raise TypeError(
+                f"{name(n)} is a {cls.__name__}, but the function would get a plain array, with "
+                "no unit or matrix product. Convert it with np.asarray or .to_value(unit)."
             )
 
 
 def check_rows(leaves: list[Any], name: Callable[[int], str]) -> None:
     """Refuse pandas objects that have the same labels in different orders."""
-    seen: list[int] = []
+    seen: dict[int, Any] = {}
     for n, leaf in enumerate(leaves):
-        if not (
-            is_table(leaf) and hasattr(leaf, "reindex") and hasattr(type(leaf), "index")
-        ):
-            continue
-        if any(leaf.index.equals(leaves[other].index) for other in seen):
-            continue
-        for other in seen:
-            if len(leaf) == len(leaves[other]) and set(leaf.index) == set(
-                leaves[other].index
-            ):
-                raise ValueError(
-                    f"{name(other)} and {name(n)} have their rows in different orders. "
-                    "pandas would pair the rows by label, but the fit gets arrays, "
-                    "which pair by position. Write b.loc[a.index], or call .to_numpy()."
-                )
-        seen.append(n)
+        is_labelled = hasattr(type(leaf), "reindex") and hasattr(type(leaf), "index")
+        if is_labelled and not any(map(leaf.index.equals, seen.values())):
+            for other, index in seen.items():
+                if len(leaf) == len(index) and set(leaf.index) == set(index):
+                    raise ValueError(
+                        f"{name(other)} and {name(n)} have their rows in different orders, and a "
+                        "fit pairs rows by position. Write b.loc[a.index], or call .to_numpy()."
+                    )
+            seen[n] = leaf.index
 
 
 @contextlib.contextmanager
@@ -109,25 +113,9 @@ def explained() -> Iterator[None]:
     """Add the cause and the repair to JAX's errors about NumPy, pandas, `if` and masks."""
     try:
         yield
-    except jax.errors.TracerArrayConversionError as error:
-        error.args = (
-            "The function hands a parameter, or an array from `args`, to NumPy, SciPy or "
-            "pandas, which JAX can't differentiate. Write jnp.exp for np.exp, with "
-            "`import jax.numpy as jnp`, and use jax.scipy for SciPy's functions. If the "
-            f"function reads a pandas Series, call .to_numpy() on it. {_UNTRACED} The traceback "
-            f"shows the line.\n\nJAX said: {error}",
-        )
-        raise
-    except (
-        jax.errors.ConcretizationTypeError,
-        jax.errors.NonConcreteBooleanIndexError,
-    ) as error:
-        error.args = (
-            "The function needs the value of a parameter, or of an array from "
-            "`args`, as `if`, `math`, `float` and a mask do. JAX traces these without values. "
-            f"Write jnp.where for `if` and for a mask, and jnp.sqrt for math.sqrt. {_UNTRACED} "
-            f"The traceback shows the line.\n\nJAX said: {str(error).splitlines()[0]}",
-        )
+    except tuple(_CAUSES) as error:
+        cause = next(text for cls, text in _CAUSES.items() if isinstance(error, cls))
+        error.args = (f"{cause} {_UNTRACED}\n\nJAX said: {error}",)
         raise
     except (ValueError, np.ma.MaskError) as error:
         if "masked array" not in str(error) or _MASKED in str(error):

@@ -1,23 +1,38 @@
 """A user's function of the solver's vector, with derivatives by finite differences."""
 
 import copy
-import math
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from leafwise.optimize._coordinates import Coordinates
-from leafwise.optimize._objective._call import Call
+from leafwise._core.leaves import describe, is_array, is_enum, is_inexact
+from leafwise.optimize._coordinates import Coordinates, Embedding
+from leafwise.optimize._modes import refuse_tracers
+from leafwise.optimize._objective._call import Call, split_aux
 from leafwise.optimize._objective._data import first_not_finite
+from leafwise.optimize._objective._survey import spacing
+
+# For each order of accuracy, the formulas to try in turn, as weights by multiple of the step.
+# Beside a bound, or where the function ends, only a one-sided formula will do.
+_STENCILS: dict[int, list[dict[int, float]]] = {
+    1: [{1: 1.0}, {-1: -1.0}],
+    2: [{-1: -0.5, 1: 0.5}, {1: 2.0, 2: -0.5}, {-1: -2.0, -2: 0.5}],
+}
 
 
 class Function:
     """Gives a loss, or residuals as one real vector. Don't change the arrays that it gives.
 
+    A subclass has `_compute(x, derivative)`, which gives the value, and the exact derivative
+    if that is asked for or comes cheaply. It also has `aux(x)`, the auxiliary result.
+
     Attributes:
-        outputs: The shape and dtype of each leaf of the function's main result, by path.
+        inputs: The arrays of the call that don't vary, by position.
+        constants: The other arrays that the function is known to read.
+        size: The number of real outputs.
         eps: The relative spacing of the coarsest numbers in the computation.
         order: That of the finite differences, 1 or 2, or 0 if derivatives are exact.
         step: The relative step of the differences, if the user chose one.
@@ -26,55 +41,72 @@ class Function:
         watcher: Is called with each new value.
     """
 
-    outputs: dict[Any, tuple[tuple[int, ...], np.dtype[Any]]]
-    eps: float
-    is_double = True
+    _compute: Callable[[np.ndarray, bool], tuple[np.ndarray, Any]]
+    aux: Callable[[np.ndarray], Any]
+    constants: Sequence[Any] = ()
+    is_double, order = True, 0
+    step: Any = None
+    sizes: Any = 0.0
+    trouble: list[str] | None = None
+    watcher: Callable[[np.ndarray], None] | None = None
+    _last: tuple[bytes, Any, Any] = b"", None, None
 
     def __init__(self, call: Call, coordinates: Coordinates) -> None:
-        self.call, self.coordinates = call, coordinates
-        self.order, self.sizes = 0, np.zeros_like(coordinates.start)
-        self.step: Any = None
-        self.trouble: list[str] | None = None
-        self.watcher: Callable[[np.ndarray], None] | None = None
-        self._last: tuple[bytes, Any, Any] = b"", None, None
+        self.call, self.coordinates, count = call, coordinates, len(call.params.leaves)
+        refuse_tracers(call.leaves)
+        # A number or a member in `args` stays as it is, so that it may be static, or in an `if`.
+        self.inputs = {
+            index: jax.tree.leaves(leaf)[0] if is_enum(leaf) else leaf
+            for index, leaf in enumerate(call.leaves)
+            if index not in coordinates.free.spans or index in coordinates.charts
+            if index in call.mapped
+            or (is_array(leaf) and not isinstance(leaf, np.generic))
+            or (index < count and is_inexact(leaf))
+        }
 
-    def _compute(self, x: np.ndarray, derivative: bool) -> tuple[np.ndarray, Any]:
-        """Give the value, and the exact derivative if it is asked for or comes cheaply."""
-        raise NotImplementedError
+    def _call(
+        self, pieces: Sequence[Any], inputs: Iterable[Any], xp: Any
+    ) -> tuple[Any, Any]:
+        """Call the user's function. Give the arrays of its main result by path, and its aux."""
+        call, leaves, count = (
+            self.call,
+            list(self.call.leaves),
+            len(self.call.params.leaves),
+        )
+        for index, array in zip(self.inputs, inputs, strict=False):
+            is_member = index in call.mapped and is_enum(leaves[index])
+            leaves[index] = (
+                jax.tree.structure(leaves[index]).unflatten([array]) if is_member else array
+            )
+        *args, function = call.rest.unflatten(leaves[count:])
+        result = function(self.coordinates.params(pieces, leaves[:count]), *args)
+        result, aux = split_aux(result, call.has_aux)
+        return call.outputs(result, xp), aux
 
-    def _take(self, lane: int) -> None:
-        """Keep one row of the mapped leaves."""
-        raise NotImplementedError
-
-    def aux(self, x: np.ndarray) -> Any:
-        """Give the auxiliary result."""
-        raise NotImplementedError
-
-    def data(self) -> Iterable[tuple[str, Any]]:
-        """Give the arrays that the function reads, each with its name."""
-        raise NotImplementedError
+    def _learn(self, outputs: dict[Any, Any]) -> None:
+        """Note the layout and the precision of the main result."""
+        self._outputs = Embedding(outputs, list(outputs))
+        self.size = self._outputs.offsets[-1]
+        self.eps = max(spacing(float), *(spacing(each.dtype) for each in outputs.values()))
 
     def lane(self, lane: int) -> Self:
         """Give the function of one fit of a batch."""
-        other = copy.copy(self)
-        other._last, other.trouble = (b"", None, None), None
-        other._take(lane)
+        other, mapped = copy.copy(self), self.call.mapped
+        other._last, other.trouble = Function._last, None
+        with jax.enable_x64(True):
+            other.inputs = {
+                i: a[lane] if i in mapped else a for i, a in self.inputs.items()
+            }
         return other
-
-    @property
-    def size(self) -> int:
-        """The number of real outputs."""
-        return sum(math.prod(s) * (1 + (d.kind == "c")) for s, d in self.outputs.values())
 
     @property
     def slope_eps(self) -> float:
         """The relative error of a derivative."""
         return self.eps ** (self.order / (self.order + 1) if self.order else 1)
 
-    def _undefined(self, error: str) -> np.ndarray:
-        if self.trouble is not None:
-            self.trouble[:] = [error]
-        return np.full(() if self.call.scalar else self.size, np.nan)
+    def _undefined(self, error: str) -> tuple[np.ndarray, None]:
+        self.trouble = [error]
+        return np.full(() if self.call.scalar else self.size, np.nan), None
 
     def _evaluate(self, x: np.ndarray, derivative: bool) -> tuple[bytes, Any, Any]:
         # Solvers ask for the value and the derivative at one point in separate calls.
@@ -93,89 +125,81 @@ class Function:
         """Give the gradient or the Jacobian."""
         where, value, slopes = self._evaluate(x, not self.order)
         if slopes is None:
-            slopes = self._differences(x, value, range(x.size))
+            slopes = self._differences(x, value, np.arange(x.size))
             self._last = where, value, slopes
         return slopes
 
-    def lengths(self, x: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def _box(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where differences may step. An entry that equal bounds hold has a slope too."""
+        low, high = self.coordinates.low, self.coordinates.high
+        return low, np.where(high > low, high, np.inf)
+
+    def _lengths(self, x: np.ndarray) -> np.ndarray:
         """Give the size of each entry, of which a finite difference takes a share."""
         sizes = np.maximum(np.abs(x), self.sizes)
         return np.where(sizes > 0, sizes, 1.0)
 
-    def _steps(self, lengths: np.ndarray) -> np.ndarray:
+    def steps(self, x: np.ndarray, lengths: Any = None) -> np.ndarray:
+        """Give a step for each entry. Two of them stay within the bounds."""
         # This share balances the errors of truncation and of rounding.
-        share = self.eps ** (1 / (1 + (self.order or 2)))
-        return lengths * (share if self.step is None else self.step)
-
-    def _change(self, x: np.ndarray, value: Any, step: np.ndarray) -> np.ndarray:
-        """Give the derivative times `step`, from points within the bounds."""
-        low, high = self.coordinates.low, self.coordinates.high
-
-        def rise(share: float) -> Any:
-            return self._compute(x + share * step, False)[0] - value
-
-        room = np.inf, np.inf
+        share = (
+            self.eps ** (1 / (1 + (self.order or 2))) if self.step is None else self.step
+        )
+        steps = share * (self._lengths(x) if lengths is None else lengths)
         if self.coordinates.bounded_name:
-            shares = np.array([high - x, low - x])[:, step != 0] / step[step != 0]
-            room = (
-                shares.max(axis=0).min(initial=np.inf),
-                -shares.min(axis=0).max(initial=-np.inf),
-            )
-        if self.order != 1 and min(room) >= 1:
-            if np.isfinite((central := (rise(1) - rise(-1)) / 2).sum()):
-                return central
-        # Beside a bound, or where the function ends, only one side will do.
-        change = 0 * value
-        for sign, space in sorted(
-            zip((1, -1), room, strict=True), key=lambda each: -each[1]
-        ):
-            if share := sign * min(1, space / 2):
-                change = (
-                    rise(share)
-                    if self.order == 1
-                    else 2 * rise(share) - rise(2 * share) / 2
-                )
-                change = change / share
-                if np.isfinite(change.sum()):
-                    break
+            down, up = x - self._box[0], self._box[1] - x
+            steps = np.minimum(steps, np.maximum(up, down) / 3) * np.where(up < down, -1, 1)
+        return (x + steps) - x  # This much is added after rounding.
+
+    def _change(self, x: np.ndarray, value: Any, step: np.ndarray, of: Any = None) -> Any:
+        """Give the derivative times `step`, `of` a function with this `value` or of this one."""
+
+        def rise(point: np.ndarray) -> Any:
+            if self.coordinates.bounded_name and np.any(
+                (np.clip(point, *self._box) != point) & (step != 0)
+            ):
+                return np.nan * value
+            return (of(point) if of else self._compute(point, False)[0]) - value
+
+        for stencil in _STENCILS[2 if of else self.order or 2]:
+            change: Any = sum(weight * rise(x + n * step) for n, weight in stencil.items())
+            if np.isfinite(change.sum()):
+                break
         return change
 
-    def _differences(self, x: np.ndarray, value: Any, entries: Iterable[int]) -> np.ndarray:
+    def _differences(self, x: np.ndarray, value: Any, entries: np.ndarray) -> np.ndarray:
         """Give the derivatives by some `entries`, on a last axis."""
-        slopes, lengths = np.zeros((x.size, *value.shape)), self.lengths(x)
+        slopes, lengths = np.zeros((x.size, *value.shape)), self._lengths(x)
         if not np.isfinite(value.sum()):
             return np.nan * slopes.T
         # Beyond this, a step would say nothing of an entry that has no effect.
         longest = np.maximum(np.maximum(np.abs(self.coordinates.start), lengths), 1.0)
-        while len(entries := np.fromiter(entries, int)):
-            steps = (x + self._steps(lengths)) - x  # This much is added after rounding.
+        while entries.size:
+            steps = self.steps(x, lengths)
             for entry in entries:
-                step = np.zeros(x.size)
-                step[entry] = steps[entry]
+                step = steps * (np.arange(x.size) == entry)
                 slopes[entry] = self._change(x, value, step) / steps[entry]
             # An entry near zero is no measure of its own size. If its step was lost in the
             # rounding of the other terms, take a longer one.
             effects = np.abs(slopes).reshape(x.size, -1).max(axis=1)
             terms = np.abs(value).max() + effects @ np.abs(x)
-            is_lost = (effects * lengths <= 1e-3 * terms) & (lengths < longest)
+            entries = entries[
+                ((effects * lengths <= 1e-3 * terms) & (lengths < longest))[entries]
+            ]
             lengths = np.minimum(np.fmin(0.1 * terms / effects, 1e4 * lengths), longest)
-            entries = entries[is_lost[entries]]
         return slopes.T
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """Give the slope along each row of `directions`, on a last axis."""
-        value, steps = self.value(x), self._steps(self.lengths(x))
-        slopes = []
-        for direction in directions:
-            length = np.abs(direction / steps).max() or 1.0
-            slopes.append(length * self._change(x, value, direction / length))
-        return np.stack(slopes, axis=-1)
+        """Give the slope along each row of `directions`, which are shares of the `steps`."""
+        return np.stack([self._change(x, self.value(x), each) for each in directions], -1)
 
     def hessp(self, x: np.ndarray, p: np.ndarray, weights: Any = 1.0) -> np.ndarray:
         """Multiply `p` by the Hessian of the outputs' weighted sum."""
-        step = self.slope_eps ** (1 / 3) / (np.abs(p / self.lengths(x)).max() or 1.0)
-        after, before = (self.derivative(x + each * p) for each in (step, -step))
-        return np.dot(weights, after - before) / (2 * step)
+        share = self.slope_eps ** (1 / 3) / (np.abs(p / self._lengths(x)).max() or 1.0)
+        return np.dot(
+            weights, self._change(x, self.derivative(x), share * p, self.derivative) / share
+        )
 
     def hessian(self, x: np.ndarray, weights: Any = 1.0) -> np.ndarray:
         """Give that Hessian itself."""
@@ -184,35 +208,30 @@ class Function:
 
     def check_start(self, x: np.ndarray, *, needs_slope: bool) -> None:
         """Refuse a start at which the function, or a derivative that is needed, is not finite."""
-        slopes = self.derivative(x) if needs_slope else 0.0
+        is_bad = ~np.isfinite(np.atleast_2d(self.derivative(x) if needs_slope else 0.0))
         if not np.isfinite(value := self.value(x)).all():
             what = f"The loss is {value}" if self.call.scalar else self._first_bad(value)
-            for name, array in self.data():
-                if found := first_not_finite(array):
-                    raise ValueError(
-                        f"{what} at the start. {name} has {found}. Leave such points "
-                        'out, or use curve_fit with nan_policy="omit".'
-                    )
+            raise ValueError(f"{what} at the start. {self._cause()}")
+        if is_bad.any():
             raise ValueError(
-                f"{what} at the start. Start where every log, root and quotient is defined, "
-                "and no exponential overflows."
-            )
-        if not np.isfinite(slopes).all():
-            by = self.coordinates.first_name(
-                ~np.isfinite(np.atleast_2d(slopes)).all(axis=0)
-            )
-            raise ValueError(
-                f"The derivative by {by} is not finite at the start, as that of sqrt, "
-                "log or a norm is at 0. Start elsewhere."
+                f"The derivative by {self.coordinates.first_name(is_bad.any(axis=0))} is not "
+                "finite at the start, as that of sqrt, log or a norm is at 0. Start elsewhere."
             )
         self.trouble = []
 
     def _first_bad(self, value: np.ndarray) -> str:
-        entry, place = int(np.argmin(np.isfinite(value))), ""
-        for path, (shape, dtype) in self.outputs.items():
-            parts = 1 + (dtype.kind == "c")
-            if 0 <= entry < math.prod(shape) * parts:
-                index = ",".join(map(str, np.unravel_index(entry // parts, shape)))
-                place = jax.tree_util.keystr(path) + (f"[{index}]" if shape else "")
-            entry -= math.prod(shape) * parts
-        return f"The residual{' at ' if place else ''}{place} is not finite"
+        pairs = zip(self._outputs.indices, self._outputs.arrays(value), strict=True)
+        path, array = next(pair for pair in pairs if not np.isfinite(pair[1]).all())
+        index = ",".join(map(str, np.argwhere(~np.isfinite(array))[0]))
+        place = jax.tree_util.keystr(path) + (index and f"[{index}]")
+        return f"The residual{place and ' at '}{place} is not finite"
+
+    def _cause(self) -> str:
+        named = [(self.call.name(index), array) for index, array in self.inputs.items()]
+        named += [
+            (f"An array {describe(a)} that the function reads", a) for a in self.constants
+        ]
+        for name, array in named:
+            if found := first_not_finite(array):
+                return f'{name} has {found}. Leave it out, as curve_fit(nan_policy="omit") does.'
+        return "Start where every log, root and quotient is defined, and no exponential overflows."

@@ -1,8 +1,7 @@
 """The fits of a batch, its *lanes*: read `in_axes`, and evaluate a function in all of them."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -60,15 +59,16 @@ def split_lanes(
     trees: Sequence[Any], in_axes: Sequence[Any], names: Sequence[str]
 ) -> tuple[list[Any], dict[int, Any], int]:
     """Give the trees of the first lane, the mapped leaves by position, and the lanes' number."""
-    first, mapped, counts, offset = [], {}, dict[int, str](), 0
+    first, mapped, counts, offset = [], {}, dict[int, Any](), 0
     for tree, axes, name in zip(trees, in_axes, names, strict=True):
         template, rows = Template(tree), {}
         for index, axis in axes_of(tree, axes, name).items():
             [array], treedef = jax.tree.flatten(lanes_first(template.leaves[index], axis))
-            if len(array) not in counts:
-                counts[len(array)] = template.name(name, index)
+            counts.setdefault(len(array), (template, name, index))
             if len(counts) > 1 or 0 in counts:
-                sizes = ", and ".join(f"{where} has {n}" for n, where in counts.items())
+                sizes = ", and ".join(
+                    f"{Template.name(*at)} has {n}" for n, at in counts.items()
+                )
                 raise ValueError(
                     f"in_axes needs the same number of fits, at least 1, everywhere: {sizes}."
                 )
@@ -77,9 +77,7 @@ def split_lanes(
         first.append(template.tree(rows, rows.values()) if rows else tree)
         offset += len(template.leaves)
     if not counts:
-        raise ValueError(
-            "in_axes maps no array. Give an axis for one, or leave in_axes out."
-        )
+        raise ValueError("in_axes maps no array. Give an axis for one, or leave it out.")
     return first, mapped, *counts
 
 
@@ -87,58 +85,35 @@ class Vectorized:
     """Evaluates a function in a chunk of lanes, in compiled code if it is traced.
 
     Attributes:
+        modes: The programs that give the derivative, if the function is traced.
         chunks: All lanes, in groups whose Jacobians take bounded memory.
     """
 
     def __init__(self, function: Function, count: int) -> None:
         self._function: Any = function
-        self._compiled: dict[Hashable, Any] = {}
         self.modes = function.modes if isinstance(function, Traced) else ()
         fitting = _ENTRIES_PER_CHUNK // (function.size * function.coordinates.start.size)
         # A power of two lets batches of similar sizes share their compiled code.
         self._width = max(1, min(fitting, _MAX_LANES, 1 << (count - 1).bit_length()))
         self.chunks = np.split(np.arange(count), range(self._width, count, self._width))
 
-    def _run(
-        self, program: Any, lanes: np.ndarray, x: np.ndarray, *shared: Any
-    ) -> list[Any]:
-        """Give the arrays of `program(programs, x, *shared)`. It is its own key in caches."""
-        function, count = self._function, len(lanes)
-        constants, inputs = function.arrays
-        axes = [0 if index in function.call.mapped else None for index in function.inputs]
-
-        def mapped(constants: Any, inputs: Any, x: Any, *shared: Any) -> Any:
-            def lane(inputs: Any, x: Any) -> Any:
-                return program(function.programs(constants, inputs), x, *shared)
-
-            return jax.vmap(lane, (axes, 0))(inputs, x)
-
+    def _run(self, programs: Any, lanes: np.ndarray, x: np.ndarray, *shared: Any) -> Any:
         # The last chunk is filled up, so that one compiled shape serves all.
-        rows = np.minimum(np.arange(self._width), count - 1)
-        with jax.enable_x64(function.x64):
-            inputs = [
-                a if n is None else a[lanes[rows]]
-                for a, n in zip(inputs, axes, strict=True)
-            ]
-            arguments = constants, inputs, *function.cast(x[rows], *shared)
-            if program not in self._compiled:
-                self._compiled[program] = None  # If it fails, it is not tried again.
-                self._compiled[program] = function.compile(
-                    (program, *axes), mapped, *arguments
-                )
-            results = self._compiled[program](*arguments)
-            return [(a if is_key(a) else np.asarray(a))[:count] for a in results]
+        rows = np.minimum(np.arange(self._width), len(lanes) - 1)
+        arrays = self._function.run(tuple(programs), x[rows], *shared, lanes=lanes[rows])
+        return [(a if is_key(a) else np.asarray(a))[: len(lanes)] for a in arrays]
 
-    def first(
-        self, programs: Sequence[Any], lanes: np.ndarray, x: np.ndarray, *shared: Any
-    ) -> list[np.ndarray]:
-        """Run the first of the `programs` that works. None does if a callback raises."""
-        for program in programs if self.modes else ():
-            with (
-                contextlib.suppress(*UNSUPPORTED, jax.errors.JaxRuntimeError),
-                unlogged_callbacks(),
-            ):
-                return [np.array(a, float) for a in self._run(program, lanes, x, *shared)]
+    def first(self, programs: Sequence[Any], *arguments: Any) -> list[np.ndarray]:
+        """Run the first of the `programs` that works. None does if a callback raises.
+
+        The `arguments` are the lanes, a row of `x` for each, and vectors that all share.
+        """
+        with (
+            contextlib.suppress(*UNSUPPORTED, jax.errors.JaxRuntimeError),
+            unlogged_callbacks(),
+        ):
+            if programs and self.modes:
+                return [np.array(a, float) for a in self._run(programs, *arguments)]
         return []
 
     def values(self, lanes: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
@@ -148,16 +123,11 @@ class Vectorized:
 
     def derivatives(self, lanes: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
         """Give the values and the derivatives in the `lanes`."""
-        shape, programs = (
-            (len(lanes), self._function.size),
-            [getattr(Programs, m) for m in self.modes],
-        )
-        blank = np.full(shape, np.nan), np.full((*shape, x.shape[1]), np.nan)
-        values, slopes = self.first(programs, lanes, x) or blank
+        shape = len(lanes), self._function.size, x.shape[1]
+        found = self.first(self.modes, lanes, x)
+        values, slopes = found or (np.full(shape[:2], np.nan), np.full(shape, np.nan))
         # A single lane can take differences, as where the chain rule met 0 times infinity.
-        for n in np.flatnonzero(
-            np.isnan(slopes.sum(axis=(1, 2))) & np.isfinite(x).all(axis=1)
-        ):
+        for n in np.flatnonzero(np.isnan(slopes.sum((1, 2))) & np.isfinite(x).all(1)):
             alone = self._alone(lanes[n])
             slopes[n], values[n] = alone.derivative(x[n]), alone.value(x[n])
         return [values, slopes]
@@ -176,6 +146,5 @@ class Vectorized:
         """Give the auxiliary results of all lanes, as one tree."""
         if not self.modes:
             return stack([self._function.lane(lane).aux(row) for lane, row in enumerate(x)])
-        return self._function.aux_tree(
-            self.joined(functools.partial(self._run, Programs.aux), x)
-        )
+        arrays = self.joined(lambda *each: self._run([Programs.aux], *each), x)
+        return self._function.aux_tree(arrays)

@@ -1,11 +1,12 @@
 """Find data and integer arithmetic that don't fit in the dtypes of a trace."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend import core
+
+from leafwise._core.leaves import is_array
 
 Range = tuple[float, float] | None
 
@@ -36,7 +37,10 @@ def _is_crowded(low: float, high: float) -> bool:
 
 def range_of(array: Any) -> Range:
     """Give the least and the greatest of an array of integers, and `None` for any other."""
-    if getattr(np.asarray(array).dtype, "kind", "") not in "iu" or not np.size(array):
+    kind = getattr(getattr(array, "dtype", None), "kind", None)
+    if not (
+        isinstance(array, int) or (kind in ("i", "u") and is_array(array) and array.size)
+    ):
         return None
     return float(np.min(np.asarray(array))), float(np.max(np.asarray(array)))
 
@@ -46,7 +50,9 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
 
     `ranges` are those of the inputs, and the result has those of the outputs.
     """
-    known = dict(zip(jaxpr.invars, ranges, strict=False))
+    # An input that arrives as a float has no range.
+    pairs = zip(jaxpr.invars, ranges, strict=False)
+    known = {var: each for var, each in pairs if each and var.aval.dtype.kind in "iu"}
 
     def read(atom: Any) -> Range:
         return range_of(atom.val) if type(atom) is core.Literal else known.get(atom)
@@ -69,11 +75,7 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
 
 def _result(eqn: Any, operands: list[Any]) -> tuple[float, float]:
     """Give the range of an operation's result. Any but arithmetic only picks values."""
-    name, first, last = (
-        eqn.primitive.name,
-        np.array(operands[0]),
-        np.array(operands[-1] or 0.0),
-    )
+    name, first, last = eqn.primitive.name, operands[0], np.array(operands[-1] or 0.0)
     if name in ("add", "sub"):
         ends = np.add.outer(first, last if name == "add" else -last)
     elif name in ("mul", "square", "dot_general"):
@@ -81,11 +83,8 @@ def _result(eqn: Any, operands: list[Any]) -> tuple[float, float]:
     elif name == "integer_pow":
         ends = np.append(first, np.clip(0, *first)) ** eqn.params["y"]
     elif name in ("reduce_sum", "cumsum"):
-        shape, axes = (
-            eqn.invars[0].aval.shape,
-            eqn.params.get("axes", [eqn.params.get("axis")]),
-        )
-        ends = np.outer(first, [1, math.prod(shape[axis] for axis in axes)])
+        axes = eqn.params.get("axes", [eqn.params.get("axis")])
+        ends = np.outer(first, [1, np.prod([eqn.invars[0].aval.shape[n] for n in axes])])
     else:
-        ends = first
+        return first
     return float(ends.min()), float(ends.max())

@@ -4,47 +4,42 @@ Each program gives a tuple of arrays. Reverse mode runs on the pieces of the vec
 gradients are then joined, since that compiles quickest.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from leafwise._vectors import Buffer, concatenate
 
-Pieces = list[jax.Array]
 Arrays = Sequence[jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class Programs:
-    """A user's function during a trace. Its output is a scalar, or a real vector."""
+class Programs(NamedTuple):
+    """A user's function during a trace.
 
-    function: Callable[[Pieces], jax.Array]
-    auxiliary: Callable[[Pieces], Arrays]
+    Attributes:
+        function: Maps the pieces of the vector to a scalar or a real vector, and the
+            arrays of the auxiliary result.
+    """
+
+    function: Callable[[Arrays], tuple[jax.Array, Arrays]]
     buffer: Buffer
 
-    def _at(self, x: jax.Array) -> jax.Array:
-        return self.function(self.buffer.split(x))
+    def _weighted(self, weights: Any) -> Self:
+        def function(pieces: Arrays) -> tuple[jax.Array, Arrays]:
+            value = self.function(pieces)[0]
+            return jnp.sum(value * weights.astype(value.dtype)), ()
 
-    def _join(self, pieces: Pieces) -> jax.Array:
-        return concatenate(pieces, self.buffer.dtype)
-
-    def _weighted(self, weights: Any) -> "Programs":
-        def function(pieces: Pieces) -> jax.Array:
-            value = self.function(pieces)
-            return jnp.sum(value * weights.astype(value.dtype))
-
-        return dataclasses.replace(self, function=function)
+        return self._replace(function=function)
 
     def value(self, x: jax.Array) -> Arrays:
         """Give the output."""
-        return (self._at(x),)
+        return self.function(self.buffer.split(x))[:1]
 
     def aux(self, x: jax.Array) -> Arrays:
         """Give the arrays of the auxiliary result."""
-        return self.auxiliary(self.buffer.split(x))
+        return self.function(self.buffer.split(x))[1]
 
     def forward(self, x: jax.Array) -> Arrays:
         """Give the output and its derivative, column by column."""
@@ -52,22 +47,24 @@ class Programs:
 
     def reverse(self, x: jax.Array) -> Arrays:
         """Give the output and its derivative, row by row."""
-        value, pull = jax.vjp(self.function, self.buffer.split(x))
-        if not value.ndim:
-            return value, self._join(pull(jnp.ones_like(value))[0])
-        rows = jnp.eye(value.size, dtype=value.dtype)
-        return value, jax.vmap(lambda row: self._join(pull(row)[0]))(rows)
+        value, pull = jax.vjp(lambda pieces: self.function(pieces)[0], self.buffer.split(x))
+
+        def row(weights: jax.Array) -> jax.Array:
+            return concatenate(pull(weights)[0], self.buffer.dtype)
+
+        if value.ndim:
+            return value, jax.vmap(row)(jnp.eye(value.size, dtype=value.dtype))
+        return value, row(jnp.ones_like(value))
 
     def along(self, x: jax.Array, directions: jax.Array) -> Arrays:
         """Give the output, and its slope along each row of `directions` on a last axis."""
-        return jax.vmap(lambda p: jax.jvp(self._at, (x,), (p,)), out_axes=(None, -1))(
-            directions
-        )
+        push = jax.vmap(lambda p: jax.jvp(self.value, (x,), (p,)), out_axes=(None, -1))
+        return jax.tree.leaves(push(directions))
 
     def mixed_hessp(self, x: jax.Array, p: jax.Array, weights: jax.Array) -> Arrays:
         """Multiply `p` by the Hessian of the outputs' weighted sum, forward over reverse."""
-        return jax.jvp(lambda x: self._weighted(weights).reverse(x)[1], (x,), (p,))[1:]
+        return jax.jvp(self._weighted(weights).reverse, (x,), (p,))[1][1:]
 
     def forward_hessp(self, x: jax.Array, p: jax.Array, weights: jax.Array) -> Arrays:
         """Do the same for a function with a `while_loop`, which has no reverse mode."""
-        return jax.jvp(lambda x: self._weighted(weights).forward(x)[1], (x,), (p,))[1:]
+        return jax.jvp(self._weighted(weights).forward, (x,), (p,))[1][1:]

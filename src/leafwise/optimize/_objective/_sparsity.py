@@ -34,27 +34,27 @@ class Sparsity:
     def jacobian(self, function: Function, x: np.ndarray) -> Any:
         """Give the Jacobian at `x`."""
         pattern, count, width = self._pattern, self._groups.max() + 1, self._width
-        entries, lengths = np.zeros(pattern.nnz), function.lengths(x)
+        entries, steps = np.zeros(pattern.nnz), function.steps(x)
         for first in range(0, count, width):
             chosen = self._groups == np.arange(first, first + width)[:, None]
-            slopes = function.along(x, chosen * lengths)
+            slopes = function.along(x, chosen * steps)
             column = self._group_of_entry - first
             known = (column >= 0) & (column < width)
             entries[known] = slopes[pattern.indices[known], column[known]]
-        entries /= np.repeat(lengths, np.diff(pattern.indptr))
+        entries /= np.repeat(steps, np.diff(pattern.indptr))
         matrix = (entries, pattern.indices, pattern.indptr)
         return scipy.sparse.csc_array(matrix, shape=pattern.shape).tocsr()
 
     def check(self, function: Function, x: np.ndarray, scale: np.ndarray) -> None:
         """Refuse a pattern that misses an entry, by the slope in a random direction."""
-        jacobian = self.jacobian(function, x)
-        direction = scale * np.random.default_rng(0).uniform(0.5, 1.5, x.size)
-        exact = function.along(x, np.tile(direction, (self._width, 1)))[:, 0]
-        size = abs(jacobian) @ direction
-        wrong = np.abs(jacobian @ direction - exact) > function.slope_eps**0.4 * (
-            size + size.mean()
+        jacobian, shares = (
+            self.jacobian(function, x),
+            np.random.default_rng(0).random(x.size),
         )
-        if wrong.any():
+        direction = function.steps(x, scale) * (1 - shares / 2)
+        exact = function.along(x, np.tile(direction, (self._width, 1)))[:, 0]
+        size = function.slope_eps**0.4 * (abs(jacobian) @ abs(direction))
+        if (wrong := np.abs(jacobian @ direction - exact) > size + size.mean()).any():
             raise ValueError(
                 f"jac_sparsity lacks an entry in row {np.argmax(wrong)}: that residual depends "
                 "on a parameter that is not marked. Rows and columns are in the order of "

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.sharding import Mesh, Sharding
 
+from leafwise._core.leaves import is_key
 from leafwise._core.statics import Identity
 from leafwise.optimize._objective._internals import forget_conversion
 
@@ -23,16 +25,7 @@ _KNOWN = frozenset(
     if isinstance(value, core.Primitive) and not value.name.startswith("custom_")
 )
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
-_PLAIN = (
-    int,
-    str,
-    bool,
-    type(None),
-    np.dtype,
-    enum.Enum,
-    jax.sharding.Sharding,
-    jax.sharding.Mesh,
-)
+_PLAIN = (int, str, type(None), np.dtype, enum.Enum, Sharding, Mesh)
 
 
 class Survey:
@@ -71,9 +64,7 @@ class Survey:
             return numbers[atom]
 
         for eqn in jaxpr.eqns:
-            flags = [
-                type(atom) is not core.Literal and atom in moving for atom in eqn.invars
-            ]
+            flags = [type(a) is not core.Literal and a in moving for a in eqn.invars]
             self._note(eqn, any(flags))
             if any(flags):
                 moving.update(eqn.outvars)
@@ -115,19 +106,10 @@ class Survey:
     def _constant(self, value: Any) -> Hashable:
         if (reference := forget_conversion(value)) and value.ndim:
             self.conversions.append(reference)
-        if isinstance(value, jax.Array) and jnp.issubdtype(
-            value.dtype, jax.dtypes.prng_key
-        ):
-            value = jax.random.key_data(value)
-        array = np.asarray(value)
-        if isinstance(value, np.ndarray):
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        if isinstance(value, np.ndarray) and value.ndim:
             self.data.append(array)
-        content = array.tobytes()
-        return (
-            array.dtype,
-            array.shape,
-            content if array.size < 8 else hashlib.sha256(content).digest(),
-        )
+        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
 
     def _note(self, eqn: Any, varies: bool) -> None:
         self.primitives.add(name := eqn.primitive.name)

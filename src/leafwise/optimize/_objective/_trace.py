@@ -1,9 +1,7 @@
 """A function as a pure computation, whose constants have become arguments."""
 
-import dataclasses
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,44 +16,32 @@ from leafwise.optimize._objective._survey import Survey
 _MAX_LIFTED_NUMBERS = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class Trace:
-    """A jaxpr of `(*constants, *inputs, *numbers)`, and private copies of its constants.
+class Trace(NamedTuple):
+    """A jaxpr of `(*numbers, *constants, *inputs)`, and private copies of its constants.
 
-    The last of `constants` is the vector of the Python floats that the function used.
+    The first of `constants` is the vector of the Python floats that the function used.
     """
 
     jaxpr: Any
     constants: list[Any]
     survey: Survey
 
-    @classmethod
-    def of(
-        cls, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], varying: int
-    ) -> "Trace":
+    @staticmethod
+    def of(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> "Trace":
         """Trace `function(*inputs)` afresh. The last `varying` inputs are parameters."""
-        trace = cls._once(function, inputs, varying)
+        trace = _once(function, inputs, varying)
         if any(reference() is not None for reference in trace.survey.conversions):
             # An older trace holds these arrays, so they may be rounded or outdated. JAX has
             # forgotten them by now. Naming the default device changes only its cache key, so
             # that it traces inner functions anew.
             with jax.default_device(jax.default_device.value or jax.local_devices()[0]):
-                trace = cls._once(function, inputs, varying)
+                trace = _once(function, inputs, varying)
         return trace
-
-    @classmethod
-    def _once(
-        cls, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], varying: int
-    ) -> "Trace":
-        jaxpr, constants, conversions = _opened(function, inputs)
-        end = len(constants) - 1 + len(inputs)
-        flags = [end - varying <= n < end for n in range(len(jaxpr.invars))]
-        return cls(jaxpr, constants, Survey(jaxpr, flags, conversions))
 
     def __call__(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the computation, as part of another trace."""
-        *arrays, numbers = constants
-        arrays += [*inputs, *(jnp.unstack(numbers) if numbers.size else ())]
+        numbers, *arrays = constants
+        arrays = [*(jnp.unstack(numbers) if numbers.size else ()), *arrays, *inputs]
         # Converting here spares a wider copy of the data, and a program that makes it.
         converted = [
             each if each.dtype == var.aval.dtype else each.astype(var.aval.dtype)
@@ -64,9 +50,7 @@ class Trace:
         return jax.core.eval_jaxpr(self.jaxpr, (), *converted)
 
 
-def _opened(
-    function: Callable[..., Sequence[Any]], inputs: Sequence[Any]
-) -> tuple[Any, list[Any], list[weakref.ref[Any]]]:
+def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> Trace:
     # The lambda is new, so JAX has no trace of it to reuse.
     closed = jax.jit(lambda inputs: function(*inputs)).trace(list(inputs)).jaxpr
     jaxpr, new_var = closed.jaxpr, core.gensym()
@@ -75,9 +59,8 @@ def _opened(
     def lift(atom: Any) -> Any:
         if type(atom) is not core.Literal:
             return atom
-        aval: Any = atom.aval
         forget_conversion(atom.val)
-        if aval.dtype.kind == "f" and len(lifted) < _MAX_LIFTED_NUMBERS:
+        if atom.aval.dtype.kind == "f" and len(lifted) < _MAX_LIFTED_NUMBERS:
             lifted[var := new_var(atom.aval)] = float(atom.val)
             return var
         is_view = isinstance(atom.val, np.ndarray)
@@ -90,11 +73,12 @@ def _opened(
         for eqn in jaxpr.eqns
     ]
     outputs = list(map(lift, jaxpr.outvars))
-    variables = [*jaxpr.constvars, *jaxpr.invars, *lifted]
+    variables = [*lifted, *jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr((), variables, outputs, eqns, jaxpr.effects, info)
     refuse_tracers(closed.consts)
     narrow = [reference for c in closed.consts if (reference := forget_conversion(c))]
     copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
     numbers = np.array(list(lifted.values()), jax.dtypes.canonicalize_dtype(float))
-    return opened, [*copies, numbers], narrow
+    flags = [False] * (len(variables) - varying) + [True] * varying
+    return Trace(opened, [numbers, *copies], Survey(opened, flags, narrow))

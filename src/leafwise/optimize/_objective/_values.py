@@ -32,10 +32,8 @@ class Values:
         varying, count = coordinates.varying, len(coordinates.template.leaves)
 
         def leaves_of(tree: Any) -> list[Any]:
-            leaves, pairs = (
-                flatten(tree, is_enum)[0],
-                zip(varying.indices, varying.is_complex, strict=True),
-            )
+            leaves = flatten(tree, is_enum)[0]
+            pairs = zip(varying.indices, varying.is_complex, strict=True)
             return [leaves[i] + 0j if both else leaves[i] for i, both in pairs]
 
         mapped = {index: leaf for index, leaf in main.call.mapped.items() if index < count}
@@ -43,9 +41,9 @@ class Values:
         # Charts alone run in NumPy, which spares a compilation.
         if isinstance(main, Traced) and (coordinates.tie or main.call.mapped):
             with jax.enable_x64(main.x64):
-                self.function = Traced(call, coordinates, main.is_double, {})
+                self.function = Traced(call, coordinates, main.is_double, {}).keep_data()
         else:
-            self.function = Differenced(call, coordinates, "3-point")
+            self.function = Differenced(call, coordinates, 2, {})
             self.function.sizes = np.abs(coordinates.start)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:

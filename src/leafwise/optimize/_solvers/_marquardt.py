@@ -5,7 +5,8 @@ method has no bounds.
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ class _State(NamedTuple):
 class Marquardt:
     """The choices that shape the code: the mode of differentiation, the loss, and any bounds."""
 
-    mode: str
+    mode: Callable[..., Any]
     loss: str
     is_bounded: bool
 
@@ -97,7 +98,7 @@ class Marquardt:
 
     def _local(self, programs: Programs, x: jax.Array, f_scale: jax.Array) -> _Local:
         residuals, jacobian = (
-            each.astype(x.dtype) for each in getattr(programs, self.mode)(x)
+            each.astype(x.dtype) for each in self.mode(programs, x)
         )
         terms = Robust(self.loss, f_scale).reweighted(residuals, jacobian, jnp)
         return _Local(x, residuals, jacobian, *terms)
