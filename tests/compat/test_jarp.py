@@ -58,7 +58,7 @@ def test_the_warp_names():
     wp = pytest.importorskip("warp", reason="needs the extra leafwise[warp]")
     from leafwise.compat.jarp.warp.types import vec3
 
-    for name in ("jax_callable", "jax_kernel", "struct", "to_warp"):
+    for name in ("jax_callable", "jax_kernel", "struct"):
         assert getattr(jarp, name) is getattr(jarp.warp, name) is getattr(lw.warp, name)
     assert vec3 is jarp.warp.types.vec3 is wp.vec3f
 
@@ -69,6 +69,22 @@ def test_the_warp_names():
     x = jnp.eye(3)
     assert (function(x, output_dims={"out": x.shape}, vmap_method=None)[0] == x).all()
     assert jarp.warp.FfiKernelProtocol is not jarp.warp.FfiCallableProtocol
+
+
+@pytest.mark.parametrize("source", ["int64", "uint64", ">i8"])
+def test_to_warp_narrows_indices_whose_values_fit(source):
+    wp = pytest.importorskip("warp", reason="needs the extra leafwise[warp]")
+    cells = np.array([[0, 1, 2, 3], [4, 5, 6, 2**31 - 1]], source)
+    mesh = jarp.to_warp(
+        {"cells": cells, "ids": cells[0]}, {"cells": wp.vec4i, "ids": wp.uint8}
+    )
+    assert (mesh["cells"].dtype, mesh["ids"].dtype) == (wp.vec4i, wp.uint8)
+    assert mesh["cells"].numpy().tolist() == cells.tolist()
+    assert jarp.to_warp(jnp.array([3, 4]), wp.int8).numpy().tolist() == [3, 4]
+    with pytest.raises(ValueError, match=r"\['cells'\] holds an integer that i32 can't"):
+        jarp.to_warp({"cells": cells + 1}, wp.vec4i)
+    with pytest.raises(ValueError, match="u32 can't"):
+        jarp.to_warp(np.array([-1]), wp.uint32)
 
 
 def test_comparisons_of_members_give_arrays_in_and_out_of_jit():

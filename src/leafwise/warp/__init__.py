@@ -9,6 +9,7 @@ with needs_extra("warp", "leafwise.warp"):
     import warp  # noqa: F401
 
 from leafwise.warp import types
+from leafwise.warp._convert import arrays_to_warp as arrays_to_warp  # For `compat`.
 from leafwise.warp._convert import to_jax, to_warp
 from leafwise.warp._struct import struct
 from leafwise.warp._wrappers import jax_callable, jax_kernel

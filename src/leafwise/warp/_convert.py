@@ -25,6 +25,9 @@ from leafwise._select import covering, prefix_places
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 
+Cast = Callable[[Any, np.dtype, str], Any]
+"""Takes an array, the dtype that is asked for, and the array's name in messages."""
+
 # A kernel takes no array without axes, so a lone element gets one, until `to_jax`.
 _padded: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -70,6 +73,13 @@ def to_warp(
     Raises:
         TypeError: If `dtype` can't hold every value of the array's own dtype.
     """
+    return arrays_to_warp(array, dtype, requires_grad, device, lambda leaf, *_: leaf)
+
+
+def arrays_to_warp(
+    array: Any, dtype: Any, requires_grad: bool | None, device: Any, cast: Cast
+) -> Any:
+    """Do what `to_warp` does, after `cast` has had its turn with each array."""
     wp.init()
     device = None if device is None else wp.get_device(device)
     settings: dict[Steps, Any] = {(): dtype}
@@ -78,7 +88,7 @@ def to_warp(
         settings = {steps_of(place.path): setting for place, setting in places}
 
     def convert(leaf: Any, steps: Steps, where: str) -> Any:
-        converted = _array_to_warp(leaf, covering(settings, steps), where)
+        converted = _array_to_warp(leaf, covering(settings, steps), where, cast)
         return _with_options(converted, requires_grad, device, is_new=converted is not leaf)
 
     # Warp has 64-bit types whatever JAX's mode is.
@@ -159,7 +169,7 @@ def _array_to_jax(array: Any, where: str) -> jax.Array:
     return result.reshape(inner) if array in _padded else result
 
 
-def _array_to_warp(array: Any, setting: Any, where: str) -> Any:
+def _array_to_warp(array: Any, setting: Any, where: str, cast: Cast) -> Any:
     given = array
     if _is_warp_array(given):
         if setting is None or setting is Any:
@@ -170,6 +180,7 @@ def _array_to_warp(array: Any, setting: Any, where: str) -> Any:
     if _is_warp_array(given) and wp.types.types_equal(given.dtype, element):
         return given
     dtype = _dtypes.jax_dtype(element, where)
+    array = cast(array, dtype, where)
     if not _dtypes.widens(array.dtype.newbyteorder("="), dtype):
         raise TypeError(
             f"{_dtypes.type_name(element)} can't hold every value of {where}, which is "

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import jax
 import warp as wp
@@ -16,34 +16,34 @@ from leafwise.warp._tape import has_adjoint
 Wrapped: TypeAlias = Callable[..., tuple[jax.Array, ...]]
 
 
+class _Options(TypedDict, total=False):
+    """What both decorators take, for type checkers. The last six are Warp's own."""
+
+    num_outputs: int
+    output_dims: OutputDims | None
+    in_out_argnames: Sequence[str]
+    vmap_method: str
+    enable_backward: bool
+    graph_mode: Any
+    graph_cache_max: int | None
+    stage_in_argnames: Sequence[str]
+    stage_out_argnames: Sequence[str]
+    module_preload_mode: Any
+    has_side_effect: bool
+
+
+class _KernelOptions(_Options, total=False):
+    launch_dims: Dims | None
+    block_dim: int | None
+    arg_types_factory: Callable[..., Any] | None
+
+
 @overload
 def jax_kernel(
-    kernel: None = None,
-    *,
-    num_outputs: int = ...,
-    launch_dims: Dims | None = ...,
-    output_dims: OutputDims | None = ...,
-    in_out_argnames: Sequence[str] = ...,
-    vmap_method: str = ...,
-    enable_backward: bool = ...,
-    block_dim: int | None = ...,
-    arg_types_factory: Callable[..., Any] | None = ...,
-    **options: Any,
+    kernel: None = None, **options: Unpack[_KernelOptions]
 ) -> Callable[[wp.Kernel], Wrapped]: ...
 @overload
-def jax_kernel(
-    kernel: wp.Kernel,
-    *,
-    num_outputs: int = ...,
-    launch_dims: Dims | None = ...,
-    output_dims: OutputDims | None = ...,
-    in_out_argnames: Sequence[str] = ...,
-    vmap_method: str = ...,
-    enable_backward: bool = ...,
-    block_dim: int | None = ...,
-    arg_types_factory: Callable[..., Any] | None = ...,
-    **options: Any,
-) -> Wrapped: ...
+def jax_kernel(kernel: wp.Kernel, **options: Unpack[_KernelOptions]) -> Wrapped: ...
 def jax_kernel(
     kernel: Any = None,
     *,
@@ -130,27 +130,11 @@ def jax_kernel(
 
 @overload
 def jax_callable(
-    func: None = None,
-    *,
-    num_outputs: int = ...,
-    output_dims: OutputDims | None = ...,
-    in_out_argnames: Sequence[str] = ...,
-    vmap_method: str = ...,
-    enable_backward: bool = ...,
-    generic: bool = ...,
-    **options: Any,
+    func: None = None, *, generic: bool = False, **options: Unpack[_Options]
 ) -> Callable[[Callable[..., Any]], Wrapped]: ...
 @overload
 def jax_callable(
-    func: Callable[..., Any],
-    *,
-    num_outputs: int = ...,
-    output_dims: OutputDims | None = ...,
-    in_out_argnames: Sequence[str] = ...,
-    vmap_method: str = ...,
-    enable_backward: bool = ...,
-    generic: bool = ...,
-    **options: Any,
+    func: Callable[..., Any], *, generic: bool = False, **options: Unpack[_Options]
 ) -> Wrapped: ...
 def jax_callable(
     func: Any = None,

@@ -73,10 +73,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from leafwise.compat.jarp import warp as warp
+    from leafwise.compat.jarp.warp import to_warp as to_warp
     from leafwise.warp import jax_callable as jax_callable
     from leafwise.warp import jax_kernel as jax_kernel
     from leafwise.warp import struct as struct
-    from leafwise.warp import to_warp as to_warp
 else:
 
     def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Enum(tree.Enum):
-    """A [`leafwise.Enum`][leafwise.tree.Enum] whose comparisons always give arrays."""
+    """A [`leafwise.Enum`][leafwise.tree.Enum] whose `where` and `select` take any trees."""
 
     @classmethod
     def where(cls, condition: Any, x: T, y: T) -> T:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 
-from leafwise.warp import jax_callable, jax_kernel, struct, to_warp, types
+from leafwise._core.leaves import refuse_lossy
+from leafwise.warp import arrays_to_warp, jax_callable, jax_kernel, struct, types
 
 __all__ = [
     "FfiCallableProtocol",
@@ -19,6 +21,23 @@ __all__ = [
 ]
 
 sys.modules[f"{__name__}.types"] = types  # For importing a name from `warp.types`.
+
+
+def to_warp(
+    array: Any, dtype: Any = None, *, requires_grad: bool | None = None, device: Any = None
+) -> Any:
+    """Like [`leafwise.warp.to_warp`][], but it also narrows integers whose values fit.
+
+    So NumPy's `int64` indices may become `wp.int32` or `wp.vec4i`.
+    """
+    return arrays_to_warp(array, dtype, requires_grad, device, _narrowed)
+
+
+def _narrowed(array: Any, dtype: np.dtype, where: str) -> Any:
+    if array.dtype.kind not in "iu" or dtype.kind not in "iu":
+        return array
+    refuse_lossy(array, lambda: where, dtype)
+    return array.astype(dtype)
 
 
 class FfiCallableProtocol(Protocol):
