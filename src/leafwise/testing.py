@@ -199,7 +199,8 @@ def _check_jit(obj: Any) -> None:
         return tree
 
     leaves, treedef = flatten(obj)
-    _attempt(2, "A jit call", lambda: identity(obj))
+    # Both are rebuilt, since that sorts the keys of dicts, and their order is static.
+    _attempt(2, "A jit call", lambda: identity(treedef.unflatten(leaves)))
     result = _attempt(2, "A second jit call", lambda: identity(treedef.unflatten(leaves)))
     if len(traces) > 1:
         _fail(2, "A rebuilt copy of the tree caused a second trace.")

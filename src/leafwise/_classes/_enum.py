@@ -30,7 +30,6 @@ from leafwise._core.leaves import (
 T = TypeVar("T")
 
 _SHOWN_ROWS = 64
-_BOOLS = np.False_, np.True_
 _NEVER_EQUAL = enum.Enum, int, float, str, type(None)
 
 
@@ -222,8 +221,10 @@ class Enum(enum.Enum, metaclass=EnumType):
         cls, value = type(self), self._value_
         if type(other) is cls:
             result = compare(value, other._value_)
-            # `~True` is -2, which is true.
-            return _BOOLS[result] if type(result) is bool else result
+            if type(result) is not bool:
+                return result
+            # `~True` is -2, which is true. Dynamo can't trace `np.bool_(result)`.
+            return np.True_ if result else np.False_
         if is_shaped(other):
             if other.dtype == object:  # NumPy and pandas hold members as objects.
                 return compare(self, cls(other.tolist()))
@@ -236,7 +237,7 @@ class Enum(enum.Enum, metaclass=EnumType):
                 f"Compare {self!r} with a member, or its `.value` with {other}."
             )
         if compare in (operator.eq, operator.ne) and isinstance(other, _NEVER_EQUAL):
-            return _BOOLS[compare is operator.ne]
+            return np.bool_(compare is operator.ne)
         return NotImplemented
 
     def __eq__(self, other: object) -> Any:

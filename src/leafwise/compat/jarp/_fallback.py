@@ -4,7 +4,6 @@ import functools
 import logging
 import threading
 import types
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -91,10 +90,10 @@ def with_fallback(
 def _statics(tree: Any, is_dynamic: Callable[[Any], bool]) -> tuple[Hashable, bool]:
     """Give a key for what is static in `tree`, and whether the rest holds a tracer."""
     leaves, form = flatten(tree)
-    kept = [None if is_dynamic(leaf) else _weak(leaf) for leaf in leaves]
+    kept = [None if is_dynamic(leaf) else _without_closure(leaf) for leaf in leaves]
     return (form, partition(kept)[1]), any(map(is_traced, leaves))
 
 
-def _weak(leaf: Any) -> Any:
+def _without_closure(leaf: Any) -> Any:
     # A closure may hold large arrays.
-    return weakref.ref(leaf) if type(leaf) is types.FunctionType else leaf
+    return leaf.__code__ if type(leaf) is types.FunctionType else leaf
