@@ -42,35 +42,37 @@ plugins:
             show_source: false
 
 nav:
-  - Tour: index.md
+  - Tutorial: index.md
   - Guides:
-      - Classes and fields: classes.md
-      - Enums: enums.md
-      - Everyday work on trees: trees.md
-      - Batches: batches.md
-      - Transforms and control flow: transforms.md
-      - Flat vectors: ravel.md
-      - Fitting data: optimize.md
-      - Solvers: solvers.md
-      - Packed state: pack.md
-      - Wrappers and the prelude: wrappers.md
-      - Testing your classes: testing.md
-      - Picturing a tree: plot.md
-  - Neighbours:
-      - Many devices: devices.md
-      - Orbax and pickle: checkpoints.md
-      - jax.export: export.md
-      - torch: torch.md
-      - Warp: warp.md
-      - Optax: optax.md
-      - Equinox: equinox.md
-      - Flax: flax.md
-      - Diffrax: diffrax.md
-      - Optimistix: optimistix.md
+      - Classes:
+          - Classes and fields: classes.md
+          - Static values: statics.md
+          - Enums: enums.md
+          - Wrappers and methods: wrappers.md
+          - Testing your classes: testing.md
+      - Trees:
+          - Select, edit and compare: trees.md
+          - Batches: batches.md
+          - Transforms and control flow: transforms.md
+          - Packed state: pack.md
+          - Many devices: devices.md
+          - Plots: plot.md
+      - Fits:
+          - Fitting data: optimize.md
+          - Solvers: solvers.md
+          - Flat vectors: ravel.md
+          - Domains: domains.md
+      - Saving:
+          - Checkpoints: checkpoints.md
+          - Exported programs: export.md
+      - Other libraries:
+          - Optax: optax.md
+          - Equinox, Flax, Diffrax and Optimistix: libraries.md
+          - torch: torch.md
+          - Warp: warp.md
+          - Coming from another library: migrating.md
   - Reference:
       - API: api.md
-      - Common mistakes: mistakes.md
-      - Known limits: limits.md
-      - Coming from other libraries: migrating.md
+      - Limits: limits.md
       - Performance: performance.md
       - Architecture: architecture.md

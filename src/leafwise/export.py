@@ -1,4 +1,53 @@
-"""Make leafwise classes serializable by `jax.export`. Needs the extra `export`."""
+"""Make leafwise classes serializable by `jax.export`. Needs the extra `export`.
+
+Static values are stored as the ASCII JSON text `{"leafwise":1,"value":V}`, where `1` is the
+version. A newer version is refused with the advice to upgrade. The torch bridge and checkpoints
+use the same `V`:
+
+| Value | `V` |
+| --- | --- |
+| `None`, `bool`, `str`, an `int` below 2⁵³ in size | Itself |
+| A larger `int` | `["int","-0x10000000000000000"]` |
+| A `str` with surrogates | `["str",DATA]`, of its UTF-8 |
+| `float`, `complex` | `["float",BITS]`, `["complex",BITS,BITS]` |
+| `bytes`, `bytearray` | `["bytes",DATA]`, `["bytearray",DATA]` |
+| `...` | `["ellipsis"]` |
+| `tuple`, `list`, `set`, `frozenset` | `["tuple",V,...]` and so on; sets are sorted by text |
+| `slice`, `range` | `["slice",V,V,V]`, `["range",V,V,V]`: start, stop and step |
+| `dict`, `OrderedDict` | `["dict",[V,V],...]`, `["ordereddict",[V,V],...]`: items in order |
+| `defaultdict` | `["defaultdict",V,[V,V],...]`, with the factory first |
+| A NumPy dtype or scalar | `["dtype",DTYPE]`, `["scalar",DTYPE,DATA]` |
+| A NumPy array | `["array",DTYPE,[2,3],DATA]`, in C order |
+| A class or a module-level function, such as `jax.nn.relu` | `["name",NAME]` |
+| An enum member, a combination of flags | `["enum",NAME,"MEMBER"]`, `["flag",NAME,V]` |
+| A named tuple | `["namedtuple",NAME,{"field":V,...}]` |
+| An attrs class or dataclass, frozen or a leafwise pytree | `["record",NAME,{"field":V,...}]` |
+
+- `BITS` is the 16 hex digits of a big-endian double, and `DATA` is base64.
+- `DTYPE` is NumPy's `dtype.str`, such as `"<f4"`, or the name of one like `"bfloat16"`.
+- `NAME` is the registered name, or `"module:qualified.name"` through a public module if one
+  re-exports it: `"jax.nn:relu"`. The program keeps the code that was traced, even if a function
+  of that name has changed since.
+
+Subclasses of containers and arrays, object and structured dtypes, records with `eq=False`, and
+values nested over 100 levels are refused. JAX refuses a dict of children whose keys are not
+strings.
+
+Loading imports nothing, and calls no function or `__init__` that the text names. It looks
+names up in the modules that are already imported, so import those first.
+
+Each node of a tree stores one such value:
+
+| Node | Value |
+| --- | --- |
+| A class | `{"children": [field, ...], "static": {field: value}}` |
+| An `Enum` | `{member: integer}` |
+| A named tuple | `[field, ...]` |
+| A container with static items | `{"children": [position, ...], "container": value}` |
+| A `Partial` | Its function, or `None` if that is a child |
+
+Such a container has the name `leafwise.tree:Mixed`, and holds `None` for each child.
+"""
 
 import enum
 import functools

@@ -61,7 +61,8 @@ def check_pytree(obj: Any) -> None:
     check_pytree(lw.partial(jnp.add, jnp.ones(2)))
     ```
 
-    It tests this one value. It can't tell whether another library's class would share
+    It tests this one value. A class that runs its `__init__` in unflatten passes, as long as
+    that changes nothing. It can't tell whether another library's class would share
     compiled code between statics that are `==`, such as `2` and `2.0`.
 
     Raises:

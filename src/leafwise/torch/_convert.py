@@ -56,6 +56,9 @@ def to_torch(tree: T) -> T:
     Classes, statics, enums and the roles of auto fields stay, and no class needs to be
     registered with torch. JAX takes its arrays to be constant, so clone a tensor before
     you write to it.
+
+    Raises:
+        TypeError: For a PRNG key, a tracer, or an array on several devices.
     """
     return _convert(tree, _tensor, ())
 
@@ -73,10 +76,14 @@ def to_jax(tree: T) -> T:
     ```
 
     It keeps what [`to_torch`][leafwise.torch.to_torch] keeps. Gradients do not cross. A CPU
-    tensor goes to JAX's default device, as a NumPy array does.
+    tensor goes to JAX's default device, as a NumPy array does, and is free to follow the other
+    arguments of a `jit` call. A tensor on an accelerator stays there. So does a transposed one
+    when the CPU is the default device, since JAX shares its memory only that way; call
+    `.contiguous()` first if it should be free to move.
 
     Raises:
-        TypeError: If JAX would narrow a dtype, as it does 64-bit ones outside x64 mode.
+        TypeError: If JAX would narrow a dtype, as it does 64-bit ones outside x64 mode, or
+            a tensor is sparse.
     """
     return _convert(tree, _jax_array, ())
 

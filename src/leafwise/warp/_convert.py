@@ -56,7 +56,10 @@ def to_warp(
     ```
 
     The result shares the memory of a JAX array, so `wp.clone` it before writing to it.
-    Classes, statics, enums, PRNG keys and Python numbers stay as they are.
+    NumPy arrays are copied, and so is a Warp array that lacks what you ask for. Classes,
+    statics, enums, PRNG keys, Python numbers and the roles of `auto()` fields stay as they
+    are. A lone scalar, vector or matrix becomes an array of length 1, and `to_jax` gives it
+    its shape back.
 
     Args:
         array: A JAX, NumPy or Warp array, or any pytree.
@@ -72,6 +75,7 @@ def to_warp(
 
     Raises:
         TypeError: If `dtype` can't hold every value of the array's own dtype.
+        ValueError: If an array is split over devices.
     """
     return arrays_to_warp(array, dtype, requires_grad, device, lambda leaf, *_: leaf)
 
@@ -109,6 +113,8 @@ def to_jax(array: Any) -> Any:
 
     Vectors and matrices become trailing axes. The result shares the memory of a
     contiguous, aligned array, so convert a `wp.clone` if Warp is to write to it again.
+    With `LEAFWISE_PRELUDE=0`, a Warp array that you assign to an `auto()` field is static,
+    and stays as it is. One that `to_warp` put there comes back.
 
     Args:
         array: A Warp array, or any pytree.

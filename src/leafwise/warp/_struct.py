@@ -38,7 +38,8 @@ def struct(cls: type | None = None, **options: Any) -> Any:
 
     A class is generic if it has the classmethod `__annotations_factory__`, which gives its
     fields for a scalar type. `Spring[dtype]` is then a struct type, to annotate a kernel
-    with, and `Spring()` is an instance for `types.floating`.
+    with, and `Spring()` is an instance for `types.floating`. The type is the same object
+    each time. To build a struct inside a kernel, name that type outside, and call the name.
 
     Args:
         cls: The class. Leave it out to get a decorator.

@@ -78,16 +78,25 @@ def jax_kernel(
     ```
 
     The function takes the kernel's inputs and gives a tuple of its outputs, which start
-    as zeros. A generic kernel gets the overload for the arguments' dtypes. A call may
-    give `launch_dims=`, `output_dims=` and `vmap_method=` of its own.
+    as zeros. A call may give `launch_dims=`, `output_dims=` and `vmap_method=` of its own.
+
+    If exactly one of a generic kernel's overloads takes the arguments, it is used. Declare
+    overloads with `wp.overload` for quaternions, or for outputs of another type. Otherwise
+    the types are inferred:
+
+    - An input array has its argument's dtype. One axis more than the annotation has makes a
+      vector, and two make a matrix.
+    - A Python number has the scalar type of the first generic array that fits.
+    - An output follows the first input annotated alike, or else the first generic one that fits.
 
     Args:
         kernel: The kernel, with its outputs last. Leave it out to get a decorator.
         num_outputs: How many arrays it writes, counting `in_out_argnames`.
         launch_dims: The grid of threads. The default is the shape of the first array.
         output_dims: The shape of all outputs, or of some by name, without the axes of
-            vectors and matrices. The default is `launch_dims`.
-        in_out_argnames: The inputs that it also writes. They come first in the result.
+            vectors and matrices, or with them. The default is `launch_dims`.
+        in_out_argnames: The inputs that it also writes. They come first in the result,
+            and the caller's arrays stay as they were.
         vmap_method: `"sequential"` launches once per lane. `"broadcast_all"` joins the
             lanes in one launch, which is right only for an elementwise kernel.
         enable_backward: Whether to allow gradients.
@@ -169,6 +178,15 @@ def jax_callable(
 
     (out,) = jax.jit(fourth_power)(jnp.array([1.0, 2.0]))
     assert out.tolist() == [1.0, 16.0]
+
+    @jax_callable(generic=True)
+    def squared(dtype):
+        def run(x: wp.array[dtype], out: wp.array[dtype]):
+            wp.launch(square, x.shape, [x, out])
+
+        return run
+
+    assert squared(jnp.array([2, 3]))[0].tolist() == [4, 9]
     ```
 
     It is called like the result of [`jax_kernel`][leafwise.warp.jax_kernel]. For a
@@ -185,7 +203,8 @@ def jax_callable(
             lanes in one call, which is right only for an elementwise function.
         enable_backward: Whether to allow gradients.
         generic: If true, `func` is a factory. It takes the Warp scalar type of each array
-            that a call passes by position, and gives the function to call.
+            that a call passes by position, and gives the function to call. It is called once
+            for each combination of types.
         **options: Further options of `wp.jax_callable`, such as `graph_mode`.
     """
 
