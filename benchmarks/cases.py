@@ -5,10 +5,11 @@ import enum
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import calls, fits, harness, steps
+from benchmarks import calls, fits, harness, rules, saving, steps
 from benchmarks.fits import LMFIT, SAMPLE, SCIPY
 from benchmarks.libraries import JARP, NNX, OURS, jarp
 from benchmarks.models import NETWORKS
+from benchmarks.rules import INT32, STRING, TENTH
 from benchmarks.steps import SCAN, TREE
 
 
@@ -20,6 +21,8 @@ class Table(enum.Enum):
     GROWTH = "Ten times as many leaves"
     SMALL = "Small trees"
     CALLS = "Single calls"
+    RULES = "What the rules cost"
+    SAVING = "Checkpoints"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,5 +211,47 @@ CASES = [
             ("mutable with `auto()` fields", {"auto": True}),
             ("frozen with `auto()` fields", {"frozen": True, "auto": True}),
         ]
+    ),
+    Case(Table.RULES, "a jitted identity on an enum member", rules.member_call, (INT32,)),
+    *(
+        Case(
+            Table.RULES,
+            f"`{jit}` with a static {title}",
+            partial(rules.static_call, make=make, jit=jit),
+            (STRING,),
+            size,
+            1,
+        )
+        for title, make, size in [
+            ("object of {size} attributes", rules.Settings, 20),
+            ("read-only table of {size} MB", rules.table, 100),
+        ]
+        for jit in rules.JITS
+    ),
+    *(
+        Case(Table.RULES, title, workload, (TENTH,), size, 30)
+        for title, workload, size in [
+            ("`tree.stack` of {size} rows", rules.stack, 3000),
+            ("`tree.update` of {size} places", rules.update, 3000),
+            ("defining an enum of {size} members", rules.define_enum, 3000),
+            ("a jitted call with {size} members", rules.many_members, 6000),
+        ]
+    ),
+    *(
+        Case(
+            Table.SAVING,
+            f"{action} {title}",
+            partial(saving.checkpoint, kind=kind, action=action, floats=floats),
+            (kind,),
+            count,
+            2,
+            rounds=5,
+        )
+        for title, count, floats in [
+            ("{size} arrays of 10 MB", 100, 2_500_000),
+            ("{size} arrays of 64 bytes", 10_000, 16),
+        ]
+        for kind in (saving.SAFETENSORS, saving.ORBAX)
+        for action in ("save", "load")
     ),
 ]

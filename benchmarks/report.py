@@ -29,6 +29,11 @@ _CAPTIONS = {
         "Warm calls; below a ratio of 1, leafwise is faster. A round trip flattens a tree "
         "and rebuilds it. Each object has 7 arrays and 3 strings."
     ),
+    Table.RULES: "Warm calls, each beside its plainest form or a tenth of its size.",
+    Table.SAVING: (
+        "Beside the plain library on a dict of the same arrays. The memory is what the first "
+        "call adds at its peak; for a load, that includes the result."
+    ),
 }
 
 
@@ -110,6 +115,16 @@ def _warm_comparison(results: Results) -> str:
     return _table(["call", "peer", "ratio", f"time of {OURS}", "time of the peer"], rows)
 
 
+def _saving(results: Results) -> str:
+    rows = []
+    for case, peer, ours, theirs in _pairs(results):
+        warm = _ratio(_ratios(ours, theirs)[1])
+        warm += f" ({_seconds(ours.warm)} / {_seconds(theirs.warm)})"
+        memory = f"{_megabytes(ours.added)} / {_megabytes(theirs.added)}"
+        rows.append([case.name, peer, warm, memory])
+    return _table(["job", "peer", "warm call", "memory added"], rows)
+
+
 def _memory(results: Results) -> str:
     rows = [
         [
@@ -147,7 +162,8 @@ def _of(results: Results, table: Table) -> Results:
 
 
 def markdown(results: Results) -> str:
-    writers = {Table.MEMORY: _memory, Table.GROWTH: _growth, Table.CALLS: _warm_comparison}
+    writers = {Table.MEMORY: _memory, Table.GROWTH: _growth, Table.SAVING: _saving}
+    writers |= dict.fromkeys((Table.CALLS, Table.RULES), _warm_comparison)
     parts = []
     for table in Table:
         if rows := _of(results, table):

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import leafwise as lw
 from benchmarks.harness import Job
 from benchmarks.libraries import OURS
+from benchmarks.libraries import leafwise as lw
 
 INT32, STRING, TENTH = "an int32 array", "a static string", "a tenth of the size"
+JITS = {"jax.jit": jax.jit, "filter_jit": lw.filter_jit}
 
 
 class Phase(lw.Enum):
@@ -44,9 +45,9 @@ def member_call(library: str, _: int) -> Job:
     return Job(lambda: identity(value).block_until_ready())
 
 
-def static_call(library: str, size: int, *, make: Any, jit: Any) -> Job:
+def static_call(library: str, size: int, *, make: Any, jit: str) -> Job:
     state = State(jnp.ones(3), make(size) if library == OURS else "m")
-    double = jit(lambda state: 2 * state.x)
+    double = JITS[jit](lambda state: 2 * state.x)
     return Job(lambda: double(state).block_until_ready())
 
 
@@ -63,7 +64,9 @@ def update(library: str, size: int) -> Job:
     layers = [State(1.0 * n) for n in range(_scaled(library, size))]
 
     def run() -> Any:
-        return lw.tree.update(layers, lambda ls: [each.x for each in ls], [7.0] * len(layers))
+        return lw.tree.update(
+            layers, lambda ls: [each.x for each in ls], [7.0] * len(layers)
+        )
 
     return Job(run, lambda result: [result[-2:]])
 

@@ -4,6 +4,7 @@ The Python blocks of a page run as one script. A `text` block right after one is
 """
 
 import ast
+import contextlib
 import importlib.util
 import re
 import subprocess
@@ -30,14 +31,19 @@ def with_examples(files):
 
 def absent_extras(code):
     used = [n for n in _OPTIONAL if re.search(rf"^\s*(import|from) .*\b{n}\b", code, re.M)]
-    return [name for name in used if not importlib.util.find_spec(name)]
+    absent = [name for name in used if not importlib.util.find_spec(name)]
+    return absent + ["NNX"] * ("import nnx" in code and not has_nnx())
+
+
+def has_nnx():
+    with contextlib.suppress(pytest.skip.Exception):
+        return bool(import_nnx())
+    return False
 
 
 def skip_without_extras(code):
     for name in absent_extras(code):
         pytest.skip(f"{name} is not installed")
-    if "import nnx" in code:
-        import_nnx()
 
 
 def run(code, folder):
