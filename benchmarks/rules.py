@@ -16,17 +16,23 @@ JITS = {"jax.jit": jax.jit, "filter_jit": lw.filter_jit}
 
 
 class Phase(lw.Enum):
+    """A member to pass."""
+
     RUNNING = enum.auto()
     DONE = enum.auto()
 
 
 @lw.frozen
 class State:
+    """One array and one static value."""
+
     x: jax.Array
     settings: object = lw.static(default="m")
 
 
 class Settings:
+    """A plain object of numbers and strings."""
+
     def __init__(self, size: int) -> None:
         vars(self).update({f"a{n}": (n, 0.5 * n, str(n))[n % 3] for n in range(size)})
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import leafwise as lw
+from leafwise import checkpoint
 
 T = TypeVar("T")
 
@@ -65,6 +66,8 @@ def accepted(x: jax.Array) -> None:
     assert_type(lw.pack(state).unpack(), State)
     assert_type(lw.tree.where(True, state, state), State)
     assert_type(lw.lax.while_loop(lambda s: s.x < 1, lambda s: s, state), State)
+    assert_type(checkpoint.load("state", state), State)
+    assert_type(checkpoint.from_dict(state, {}), State)
     assert_type(step(state, 0.1), State)
     assert_type(state.scaled(2.0), jax.Array)
     phase: Phase = Phase.where(jnp.ones(2) > 0, Phase.START, Phase(1))
