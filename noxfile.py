@@ -145,7 +145,7 @@ def lint(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the site into `site/`."""
     session.install(*nox.project.dependency_groups(PROJECT, "docs"))
-    session.run("mkdocs", "build", "--strict")
+    session.run("zensical", "build", "--clean", "--strict")
 
 
 @nox.session

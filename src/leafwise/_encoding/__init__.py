@@ -1,6 +1,6 @@
 """The one encoding of static values, shared by `jax.export`, torch and checkpoints.
 
-It is versioned JSON; docs/export.md specifies it. Loading imports no module, and calls
+It is versioned JSON; the docstring of `leafwise.export` specifies it. Loading imports no module, and calls
 no function or constructor that the text names.
 """
 
