@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import functools
 import inspect
 
 import jax
@@ -9,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leafwise import LeafwiseWarning, lax, tree
+import leafwise as lw
+from leafwise import lax, tree
 from leafwise.testing import assert_equal
 from tests.foreign import each_library, network
 from tests.support import A, P, S
@@ -308,15 +310,45 @@ def test_without_jit_a_numpy_carry_is_still_a_copy():
     assert start.x == 0
 
 
-def test_integers_that_jax_wraps_around_are_told():
+def test_integers_that_jax_wraps_around_are_refused():
     wide = {"time": np.array([2**40])}
     for run in (
         lambda: lax.scan(lambda c, _: (c, None), 0, wide),
         lambda: lax.fori_loop(0, 1, lambda _, c: c, wide),
         lambda: lax.cond(True, lambda: wide, lambda: wide),
     ):
-        with pytest.warns(LeafwiseWarning, match=r"\['time'\] holds an integer"):
+        with pytest.raises(ValueError, match=r"\['time'\] holds an integer"):
             run()
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, lw.filter_jit])
+def test_scan_goes_through_the_rows_of_a_ref(outer):
+    def total(module, ref):
+        return module.scan(lambda c, row: (c + row[...].sum(), None), 0, ref)[0]
+
+    ours = outer(functools.partial(total, lax))(jax.new_ref(jnp.arange(3)))
+    assert ours == total(jax.lax, jax.new_ref(jnp.arange(3))) == 3
+
+
+def test_switch_on_an_enum_names_its_method():
+    with pytest.raises(TypeError, match=r"phase\.switch"):
+        lax.switch(P.A, [lambda: 1, lambda: 2])
+
+
+def test_a_static_with_numbers_may_be_returned_as_data():
+    held = A(2.0, "unit")
+    found, x = lax.cond(True, *[lambda s: (s.s, s.x)] * 2, S(jnp.float32(5), held))
+    assert (found.x, found.s, x) == (2, "unit", 5)
+
+
+def test_one_object_in_a_carry_may_become_two():
+    def body(_, pair):
+        return pair[0], S(pair[1].x + 1, "s")
+
+    s = S(0, "s")
+    assert [each.x for each in lax.fori_loop(0, 3, body, (s, s))] == [0, 3]
+    pair = lax.cond(False, lambda pair: pair, functools.partial(body, 0), (s, s))
+    assert [each.x for each in pair] == [0, 1]
 
 
 def test_a_scan_over_a_list_of_numbers_names_the_repair():

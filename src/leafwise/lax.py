@@ -6,13 +6,16 @@ structure, the error lists the differences.
 
 A branch or a body is traced once, however often it runs. So it may assign only to its own
 arguments, and must return what it has changed. Any other assignment to a field is a
-`TypeError`, as is a change to a static value, other than filling a memo. A NumPy integer
-that JAX would wrap around is a `ValueError`.
+`TypeError`, as is a change to a static value, other than filling a memo: setting an attribute
+that was missing or `None`, or adding to a dict. A NumPy integer that JAX would wrap around is
+a `ValueError`.
+
+As in JAX, dicts come sorted. A member of an `enum.IntEnum` stays static unless a loop changes
+it or the branches differ in it. Then it is traced as an int.
 """
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -26,13 +29,11 @@ from leafwise._compare import Comparison, Difference, listing
 from leafwise._core.leaves import is_array, is_enum, is_numeric, refuse_wrapping
 from leafwise._core.traversal import entries_of, flatten, walk
 from leafwise._transforms import (
-    Graph,
-    Outcome,
     Watch,
     build,
     has_repeats,
     is_eager,
-    name_of,
+    name_after,
     path_to,
     per_function,
     record,
@@ -46,7 +47,6 @@ Y = TypeVar("Y")
 
 _ABSENT: Any = object()
 _TYPES = Comparison(leaves="types")
-_SIGNATURE = inspect.signature(lambda *arrays: None)
 _GIVE_THE_AXIS = (
     "\nA scalar can't get an axis inside a loop, so start it with its final shape. For a "
     "batch from filter_vmap, make it an array in each row, as lw.array(default=0) and "
@@ -136,7 +136,7 @@ def scan(
     carry, ys, objects = _loop(
         lambda c: jax.lax.scan(step, c, _steps(xs, length), length, reverse, unroll), init
     )
-    return carry, ys.result(objects + _pack([xs], _is_scanned)[1])
+    return carry, ys.outcome(objects + _pack([xs], _is_scanned)[1], (), ys.arrays)
 
 
 def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
@@ -177,41 +177,30 @@ def _is_scanned(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, jax.Ref)
 
 
-@dataclasses.dataclass
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(unsafe_hash=True)
 class _Packed:
     """Trees as JAX takes them: the traced leaves, and the rest in the treedef."""
 
-    graph: Graph
-    arrays: list[Any]
-    outcome: Any = None
-
-    def trees(self) -> list[Any]:
-        """Give new copies of the trees."""
-        return build(self.graph, self.arrays)[0]
-
-    def result(self, objects: list[Any]) -> Any:
-        """Give what a function returned, with the statics of the caller's own `objects`."""
-        return self.outcome(objects, (), self.arrays)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Aux:
-    graph: Graph
+    graph: Any
     # JAX compares the treedefs of the branches' results, and each has its own outcome.
-    outcome: Outcome | None = dataclasses.field(compare=False)
+    arrays: Any = dataclasses.field(compare=False)
+    outcome: Any = dataclasses.field(compare=False, default=None)
 
+    def tree_flatten(self) -> tuple[Any, "_Packed"]:
+        return self.arrays, _Packed(self.graph, (), self.outcome)
 
-jax.tree_util.register_pytree_node(
-    _Packed,
-    lambda packed: (packed.arrays, _Aux(packed.graph, packed.outcome)),
-    lambda aux, arrays: _Packed(aux.graph, list(arrays), aux.outcome),
-)
+    @classmethod
+    def tree_unflatten(cls, aux: "_Packed", arrays: Any) -> "_Packed":
+        return cls(aux.graph, arrays, aux.outcome)
+
+    def tree(self) -> Any:
+        """Give a new copy of the first tree."""
+        return build(self.graph, self.arrays)[0][0]
 
 
 def _pack(
-    trees: Sequence[Any],
-    is_dynamic: Callable[[Any], bool] = _is_traced,
-    repeats: bool = True,
+    trees: Sequence[Any], is_dynamic: Any = _is_traced, repeats: bool = True
 ) -> tuple[_Packed, list[Any]]:
     """Give `trees` packed for JAX, and their objects."""
     try:
@@ -270,16 +259,14 @@ def _settled(run: Callable[[], T]) -> T:
         filled.add(function)
 
 
-def _loop(
-    run: Callable[[_Packed], Any], init: Any, repeats: bool = True
-) -> tuple[Any, Any, Any]:
+def _loop(run: Callable[[_Packed], Any], init: Any, repeats: bool = True) -> Any:
     """Give the last carry, the other result of `run`, and the objects of `init`."""
 
     def attempt() -> tuple[Any, Any, Any]:
         first, objects = _pack([init], repeats=repeats)
         last, outputs = run(first)
         # A cached trace has the statics of an earlier call, which are only equal to these.
-        return _Packed(first.graph, last.arrays).trees()[0], outputs, objects
+        return _Packed(first.graph, last.arrays).tree(), outputs, objects
 
     try:
         return _settled(attempt)
@@ -310,17 +297,14 @@ def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
             args, objects = ([x for each in built for x in each[i]] for i in (0, 1))
             return (None, args, None), objects
 
-        watch = Watch(function, copy, once=not is_eager())
-        result = watch.run(arrays)
-        watch.refuse_lost(result)
+        watch = Watch(function, copy, arrays)
+        watch.refuse_lost()
         watch.refuse_shared_changes(memos=True)
         if watch.changed_statics:
             raise _FilledMemoError(id(function), watch)
-        return adapt(watch, result, *arrays)
+        return adapt(watch, watch.result, *arrays)
 
-    traced.__name__ = traced.__qualname__ = name_of(function)
-    vars(traced).update(__signature__=_SIGNATURE, __wrapped__=function)
-    return traced
+    return name_after(traced, function)
 
 
 def _as_test(_watch: Watch, result: Any, _carry: _Packed) -> Any:
@@ -329,8 +313,8 @@ def _as_test(_watch: Watch, result: Any, _carry: _Packed) -> Any:
 
 def _as_branch(watch: Watch, result: Any, *_: Any, repeats: bool = True) -> _Packed:
     packed = _pack([result], repeats=repeats)[0]
-    how = {"is_dynamic": _is_traced, "ordered": False, "repeats": repeats}
-    packed.outcome = record(watch, result, **how)[0]  # type: ignore[arg-type]
+    how: Any = {"is_dynamic": _is_traced, "ordered": False, "repeats": repeats}
+    packed.outcome = record(watch, result, **how)[0]
     return packed
 
 
@@ -350,15 +334,12 @@ def _as_step(watch: Watch, result: Any, carry: _Packed, _x: _Packed) -> Any:
 
 def _as_body(_watch: Watch, result: Any, *arguments: Any) -> _Packed:
     carry = arguments[-1]
-    (before,) = carry.trees()
-    if (
-        _has_named_ints(result)
-        and (old := flatten(before))[1] == (new := flatten(result))[1]
-    ):
-        pairs = zip(old[0], new[0], strict=True)
-        result = new[1].unflatten(
-            [int(b) if _is_traced(a) and _is_named_int(b) else b for a, b in pairs]
-        )
+    before = carry.tree()
+    if _has_named_ints(result):  # Where the carry has a number, an `IntEnum` counts as one.
+        (old, old_form), (new, form) = flatten(before), flatten(result)
+        pairs = zip(old, new, strict=True)
+        plain = (int(b) if _is_traced(a) and _is_named_int(b) else b for a, b in pairs)
+        result = form.unflatten(plain) if form == old_form else result
     repeats = has_repeats(carry.graph)
     packed = _pack([result], repeats=repeats)[0]
     is_same = packed.graph == carry.graph
@@ -410,7 +391,8 @@ def _branch(
 
     def attempt() -> Any:
         given, objects = _pack(operands)
-        return run(calls, given).result(objects)
+        chosen = run(calls, given)
+        return chosen.outcome(objects, (), chosen.arrays)
 
     try:
         return _settled(attempt)
@@ -418,7 +400,7 @@ def _branch(
         failure = error
     # If a branch itself raised, it does so again here.
     packed = _settled(lambda: [jax.eval_shape(call, _pack(operands)[0]) for call in calls])
-    results = {name: each.trees()[0] for name, each in zip(branches, packed, strict=True)}
+    results = {name: each.tree() for name, each in zip(branches, packed, strict=True)}
     if _has_named_ints(list(results.values())):
         return _branch(run, branches, operands, _ABSENT, _as_int_branch)
     if any(has_repeats(each.graph) for each in packed):  # One object only in some branches.

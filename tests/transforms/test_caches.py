@@ -190,18 +190,17 @@ def test_a_function_derived_from_a_model_follows_its_changes(derive, xp):
 
 
 def test_an_unchanged_model_below_a_wrapper_is_constant_and_traced_once():
+    seen = []
+
     @lw.define
     class Recording(Spring):
-        seen: list = lw.static(factory=list)
-
         def __call__(self, x):
-            self.seen.append(float(self.stiffness[0]))
+            seen.append(float(self.stiffness[0]))
             return self.energy(x)
 
-    spring = Recording(np.array([0.5]))
-    force = lw.filter_jit(lw.filter_grad(spring))
+    force = lw.filter_jit(lw.filter_grad(Recording(np.array([0.5]))))
     assert [force(jnp.float32(x)) for x in (1, 2)] == [1, 2]
-    assert spring.seen == [0.5]
+    assert seen == [0.5]
 
 
 @pytest.mark.parametrize("derive", [lw.filter_grad, jax.grad])

@@ -2,6 +2,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -101,12 +102,12 @@ def test_errors():
         lw.filter_grad(lambda x: x, has_aux=True)(1.0)
 
 
-def test_a_tracer_inside_a_plain_object_of_aux_is_told():
+def test_a_tracer_inside_a_plain_object_of_aux_is_refused():
     def with_metrics(x, scale):
         return x**2, {"metrics": types.SimpleNamespace(twice=scale * x if scale else 0.0)}
 
     gradient = lw.filter_grad(with_metrics, has_aux=True)
-    with pytest.warns(lw.LeafwiseWarning, match=r"aux\['metrics'\]\.twice.*no pytree"):
+    with pytest.raises(TypeError, match=r"result\[1\]\['metrics'\]\.twice.*no pytree"):
         gradient(3.0, 2)
     assert gradient(3.0, 0) == (6, {"metrics": types.SimpleNamespace(twice=0.0)})
 
@@ -116,7 +117,32 @@ def test_an_option_in_the_place_of_the_function_is_refused():
         lw.filter_grad(True)
 
 
-def test_a_python_int_that_free_names_is_told():
+def test_a_python_int_that_free_names_is_refused():
     gradient = lw.filter_grad(lambda t: t[0] * t[1], free=lambda t: (t[0], t[1]))
-    with pytest.warns(lw.LeafwiseWarning, match=r"selects \[1\].*Write 3\.0 for 3"):
-        assert gradient([2.0, 3]) == [3, 0]
+    with pytest.raises(TypeError, match=r"selects .*\[1\].*Write 3\.0 for 3"):
+        gradient([2.0, 3])
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, lw.filter_jit])
+def test_a_boolean_array_holds_single_entries(outer):
+    free = {"c": np.array([True, False, True]), "d": True}
+    gradient = outer(lw.filter_grad(lambda p: p["d"] * jnp.sqrt(p["c"]).sum(), free=free))
+    # The held entry's own derivative is infinite.
+    found = gradient({"c": jnp.array([1.0, 0.0, 4.0]), "d": jnp.float32(2)})
+    assert (found["c"].tolist(), found["d"]) == ([1, 0, 0.5], 3)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("key", [None, jax.random.key(0)])
+def test_a_packed_tree_has_the_gradient_of_the_tree(outer, key):
+    gradient = outer(lw.filter_grad(lambda held: loss(held[0].unpack())))
+    found = gradient([lw.pack(Net(key=key))])[0]
+    assert jax.tree.leaves(found)[0].tolist() == [12, 0]
+
+
+def test_an_argument_that_is_given_twice_is_differentiated_once():
+    def product(a, b):
+        return a.w * b.w
+
+    net = Net()
+    assert lw.filter_grad(product)(net, net).w == 3

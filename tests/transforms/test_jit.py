@@ -1,4 +1,5 @@
 import collections
+import enum
 import gc
 import inspect
 import pickle
@@ -66,6 +67,27 @@ def test_a_mutable_static_is_never_stale():
     assert function(values) == 2
 
 
+def test_the_keys_of_a_dict_need_no_order():
+    Unit = enum.Enum("Unit", "M KM")  # noqa: N806
+    scale = lw.filter_jit(lambda x, by: {unit: x * factor for unit, factor in by.items()})
+    found = scale(jnp.ones(()), {Unit.KM: 1000, Unit.M: jnp.ones(())})
+    assert list(found.items()) == [(Unit.KM, 1000), (Unit.M, 1)]
+
+
+def test_dicts_and_keywords_keep_the_callers_order():
+    stacked = lw.filter_jit(lambda d: jnp.stack(list(d.values())))
+    by_name = lw.filter_jit(lambda **d: jnp.stack(list(d.values())))
+    for names in ("ba", "ab", "ba"):
+        d = {name: jnp.float32(ord(name)) for name in names}
+        assert stacked(d).tolist() == by_name(**d).tolist() == list(map(ord, names))
+
+
+def test_named_keywords_in_another_order_share_the_code():
+    traces = []
+    function = lw.filter_jit(lambda a, b: traces.append(None) or a - b)
+    assert [function(a=3, b=1), function(b=1, a=3), len(traces)] == [2, 2, 1]
+
+
 def test_instances_and_methods_trace_their_arrays():
     scale = Scale(jnp.float32(2))
     wrapped, method = lw.filter_jit(scale), lw.filter_jit(scale.__call__)
@@ -117,7 +139,9 @@ def test_donation_in_a_method():
     assert (scale.factor.is_deleted(), x.is_deleted()) == (False, True)
 
 
-@pytest.mark.parametrize("options", [{"donate_argnums": 1}, {"donate_argnames": "y"}])
+@pytest.mark.parametrize(
+    "options", [{"donate_argnums": 1}, {"donate_argnums": -1}, {"donate_argnames": "y"}]
+)
 def test_donating_an_unknown_argument_is_refused(options):
     with pytest.raises(ValueError, match="donate_arg"):
         lw.filter_jit(lambda x: x, **options)
@@ -160,21 +184,21 @@ def test_explain_names_the_cause_of_each_retrace(caplog):
 
 
 @pytest.mark.parametrize(
-    "wide", [np.array([0, 2**40]), np.int64(-(2**31) - 1), np.uint64([2**32])]
+    "wide", [np.array([0, 2**40 + 1]), np.int64(-(2**31) - 1), np.uint64([2**32])]
 )
-def test_integers_that_jax_wraps_around_are_told_at_any_call(wide):
+def test_integers_that_jax_wraps_around_are_refused_at_any_call(wide):
     function = lw.filter_jit(lambda batch: batch["time"])
     assert not function({"time": wide * 0}).any()
-    with pytest.warns(lw.LeafwiseWarning, match=r"batch\['time'\] holds an integer.*x64"):
+    with pytest.raises(ValueError, match=r"batch\['time'\] holds an integer.*x64"):
         function({"time": wide})
-    with pytest.warns(lw.LeafwiseWarning, match=r"result of <lambda> at \[1\] holds"):
+    with pytest.raises(ValueError, match=r"In <lambda>, result\[1\] holds"):
         lw.filter_jit(lambda: (0, wide))()
     with jax.enable_x64(True):
         assert function({"time": wide}).tolist() == wide.tolist()
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.grad])
-def test_wide_integers_are_told_only_if_the_function_reads_them(outer):
+def test_wide_integers_are_refused_only_if_the_function_reads_them(outer):
     traces = []
     batch = {"id": np.array([2**40]), "rows": np.arange(2), "time": np.array([2**41])}
 
@@ -188,7 +212,7 @@ def test_wide_integers_are_told_only_if_the_function_reads_them(outer):
 
     assert outer(lambda x: call("rows", x))(1.0) == 2
     assert traces == ["rows"]
-    with pytest.warns(lw.LeafwiseWarning, match=r"batch\['time'\] holds an integer"):
+    with pytest.raises(ValueError, match=r"batch\['time'\] holds an integer"):
         outer(lambda x: call("time", x))(1.0)
 
 

@@ -197,18 +197,18 @@ def test_only_donation_replaces_the_arrays_that_did_not_change():
 
 @pytest.mark.parametrize("donate", [(), (0, 1)])
 @pytest.mark.parametrize("warm", [False, True])
-def test_an_object_that_comes_twice_and_is_changed_is_refused(donate, warm):
-    @lw.filter_jit(mutate=True, donate_argnums=donate)
+def test_an_object_that_comes_twice_is_changed_as_one(donate, warm):
     def push(a, others):
         others[0].x += 1
         a.x += others[1].v
 
+    compiled = lw.filter_jit(push, mutate=True, donate_argnums=donate)
     if warm:
-        push(body(0), [body(0), body(0)])
-    a, b = body(1), body(2)
-    with pytest.raises(ValueError, match=r"a and others\[1\] are the same Body"):
-        push(a, [b, a])
-    assert_equal([a, b], [body(1), body(2)])
+        compiled(body(0), [body(0), body(0)])
+    ours, eager = body(1), body(1)
+    compiled(ours, [ours, ours])
+    push(eager, [eager, eager])
+    assert_equal(ours, eager)
 
 
 @pytest.mark.parametrize("donate", [(), 0])
@@ -227,8 +227,7 @@ def cycle(w, plain):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda w, plain: setattr(plain, "n", 1), r"plain\.n, which can't be written back"),
-        (lambda w, plain: plain.items.append(w.layer.w), r"plain\.items, which can't"),
+        (lambda w, plain: plain.items.append(w.layer.w), r"traced array at plain\.items"),
         (lambda w, plain: setattr(w, "mode", w.layer.w), r"World\.mode is static"),
         (
             lambda w, plain: setattr(w, "extra", types.SimpleNamespace(x=w.layer.w)),
@@ -242,6 +241,7 @@ def test_nothing_is_changed_by_a_refused_call(change, message):
     @lw.filter_jit(mutate=True, donate_argnums=0)
     def step(w, plain):
         move(w)
+        plain.n += 1
         change(w, plain)
 
     w, plain = world(), types.SimpleNamespace(n=0, items=[])
@@ -369,11 +369,16 @@ def test_a_step_that_moves_a_key_moves_it_for_the_caller(kind, step, donate):
         assert_equal(ours, plain)
 
 
-def test_moving_a_key_is_refused_in_a_dict_that_is_held_twice():
+def test_a_key_moves_in_a_dict_that_is_held_twice():
     queue = {"z": jnp.float32(0), "a": jnp.float32(1)}
-    with pytest.raises(ValueError, match="are the same dict"):
-        mutating(rotate)(Body(queue, queue))
-    assert list(queue) == ["z", "a"]
+    mutating(rotate)(Body(queue, queue))
+    assert list(queue.items()) == [("a", 1), ("z", 0)]
+
+
+def test_donation_leaves_a_numpy_double_exact():
+    b = Body(jnp.zeros(()), np.array([1700000001.0]))
+    lw.filter_jit(lambda b: setattr(b, "x", b.x + 1), mutate=True, donate_argnums=0)(b)
+    assert (b.x, b.v.tolist()) == (1, [1700000001.0])
 
 
 @pytest.mark.parametrize("outer", [jax.vmap, jax.grad])

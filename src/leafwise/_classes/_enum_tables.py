@@ -12,7 +12,7 @@ from leafwise import lax
 from leafwise._batch import pick
 from leafwise._classes._enum_leaves import UNKNOWN
 from leafwise._core.leaves import describe, is_enum
-from leafwise._transforms import filter_vmap
+from leafwise._transforms import call_on_copies, filter_vmap
 
 
 class _Absent:
@@ -47,7 +47,8 @@ def switch(value: Any, table: Mapping[Any, Any], operands: Any, default: Any) ->
     """Do the work of `Enum.switch`."""
     keys, branches = _entries(value, table, default, "switch", "branch")
     if value._name_ is not UNKNOWN:
-        return table[value](*operands) if value in table else default(*operands)
+        # On copies, as for a traced value, so that an assignment does the same both ways.
+        return call_on_copies(table.get(value, default), operands)
     if np.ndim(value.value):
         raise TypeError(
             f"switch takes one {type(value).__name__}, not a batch {describe(value.value)}. "

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
 import types
 import weakref
@@ -14,18 +13,16 @@ import jax.numpy as jnp
 
 from leafwise._core.leaves import is_jax_array, refuse_wrapping
 from leafwise._core.statics import freeze
-from leafwise._core.support import signature_of
 from leafwise._transforms._explain import Explainer
 from leafwise._transforms._graph import build, split
 from leafwise._transforms._jax_internals import is_eager
-from leafwise._transforms._naming import Arguments
+from leafwise._transforms._naming import Arguments, name_after, name_of, parameters_of
 from leafwise._transforms._options import Options
 from leafwise._transforms._outcome import Outcome, record
 from leafwise._transforms._per_function import (
-    is_function,
-    name_of,
     per_function,
     remembered,
+    state_of,
     take_apart,
 )
 from leafwise._transforms._snapshot import path_to
@@ -38,12 +35,13 @@ _MOST_VARIANTS = 2048  # As many traces as JAX keeps of one function.
 class Variant:
     """The compiled code for calls with one graph."""
 
+    graph: Any = None
+    """That of the latest call: a trace must see the caller's statics, not equal ones."""
+    jitted: Any = None
+
     def __init__(self, *_key: Any) -> None:
-        self.graph: Any = None
-        """That of the latest call: a trace must see the caller's statics, not equal ones."""
-        self.jitted: Any = None
         self.donated: list[int] = []
-        self.outcomes: list[Outcome] = []
+        self.new_statics: list[tuple[Any, Any]] = []
         self._reads: dict[Any, list[int]] = {}
 
     def read_among(self, jitted: Any, arrays: list[Any]) -> list[Any]:
@@ -60,13 +58,13 @@ class Variant:
 class Compiled:
     """All variants of one function with one set of options."""
 
-    def __init__(self, function: Any, name: str, options: Options, sorts: bool) -> None:
-        self.options, self.sorts_keywords = options, sorts
-        self.has_state = function is not None and not is_function(function)
+    def __init__(self, fun: Any, options: Options, function: Any) -> None:
+        self.function, self._name, self.options = function, name_of(fun), options
+        self.sees_order = any(p.kind is p.VAR_KEYWORD for p in parameters_of(fun))
         self.donates_in_place = options.mutate and bool(options.donated)
-        self._callee = function, name, Explainer(name) if options.explain else None
         # As static arguments, the statics would outlive the function in JAX's global caches.
         self.variant = functools.lru_cache(_MOST_VARIANTS)(Variant)
+        self._explainer = Explainer(self._name) if options.explain else None
         self._state: Any = None
 
     def follow(self, state: Any) -> None:
@@ -75,31 +73,40 @@ class Compiled:
         Its arrays are constants, since it may compute with them in NumPy.
         """
         # Inside a namespace, JAX arrays are compared by identity, and not refused.
-        key = freeze(types.SimpleNamespace(self=state), f"The state of {self._callee[1]}")
+        key = freeze(types.SimpleNamespace(self=state), f"The state of {self._name}")
         if key != self._state:
             self.variant.cache_clear()
             self._state = key
 
     def jit(self, variant: Variant, arrays: list[Any], *, donate: bool) -> Any:
-        """Give `variant` its `jax.jit` function, which takes arrays like these."""
-        (function, name, explainer), options = self._callee, self.options
+        """Give `variant` a new `jax.jit` function, which takes arrays like these."""
+        function, options, explainer = self.function, self.options, self._explainer
         for_jax = options.for_arrays(variant.graph, arrays)
-        donated = for_jax.pop("donate_argnums", [])
-        variant.donated = donated if donate else []
+        for_jax |= {} if donate else {"donate_argnums": []}
+        variant.donated, variant.new_statics = for_jax["donate_argnums"], []
         weak: Any = weakref.proxy(variant)  # A cycle would keep the code past its function.
+        outcomes = []
 
         def run(*arrays: Any) -> Any:
             # Under `disable_jit`, JAX would pass a NumPy array as it is.
             inputs = [x if is_jax_array(x) else jnp.array(x) for x in arrays]
-            watch = Watch(function, functools.partial(build, weak.graph, inputs), once=True)
+            watch = Watch(function, functools.partial(build, weak.graph, inputs), arrays)
             if explainer:
-                explainer.record(Arguments.of(watch.call, watch.function))
-            return _traced(watch, watch.run(arrays), inputs, options, weak)
+                explainer.record(watch.copy_arguments())
+            outcome, outputs = _recorded(watch, inputs, options, weak)
+            # The outcome travels in the result's treedef, which JAX's global caches keep for
+            # long. So that holds it weakly, unless nothing is cached and each call comes here.
+            ticket: Callable[[], Any] = lambda: outcome  # noqa: E731
+            if not is_eager():
+                outcomes.append(outcome)
+                ticket = weakref.ref(outcome)
+            parts = options.placed_outputs(watch.result)
+            placed = tuple({i: outputs[i] for i in part} for part in parts)
+            for i in itertools.chain(*parts):
+                outputs[i] = None
+            return placed, {ticket: outputs}
 
-        run.__name__ = run.__qualname__ = name
-        # JAX's errors then point at the user's source.
-        vars(run).update(__signature__=inspect.signature(run), __wrapped__=function)
-        variant.jitted = jitted = jax.jit(run, donate_argnums=variant.donated, **for_jax)
+        variant.jitted = jitted = jax.jit(name_after(run, function, self._name), **for_jax)
         return jitted
 
     # As a part of a static value, it is not looked into. A pickle leaves it out.
@@ -113,40 +120,30 @@ class Compiled:
         return type(None), ()
 
 
-def _traced(
-    watch: Watch, result: Any, inputs: list[Any], options: Options, variant: Variant
-) -> Any:
-    """Give what the compiled function returns in place of `result`. `opened` reads it."""
+def _recorded(
+    watch: Watch, inputs: list[Any], options: Options, variant: Variant
+) -> tuple[Outcome, list[Any]]:
+    """Check what a trace did, and give its outcome and the outputs of its compiled code."""
+    named = Arguments([("result", watch.result)])
     if options.mutate:
-        watch.inspect("returns", Arguments([("result", result)]))
-        watch.inspect("stores", Arguments.of(watch.call, watch.function))
+        watch.inspect("returns", named)
+        watch.inspect("stores", watch.arguments)
         outcome, outputs = record(
-            watch, result, watch.changes, inputs, set(variant.donated)
+            watch, watch.result, watch.changes, inputs, variant.donated
         )
     else:
-        watch.refuse_lost(result, memos := watch.memos(), "use filter_jit(mutate=True), ")
-        outcome, outputs = record(watch, result, memos, inputs)
-    refuse_wrapping(
-        outputs, lambda i: f"In {watch.name}, {path_to(outputs[i], [('result', result)])}"
-    )
+        memos = watch.refuse_lost(memos=True, or_else="use filter_jit(mutate=True), ")
+        outcome, outputs = record(watch, watch.result, memos, inputs)
+    refuse_wrapping(outputs, lambda i: f"In {watch.name}, {path_to(outputs[i], named)}")
+    variant.new_statics += watch.new_statics
     if watch.changed_statics or watch.shared_changes:
         variant.jitted = None  # The compiled code would not repeat that change.
-    ticket: Callable[[], Any] = lambda: outcome  # noqa: E731
-    if not is_eager():  # There, nothing is cached, and each call comes here.
-        variant.outcomes.append(outcome)
-        ticket = weakref.ref(
-            outcome
-        )  # JAX's global caches keep a result's treedef for long.
-    if not options.outputs:
-        return {ticket: outputs}
-    placed = tuple({i: outputs[i] for i in part} for part in options.placed_outputs(result))
-    taken = set().union(*placed)
-    return placed, {ticket: [None if i in taken else x for i, x in enumerate(outputs)]}
+    return outcome, outputs
 
 
 def opened(returned: Any) -> tuple[Outcome, list[Any]]:
     """Give the outcome and the outputs, from what a compiled function returned."""
-    placed, rest = ((), returned) if type(returned) is dict else returned
+    placed, rest = returned
     ((ticket, outputs),) = rest.items()
     for part in placed:
         outputs = [part.get(i, output) for i, output in enumerate(outputs)]
@@ -155,36 +152,22 @@ def opened(returned: Any) -> tuple[Outcome, list[Any]]:
 
 def compiled_for(fun: Any, options: Options) -> Compiled:
     """Give the compiled code for `fun`, shared with earlier wrappers if that is safe."""
-    (function, owner), name = take_apart(fun), name_of(fun)
-
-    def make(function: Any) -> Compiled:
-        return Compiled(function, name, options, _has_only_named_keywords(fun))
-
-    if owner is None and is_function(fun):
-        return per_function(fun, options, make)
+    (function, owner), make = take_apart(fun), functools.partial(Compiled, fun, options)
+    if owner is None and state_of(fun) is None:
+        return per_function(fun, options.key, make)
     if owner is None:
         # Its state may refer back to it, so that a global table would keep both for good.
         is_wrapper = isinstance(fun, types.FunctionType | functools.partial | Transformed)
-        kept = vars(fun).get("_compiled") if is_wrapper else None
-        if kept is None or kept._callee[0] is not fun or kept.options != options:
-            kept = make(fun)
-            (vars(fun) if is_wrapper else {})["_compiled"] = kept
+        store = vars(fun) if is_wrapper else {}
+        kept = store.get("_compiled")
+        if kept is None or kept.function is not fun or kept.options.key != options.key:
+            kept = store["_compiled"] = make(fun)
         return kept
     statics = None
     with contextlib.suppress(AttributeError, TypeError, ValueError):  # The call will say.
         statics = split([owner])[2]
     # A class lives for good, so it keeps the code for only its last few sets of statics.
-    key = name, options, statics
+    key = name_of(fun), options.key, statics
     if function is not None:
         return remembered(owner, (function, key), lambda: per_function(function, key, make))
     return remembered(owner, key, lambda: remembered(type(fun), key, lambda: make(None)))
-
-
-def _has_only_named_keywords(fun: Any) -> bool:
-    """Tell whether `fun` can't see the order of its keyword arguments."""
-    try:
-        return all(
-            p.kind is not p.VAR_KEYWORD for p in signature_of(fun).parameters.values()
-        )
-    except (TypeError, ValueError):
-        return False

@@ -14,6 +14,7 @@ from leafwise._transforms._graph import any_leaf, build, split
 from leafwise._transforms._outcome import call_watched
 from leafwise._transforms._per_function import note_recipe
 from leafwise._transforms._transformed import check_callable
+from leafwise._vectors import Packed, zero_untrainable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,9 +28,7 @@ def filter_value_and_grad(
 @overload
 def filter_value_and_grad(
     *, has_aux: bool = False, free: Any = None
-) -> Callable[
-    [Callable[Concatenate[T, P], Any]], Callable[Concatenate[T, P], tuple[Any, T]]
-]: ...
+) -> Callable[[Loss[P]], Callable[Concatenate[T, P], tuple[Any, T]]]: ...
 def filter_value_and_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, free: Any = None
 ) -> Any:
@@ -72,11 +71,13 @@ def filter_value_and_grad(
 
         (value, arrays), found = jax.value_and_grad(of_chosen, has_aux=True)(chosen)
         (aux,), _ = build(rest[0], combine_leaves(arrays, rest[1]))
-        gradient = [
+        gradient = form.unflatten(
             _of_free(found[i], settings[i].entries) if i in found else _no_gradient(leaf)
             for i, leaf in enumerate(leaves)
-        ]
-        return (value, aux) if has_aux else value, form.unflatten(gradient)
+        )
+        if Packed in form.classes:  # Its fields share a leaf.
+            gradient = zero_untrainable(gradient)
+        return (value, aux) if has_aux else value, gradient
 
     return note_recipe(value_and_grad, filter_value_and_grad, has_aux=has_aux, free=free)
 
@@ -92,13 +93,11 @@ def filter_grad(
 @overload
 def filter_grad(
     *, has_aux: Literal[False] = False, free: Any = None
-) -> Callable[[Callable[Concatenate[T, P], Any]], Callable[Concatenate[T, P], T]]: ...
+) -> Callable[[Loss[P]], Callable[Concatenate[T, P], T]]: ...
 @overload
 def filter_grad(
     *, has_aux: Literal[True], free: Any = None
-) -> Callable[
-    [Callable[Concatenate[T, P], Any]], Callable[Concatenate[T, P], tuple[T, Any]]
-]: ...
+) -> Callable[[Loss[P]], Callable[Concatenate[T, P], tuple[T, Any]]]: ...
 @overload
 def filter_grad(fun: Any = None, *, has_aux: bool = False, free: Any = None) -> Any: ...
 def filter_grad(
@@ -117,11 +116,20 @@ def filter_grad(
     and `trainable=False` fields get zeros; typed keys and other leaves get `None`.
     Weight decay moves a leaf even so: spare them with `optax.masked` and `tree.mask`.
 
+    As under `jax.grad`, only the first argument is copied, so none of its parts is the same
+    object as a part of another argument. The gradient by a complex leaf is JAX's, which is
+    the conjugate of the direction of steepest ascent.
+
     Args:
         fun: A function with a real scalar result.
         has_aux: Whether `fun` returns `(value, aux)`. The result is then
             `(gradient, aux)`, and `aux` may be any tree.
-        free: Which parts to differentiate, as in [`ravel`][leafwise.tree.ravel].
+        free: Which parts to differentiate, as in [`ravel`][leafwise.tree.ravel]. In a
+            prefix tree, a boolean array marks the free entries of its leaf.
+
+    Raises:
+        TypeError: `fun` assigns to a field of its first argument and does not return that
+            object in `aux`, or it stores a traced array in any other object.
     """
     if fun is None:
         return functools.partial(filter_grad, has_aux=has_aux, free=free)

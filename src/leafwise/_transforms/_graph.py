@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax.tree_util as jtu
 
 from leafwise._core.fields import CHILD, Mixed
-from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, endless, is_array
+from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, endless, is_array, is_enum
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import flatten
 
@@ -195,6 +195,17 @@ def build(graph: Graph, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 def any_leaf(_: Any) -> bool:
     """Make every leaf dynamic, so that `split` and `build` only copy the nodes."""
     return True
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """Give the leaves of `tree`, but for its strings."""
+    return split([tree], any_leaf)[0]
+
+
+def members_in(trees: Sequence[Any]) -> set[int]:
+    """Give the `id`s of the enum members in `trees`, for `whole`."""
+    enums = filter(is_enum, split(trees, any_leaf)[1])
+    return {id(each) for each in enums if each._name_ in type(each).__members__}
 
 
 def rejoin(copy: Any, original: Any, axes: Sequence[int | None]) -> Any:

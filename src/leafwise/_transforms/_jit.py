@@ -10,17 +10,18 @@ import jax.tree_util as jtu
 
 from leafwise._compare import diff, listing
 from leafwise._core.fields import CHILD
-from leafwise._core.leaves import JAX_TYPES, is_array, is_node, is_traced, refuse_wrapping
+from leafwise._core.leaves import is_array, is_node, is_traced, refuse_wrapping
 from leafwise._core.statics import Identity, freeze
 from leafwise._core.traversal import merge
 from leafwise._transforms._compiled import Compiled, Variant, compiled_for, opened
-from leafwise._transforms._graph import Graph, build, split
+from leafwise._transforms._graph import build, split
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._naming import Arguments
 from leafwise._transforms._options import Options, distinct
 from leafwise._transforms._per_function import state_of, take_apart
 from leafwise._transforms._snapshot import path_to
 from leafwise._transforms._transformed import Transformed, check_callable
+from leafwise._transforms._watch import key_of
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -71,18 +72,34 @@ def filter_jit(
     Statics follow the rules of static fields. Python numbers are static, so pass an array
     for a number that varies. The result has a `lower` method, as that of `jax.jit` has.
 
+    Dicts keep their order, and an object that is passed twice is one object inside. Compiled
+    code can't repeat a change to a static object, so a trace that makes one is not used again.
+    A function that fills a memo is thus traced twice, and one that draws from a NumPy
+    generator on every call.
+
+    The code is freed with `fun`. Wrapping the same function, partial or pytree again reuses
+    it, and so does a new `filter_grad` or `filter_vmap` of the same function. Wrap any other
+    callable object only once. Its arrays are constants, so it compiles again when it changes.
+
     Args:
         fun: A function, a method or a callable instance. The arrays of an instance
             that is a pytree are traced like arguments.
         donate_argnums: Positions of the arguments whose arrays the call may reuse.
         donate_argnames: Names of such arguments.
         mutate: Write what `fun` assigns to its arguments back to the caller's own objects,
-            `self` and nested ones included. Without it, a change that is not returned is
-            lost, and gives a warning.
+            `self` and nested ones included. With donation, they get new arrays in every
+            field; inside another transform, nothing is donated. A `cached_property` is
+            dropped on each object that changes, and on those that hold it.
         explain: Log a warning on the logger `leafwise` at each trace after the first,
             with the paths that caused it.
         **jit_options: Other options of `jax.jit`, such as `inline`, `keep_unused`,
             `in_shardings` and `out_shardings`. A sharding applies to the arrays below it.
+
+    Raises:
+        TypeError: Without `mutate`, `fun` assigns to a field of an argument, and returns
+            neither that object nor a new one of its class that is made from the new value.
+            Or it leaves a traced array where JAX does not look, as in a plain object.
+        ValueError: `fun` reads a NumPy integer that JAX would wrap around.
     """
     given = {
         "donate_argnums": donate_argnums,
@@ -102,27 +119,22 @@ class Jitted(Transformed, Generic[P, R]):
 
     def __init__(self, code: Compiled, fun: Any, bound: tuple[Any, ...] = ()) -> None:
         self._code, self._fun, self._bound = code, fun, bound
-        self._owner = self._state = None
+        self._owner = None
         if not bound:  # Only a function binds, and it is bound anew for every call.
             self._owner = take_apart(fun)[1]
             functools.update_wrapper(self, fun, updated=())
-        if self._owner is None and code.has_state:
-            self._state = state_of(fun)
+        self._state = state_of(fun) if self._owner is None else None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        _variant, jitted, arrays, objects = self._prepare(args, kwargs)
-        returned = jitted(*arrays)
-        if type(returned) is not dict:
-            outcome, outputs = opened(returned)
-            return outcome(objects, arrays, outputs)
-        ticket, outputs = returned.popitem()
-        return ticket()(objects, arrays, outputs)
+        _, jitted, arrays, objects = self._prepare(args, kwargs)
+        outcome, outputs = opened(jitted(*arrays))
+        return outcome(objects, arrays, outputs)  # type: ignore[no-any-return]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
         """Lower for these arguments, in which a `ShapeDtypeStruct` may stand for an array."""
         variant, jitted, arrays, _ = self._prepare(args, kwargs, _is_array_or_abstract)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-        return Lowered(self, (variant, variant.graph, shapes), jitted.lower(*arrays))
+        return Lowered(self, (jitted, variant.graph, shapes), jitted.lower(*arrays))
 
     def _prepare(
         self, args: Any, kwargs: Any, is_dynamic: Callable[[Any], bool] = is_array
@@ -131,7 +143,7 @@ class Jitted(Transformed, Generic[P, R]):
         code = self._code
         if self._state is not None:
             code.follow(self._state)
-        if len(kwargs) > 1 and code.sorts_keywords:
+        if len(kwargs) > 1 and not code.sees_order:
             kwargs = dict(sorted(kwargs.items()))  # Another order must not compile again.
         call = self._owner, self._bound + args, kwargs or None
         try:
@@ -144,9 +156,11 @@ class Jitted(Transformed, Generic[P, R]):
         spare = code.donates_in_place and any(map(is_traced, arrays))
         variant = code.variant(graph, spare)
         variant.graph = graph
+        # A plain object that a trace made is given to every caller, who may have changed it.
+        if variant.new_statics and any(key_of(x) != key for x, key in variant.new_statics):
+            variant.jitted = None
         jitted = variant.jitted or code.jit(variant, arrays, donate=not spare)
-        if not JAX_TYPES.issuperset(map(type, arrays)) and _would_wrap(arrays):
-            # A column of ids does no harm if the function never reads it.
+        if _would_wrap(arrays):  # A column of ids does no harm if it is never read.
             read = arrays if is_eager() else variant.read_among(jitted, arrays)
             refuse_wrapping(read, lambda i: path_to(read[i], Arguments.of(call, self._fun)))
         if variant.donated:
@@ -160,11 +174,8 @@ class Jitted(Transformed, Generic[P, R]):
         self: "Jitted[Concatenate[Any, Q], R]", instance: Any, owner: type | None = None
     ) -> "Jitted[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = (
-            issubclass(type(self._fun), types.FunctionType | Transformed)
-            and self._owner is None
-        )
-        if instance is None or self._bound or not binds:
+        binds = issubclass(type(self._fun), types.FunctionType | Transformed)
+        if instance is None or self._bound or self._owner is not None or not binds:
             return self
         return Jitted(self._code, self._fun, (instance,))
 
@@ -199,9 +210,9 @@ def _is_array_or_abstract(leaf: Any) -> bool:
 class Lowered:
     """A lowered or compiled `filter_jit` function. It has the methods of JAX's own."""
 
-    def __init__(
-        self, function: Jitted[..., Any], call: tuple[Variant, Graph, list[Any]], stage: Any
-    ) -> None:
+    def __init__(self, function: Jitted[..., Any], call: Any, stage: Any) -> None:
+        # `call` has the `jax.jit` function, which keeps the outcome alive, the graph and
+        # the shapes.
         self._function, self._call, self._stage = function, call, stage
 
     def compile(self, *args: Any, **kwargs: Any) -> "Lowered":

@@ -1,5 +1,7 @@
-"""Spell paths into a call, which is `(owner, args, kwargs)`, with the parameters' names."""
+"""Name a function, and spell paths into a call of it, which is `(owner, args, kwargs)`."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +10,35 @@ import jax.tree_util as jtu
 from leafwise._core.support import signature_of
 from leafwise._core.traversal import Path, entries_of, flatten
 
+_UNKNOWN = inspect.signature(lambda *args, **kwargs: None)
+_OF_ARRAYS = inspect.signature(lambda *arrays: None)
+
+
+def name_of(fun: Any) -> str:
+    """Give a name for `fun`, for messages."""
+    while type(fun) is functools.partial:
+        fun = fun.func
+    return getattr(fun, "__name__", type(fun).__name__)
+
+
+def name_after(traced: Any, function: Any, name: str = "") -> Any:
+    """Make JAX's errors about `traced`, a function of `*arrays`, point at `function`."""
+    traced.__name__ = traced.__qualname__ = name or name_of(function)
+    vars(traced).update(__signature__=_OF_ARRAYS, __wrapped__=function)
+    return traced
+
+
+def parameters_of(function: Any) -> list[inspect.Parameter]:
+    """List the parameters of `function`."""
+    try:
+        return list(signature_of(function).parameters.values())
+    except (TypeError, ValueError):  # It is written in C.
+        return list(_UNKNOWN.parameters.values())
+
 
 def parameter_names(function: Any) -> list[str]:
     """List the positional parameters of `function`. The last may be `*args`."""
-    try:
-        parameters = signature_of(function).parameters.values()
-    except (TypeError, ValueError):
-        return ["*args"]
-    positional = [p for p in parameters if p.kind < p.KEYWORD_ONLY]
+    positional = [p for p in parameters_of(function) if p.kind < p.KEYWORD_ONLY]
     return ["*" * (p.kind is p.VAR_POSITIONAL) + p.name for p in positional]
 
 

@@ -1,20 +1,27 @@
 """Give the caller what a function returned, and do to its objects what was done to copies."""
 
 import dataclasses
-import enum
+import functools
 import itertools
 import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from leafwise._core.fields import declared_fields, has_layout
-from leafwise._core.leaves import is_array, is_jax_array, is_node
-from leafwise._core.statics import compared_fields, freeze, is_frozen
+from leafwise._core.leaves import is_jax_array, is_node
+from leafwise._core.statics import freeze
 from leafwise._core.support import cached_names
-from leafwise._transforms._contents import ABSENT, WHOLE, contents, reader, writer
-from leafwise._transforms._graph import Program, any_leaf, build, split
+from leafwise._transforms._contents import ABSENT, contents, read, write
+from leafwise._transforms._graph import (
+    Program,
+    any_leaf,
+    build,
+    leaves_of,
+    members_in,
+    split,
+)
 from leafwise._transforms._per_function import take_apart
-from leafwise._transforms._snapshot import Change, Spot, holds
+from leafwise._transforms._snapshot import Change, Spot
 from leafwise._transforms._watch import Watch
 
 
@@ -27,8 +34,8 @@ class Outcome:
     def __call__(self, objects: list[Any], arrays: Sequence[Any], outputs: Any) -> Any:
         """Give the result, from a call's objects and arrays and what the compiled code gave."""
         slots = self._program.run([*objects, *arrays, *outputs])
-        for store, holder, step, value in self._writes:
-            store(slots[holder], step, slots[value])
+        for holder, step, value in self._writes:
+            write(slots[holder], step, slots[value])
         return slots[self._result]
 
 
@@ -38,31 +45,31 @@ def record(
     changes: Sequence[Change] = (),
     inputs: Sequence[Any] = (),
     donated: Collection[int] | None = None,
-    is_dynamic: Callable[[Any], bool] = is_array,
-    **how: bool,
+    **how: Any,
 ) -> tuple[Outcome, list[Any]]:
     """Give the outcome that makes `changes` and gives `result`, and the outputs that it needs.
 
-    The outputs start with the leaves of `split([result], is_dynamic, **how)`. For a step in
-    place, `inputs` are its arrays, and `donated` the positions of those that the call deletes.
+    The outputs start with the leaves of `split([result], **how)`. For a step in place,
+    `inputs` are its arrays, and `donated` the positions of those that the call deletes.
     """
     in_place = donated is not None
+    given = {id(x): i for i, x in enumerate(inputs)}
+    deleted = {id(inputs[i]) for i in donated or ()}
     callers = _callers(watch, in_place)
     writes = [(c.spot, c.step, c.new) for c in changes] + _stale_caches(changes)
-    if donated:
-        writes += _refills(callers, changes, {id(inputs[i]) for i in donated})
-    values = [None if value is ABSENT else value for _, _, value in writes]
-    outputs = split([result], is_dynamic, **how)[0]
-    whole = set(callers)
+    writes += _refills(callers, deleted) if deleted else ()
+    trees = [result, *(value for _, _, value in writes)]
     if in_place:  # A member stays a member, since it may be assigned to a static field.
-        whole.update(map(id, filter(_is_member, split([result, *values], any_leaf)[1])))
-    leaves, made, graph = split([result, *values], is_dynamic, whole=whole, **how)
+        whole = members_in(trees).union(callers)
+    else:  # Each array of the result is an output, at the same position in every branch.
+        whole = {i for i, spot in callers.items() if not _has_leaves(spot.value)}
+    leaves, made, graph = split(trees, whole=whole, **how)
 
-    given = {id(x): i for i, x in enumerate(inputs)}
+    outputs = split([result], **how)[0]
     count, computed = len(outputs), {id(x): i for i, x in enumerate(outputs)}
     for leaf in filter(is_jax_array, leaves) if in_place else ():
-        is_kept = id(leaf) in given and given[id(leaf)] not in (donated or ())
-        if not is_kept and computed.setdefault(id(leaf), len(outputs)) == len(outputs):
+        if id(leaf) not in computed and (id(leaf) in deleted or id(leaf) not in given):
+            computed[id(leaf)] = len(outputs)
             outputs.append(leaf)
     first_input = len(watch.objects)
     first_output = first_input + len(inputs)
@@ -73,38 +80,29 @@ def record(
     def find(spot: Any) -> int:
         """Give the slot of the caller's counterpart of an object."""
         if id(spot.value) not in found:  # Such as a list in a static field.
-            read = reader(spot.holder.value)
-            step = spot.step
-            found[id(spot.value)] = program.add(
-                lambda x: read(x[0], step), [find(spot.holder)]
-            )
+            step = functools.partial(read, spot.step)
+            found[id(spot.value)] = program.add(step, [find(spot.holder)])
         return found[id(spot.value)]
 
     def slot_of(leaf: Any) -> int:
-        if id(leaf) in callers:
+        if id(leaf) in callers and id(leaf) in whole:
             return find(callers[id(leaf)])
         if not in_place and (position := next(positions)) < count:
             return first_output + position
         old, new = given.get(id(leaf)), computed.get(id(leaf))
-        if old is not None and new is not None and new >= count:
-            return program.add(_unless_on_host, [first_input + old, first_output + new])
-        if new is not None:
+        if new is None:  # Such as a NumPy table in a memo, or an array that has only moved.
+            return program.add_static(freeze(leaf)) if old is None else first_input + old
+        if old is None or new < count:
             return first_output + new
-        return program.add_static(freeze(leaf)) if old is None else first_input + old
+        return program.add(_unless_on_host, [first_input + old, first_output + new])
 
     (root, *slots), objects = program.add_graph(graph, list(map(slot_of, leaves)))
-    stores = [
-        (writer(spot.value, step, value), find(spot), step, slot)
-        for (spot, step, value), slot in zip(writes, slots, strict=True)
-    ]
-    # A static field of a new object would have the first call's value, or a copy of it.
+    stores = [(find(w[0]), w[1], slot) for w, slot in zip(writes, slots, strict=True)]
+    # A static field of a new object would have the first call's value, which is only equal.
     for node, slot in zip(made, objects, strict=True):
-        if has_layout(type(node)) or dataclasses.is_dataclass(type(node)):
-            stores += [
-                (writer(node, name, part), slot, name, find(callers[id(part)]))
-                for name, part in contents(node).items()
-                if id(part) in callers and is_node(node)
-            ]
+        if is_node(node) and (has_layout(type(node)) or dataclasses.is_dataclass(node)):
+            own = [(k, x) for k, x in contents(node).items() if id(x) in callers]
+            stores += [(slot, name, find(callers[id(part)])) for name, part in own]
     return Outcome(program, root, stores), outputs
 
 
@@ -112,26 +110,16 @@ def _callers(watch: Watch, in_place: bool) -> dict[int, Spot]:
     """Find the objects in the arguments for which the caller's own must stand, by `id`."""
     arguments, found = set(map(id, watch.objects)), {}
     for spot in watch.before.spots.values():
-        if (
-            not spot.shared
-            and in_place
-            and not isinstance(spot.value, tuple | types.MethodType)
-        ):
+        if isinstance(spot.value, tuple | types.MethodType):
+            continue
+        if not spot.shared and in_place:
             found[id(spot.value)] = spot
-        elif spot.shared and _equals_others(type(spot.value)):
-            lineage = spot.lineage()
-            outermost = [each for each in lineage if each.shared][-1]
+        # A later call has the same key only with the very same object, or an equal one.
+        elif spot.shared and spot.watched and type(spot.value).__eq__ is not object.__eq__:
+            outermost = [each for each in spot.lineage() if each.shared][-1]
             if any(id(each.value) in arguments for each in outermost.lineage()):
                 found[id(outermost.value)] = outermost
     return found
-
-
-def _equals_others(cls: Any) -> bool:
-    """Tell whether a later call's static may have the same key, and yet not be as good."""
-    if cls.__eq__ is object.__eq__ or cls.__module__ == "builtins":
-        return False
-    # Other libraries compare their static fields with `==`, which may leave out a field.
-    return not is_frozen(cls) or len(compared_fields(cls) or ()) < len(declared_fields(cls))
 
 
 def _stale_caches(changes: Sequence[Change]) -> list[tuple[Spot, str, Any]]:
@@ -147,22 +135,16 @@ def _stale_caches(changes: Sequence[Change]) -> list[tuple[Spot, str, Any]]:
     ]
 
 
-def _refills(
-    callers: dict[int, Spot], changes: Sequence[Change], donated: set[int]
-) -> list[tuple[Spot, Any, Any]]:
-    """List the donated arrays that the function left as they were, to be put back."""
-    written = {(change.spot, change.step) for change in changes}
-
-    def holds_donated(value: Any) -> bool:
-        if isinstance(value, tuple):
-            return any(map(holds_donated, value))
-        return holds(value, lambda leaf: id(leaf) in donated)
-
+def _refills(callers: dict[int, Spot], deleted: set[int]) -> list[tuple[Spot, Any, Any]]:
+    """List the donated arrays that the function left in their places, to be put back."""
     return [
         (spot, step, value)
         for spot in callers.values()
-        for step, value in spot.contents.items()
-        if written.isdisjoint([(spot, step), (spot, WHOLE)]) and holds_donated(value)
+        for step, value in contents(spot.value).items()
+        # An object is refilled itself. A tuple or an enum is replaced.
+        if id(value) not in callers
+        and value is spot.contents.get(step)
+        and not deleted.isdisjoint(map(id, leaves_of(value)))
     ]
 
 
@@ -171,20 +153,16 @@ def _unless_on_host(pair: list[Any]) -> Any:
     return pair[1] if is_jax_array(pair[0]) else pair[0]
 
 
-def _is_member(value: Any) -> bool:
-    return (
-        isinstance(type(value), enum.EnumType) and value._name_ in type(value).__members__
-    )
+def _has_leaves(value: Any) -> bool:
+    return is_node(value) and bool(leaves_of(value))
 
 
 def call_watched(function: Any, copy: Callable[[], Any], objects: list[Any]) -> Any:
     """Call `function` now, as `Watch` describes. `objects` are the originals of the copies."""
-    watch = Watch(function, copy, once=False)
-    result, memos = watch.run(), watch.memos()
-    watch.refuse_lost(result, memos)
-    if memos:
+    watch = Watch(function, copy)
+    if memos := watch.refuse_lost(memos=True):
         record(watch, None, memos)[0](objects, (), ())
-    return result
+    return watch.result
 
 
 def call_on_copies(fun: Any, args: Any, kwargs: Any = None) -> Any:

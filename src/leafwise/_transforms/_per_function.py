@@ -31,31 +31,27 @@ def take_apart(fun: Any) -> tuple[Any, Any]:
     return (None, fun) if is_node(fun) or is_frozen(type(fun)) else (fun, None)
 
 
-def state_of(fun: Any) -> Any:
-    """Give the object that `fun` is, or is bound to, below its decorators. Or else `None`."""
+def unwrapped(fun: Any) -> Any:
+    """Give what `fun` is below its decorators, such as `jax.jit`."""
     # A bound method and a proxy pass on the attributes of what they hold.
     while not issubclass(type(fun), types.MethodType | Wrapper):
         if "__wrapped__" not in getattr(fun, "__dict__", ()):
-            return None if isinstance(fun, types.FunctionType | type | jnp.ufunc) else fun
+            break
         fun = fun.__wrapped__
-    return fun.__self__ if type(fun) is types.MethodType else fun
+    return fun
 
 
-def is_function(fun: Any) -> bool:
-    """Tell a function, also under a decorator such as `jax.jit`, from an object with state."""
-    return state_of(fun) is None
+def state_of(fun: Any) -> Any:
+    """Give the object that `fun` is, or is bound to. A function has none."""
+    if type(fun := unwrapped(fun)) is types.MethodType:
+        return fun.__self__
+    is_function = isinstance(fun, types.FunctionType | type | jnp.ufunc)
+    return None if is_function and not issubclass(type(fun), Wrapper) else fun
 
 
 def is_model(fun: Any) -> bool:
     """Tell whether `fun` is a pytree with state, or a method of one."""
-    return is_node(fun) and take_apart(fun)[1] is not None and not is_function(fun)
-
-
-def name_of(fun: Any) -> str:
-    """Give a name for `fun`, for messages."""
-    while type(fun) is functools.partial:
-        fun = fun.func
-    return getattr(fun, "__name__", type(fun).__name__)
+    return is_node(fun) and take_apart(fun)[1] is not None and state_of(fun) is not None
 
 
 def remembered(anchor: Any, variant: Hashable, make: Callable[[], T]) -> T:
@@ -89,23 +85,17 @@ def per_function(function: Any, variant: Hashable, make: Callable[[Any], T]) -> 
     `make` gets a weak stand-in, or its result would keep the function alive. Any other
     callable may have changed since it was last seen, so nothing is remembered for it.
     """
-    if not is_function(function):
+    if state_of(function) is not None:
         return make(function)
     transform, inner, options = getattr(function, "__dict__", {}).get(
-        "_made_by", (None,) * 3
+        "_made_by", [None] * 3
     )
     try:
-        # A decorator on top has copied the recipe, but wraps something else.
-        if transform and inner is function.__wrapped__:
-            settings = freeze(options)
-            return per_function(
-                inner,
-                (variant, transform, settings),
-                lambda inner: make(transform(inner, **thaw(settings))),
-            )
-        stand_in = weakref.proxy(function)
-    except (
-        TypeError
-    ):  # The options can't be compared, or the function has no weak references.
+        stand_in, settings = weakref.proxy(function), freeze(options)
+    except TypeError:  # It has no weak references, or its options can't be compared.
         return make(function)
-    return remembered(function, variant, lambda: make(stand_in))
+    # A decorator on top has copied the recipe, but wraps something else.
+    if transform is None or inner is not function.__wrapped__:
+        return remembered(function, variant, lambda: make(stand_in))
+    key = variant, transform, settings
+    return per_function(inner, key, lambda inner: make(transform(inner, **thaw(settings))))

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import operator
 import types
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +20,14 @@ from leafwise._transforms._contents import (
     WHOLE,
     contents,
     is_atom,
-    items_of,
-    writer,
+    variables,
 )
-from leafwise._transforms._graph import any_leaf, split
+from leafwise._transforms._graph import leaves_of, members_in, split
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Spot:
-    """One object, and where it was found."""
+    """One object, where it was found, and what it held."""
 
     value: Any
     twin: Any
@@ -55,6 +54,15 @@ class Spot:
         found = [spot for spot in watched if spot.shared and not is_node(spot.value)]
         return found[-1] if found else None
 
+    def is_static(self) -> bool:
+        """Tell whether this is a plain object, or lies in one or in a static field."""
+        return self.outermost_plain() is not None or any(
+            part.value is spot.value and part.role is False
+            for spot, holder in itertools.pairwise(self.lineage())
+            if has_fields(holder.value)
+            for part in parts_of(holder.value) or ()
+        )
+
     def path(self, step: Any = WHOLE) -> str:
         """Spell the path to this object, or to its part at `step`."""
         text = ""
@@ -64,6 +72,26 @@ class Spot:
                 text = (f"[{step!r}]" if is_item else f".{step}") + text
             step = spot.step
         return f"{step}{text}".lstrip(".")
+
+    def changes(self) -> list["Change"]:
+        """List what has been assigned, added or removed here."""
+        value, before, after = self.value, self.contents, contents(self.value)
+        if issubclass(type(value), COLLECTIONS) and list(before) != list(after):
+            items = [
+                x if isinstance(value, dict) else [*x.values()] for x in (before, after)
+            ]
+            return [Change(self, WHOLE, *items)]
+        # Only the key of a copied set or array shows what it holds.
+        is_bulk = type(value) in (set, bytearray, np.ndarray) and not self.shared
+        if is_bulk and freeze(value) != freeze(self.twin):
+            return [Change(self, WHOLE, self.twin, value.copy())]
+        pairs = [(k, before.get(k, ABSENT), after.get(k, ABSENT)) for k in before | after]
+        found = [Change(self, step, old, new) for step, old, new in pairs if old is not new]
+        # Another library's node may keep a cache beside what it shows to JAX.
+        is_foreign = found and has_fields(value) and not has_layout(type(value))
+        return (
+            [] if is_foreign and not self.shared and equivalent(value, self.twin) else found
+        )
 
 
 class Change(NamedTuple):
@@ -81,32 +109,86 @@ class Change(NamedTuple):
 
     def is_cache(self) -> bool:
         """Tell whether this is a `cached_property`, or the like, that no user would miss."""
-        cls = type(self.spot.value)
-        return not issubclass(cls, COLLECTIONS) and self.step in disposable_names(cls)
+        return self.step in disposable_names(type(self.spot.value))
 
     def matters(self) -> bool:
         """Tell whether the new value differs in more than its identity."""
-        is_same = self.step is not WHOLE and equivalent(self.old, self.new)
-        return not (is_same or self.is_cache())
+        return self.step is WHOLE or not equivalent(self.old, self.new)
+
+    def replaced(self) -> Any:
+        """Give the value that a reader saw before, or `None` if the change only adds."""
+        if self.step is WHOLE and type(self.new) is dict:
+            adds = all(self.new.get(key, ABSENT) is old for key, old in self.old.items())
+            return None if adds else self.old
+        # `self.count += 1` may start from a default of the class.
+        default = getattr(type(self.spot.value), str(self.step), None)
+        default = None if hasattr(default, "__get__") else default
+        return default if self.old is ABSENT else self.old
 
     def fills_a_memo(self) -> bool:
         """Tell whether this is inside a static value, and replaces nothing there."""
-        if not self.spot.outermost_plain() and not any(
-            map(_is_static, self.spot.lineage())
-        ):
-            return False
-        if self.step is WHOLE:
-            return type(self.new) is dict and all(
-                self.new.get(key, ABSENT) is value for key, value in self.old.items()
-            )
-        # `self.count += 1` may start from a default of the class.
-        default = getattr(type(self.spot.value), str(self.step), None)
-        is_unset = default is None or hasattr(default, "__get__")
-        return self.old is None or (self.old is ABSENT and is_unset)
+        return self.replaced() is None and self.spot.is_static()
 
-    def undo(self) -> None:
-        """Put the old value back."""
-        writer(self.spot.value, self.step, self.old)(self.spot.value, self.step, self.old)
+
+class Snapshot:
+    """The objects in some named trees, by `id`, holders first.
+
+    Args:
+        named: Each tree with its name.
+        twins: Copies of the first few trees, built from the same leaves. What a tree has in
+            common with its twin is shared: asking so needs no knowledge of how any class is
+            flattened. A tree without a twin is shared as a whole.
+        deep: Whether to search all that a function refers to, or only its own variables.
+        also: The `id`s of objects that are watched wherever they are found. Otherwise, of
+            what a function refers to, only objects with fields are. The rest is its own
+            business, as under JAX.
+    """
+
+    def __init__(
+        self,
+        named: Sequence[tuple[str, Any]],
+        twins: Sequence[Any] = (),
+        deep: bool = False,
+        also: Container[int] = (),
+    ) -> None:
+        self.spots: dict[int, Spot] = {}
+        self._top = Spot(None, twins, None, "", dict(named), False)
+        pending: Any = collections.deque(
+            (name, tree, twins[i] if i < len(twins) else tree, None, True)
+            for i, (name, tree) in enumerate(named)
+        )
+        while pending:
+            step, value, twin, holder, watched = pending.popleft()
+            if is_atom(value) or (value is twin and type(value) is np.ndarray):
+                continue
+            # `isinstance` also knows the weak proxy of a function.
+            is_function = not is_node(value) and isinstance(value, types.FunctionType)
+            watched = not is_function and (
+                watched or id(value) in also or has_fields(value)
+            )
+            known = self.spots.get(id(value))
+            if (known and known.watched >= watched) or not (watched or deep or is_function):
+                continue
+            parts = variables(value) if is_function else contents(value)
+            spot = self.spots[id(value)] = Spot(value, twin, holder, step, parts, watched)
+            others = parts if spot.shared else {} if is_atom(twin) else contents(twin)
+            pending += [(k, v, others.get(k), spot, watched) for k, v in parts.items()]
+
+    def find(self, test: Callable[[Any], bool]) -> Iterator[tuple[Spot, Any]]:
+        """Yield the holder and the step of each array that passes `test`, or of its enum."""
+        for spot in (self._top, *self.spots.values()):
+            for step, part in spot.contents.items():
+                if any(map(test, leaves_of(part) if is_enum(part) else [part])):
+                    yield spot, step
+
+    def path_to(self, array: Any) -> str:
+        """Spell the path to an array, or give `""`."""
+        return next((spot.path(step) for spot, step in self.find(lambda x: x is array)), "")
+
+
+def path_to(array: Any, named: Sequence[tuple[str, Any]]) -> str:
+    """Spell the path to an array in named trees. This is slow, and meant for errors."""
+    return Snapshot(named).path_to(array)
 
 
 def has_fields(value: Any) -> bool:
@@ -114,93 +196,13 @@ def has_fields(value: Any) -> bool:
     return is_node(value) and not issubclass(type(value), (*COLLECTIONS, types.MethodType))
 
 
-def _is_static(spot: Spot) -> bool:
-    """Tell whether `spot` is the value of a static field."""
-    parts = (
-        parts_of(spot.holder.value) if spot.holder and has_fields(spot.holder.value) else ()
-    )
-    return any(part.value is spot.value and part.role is False for part in parts or ())
-
-
-class Snapshot:
-    """The objects in some named trees, holders first.
-
-    Each root is `(name, tree, twin)`, where the twin is built from the same leaves. What the
-    two have in common is shared: asking so needs no knowledge of how any class is flattened.
-
-    `variables` says what to see of a function. Below one, only objects with fields and those
-    in `also` become `spots`. The rest is `passed`: as under JAX, it is the function's own.
-    """
-
-    def __init__(
-        self,
-        roots: Iterable[tuple[str, Any, Any]],
-        variables: Callable[[Any], dict[str, Any]] = lambda _: {},
-        also: Container[int] = (),
-    ) -> None:
-        self.spots: dict[int, Spot] = {}
-        self.passed: dict[int, Spot] = {}
-        pending: Any = collections.deque((*root, None, True) for root in roots)
-        while pending:
-            step, value, twin, holder, kept = pending.popleft()
-            if is_atom(value) or (value is twin and type(value) is np.ndarray):
-                continue
-            # `isinstance` also knows the weak proxy of a function.
-            is_function = not is_node(value) and isinstance(value, types.FunctionType)
-            kept = not is_function and (kept or id(value) in also or has_fields(value))
-            if id(value) in self.spots or (id(value) in self.passed and not kept):
-                continue
-            parts = variables(value) if is_function else contents(value)
-            spot = Spot(value, twin, holder, step, parts, kept)
-            (self.spots if kept else self.passed)[id(value)] = spot
-            twins = parts if spot.shared else {} if is_atom(twin) else contents(twin)
-            pending += [(k, v, twins.get(k), spot, kept) for k, v in parts.items()]
-
-    def changes(self) -> list[Change]:
-        """List what has been assigned, added or removed."""
-        return [change for spot in self.spots.values() for change in _changes_of(spot)]
-
-
-def path_to(leaf: Any, named: Sequence[tuple[str, Any]]) -> str:
-    """Spell the path to an array in named trees, or give `""`. This is slow, for errors."""
-    found = [name for name, tree in named if holds(tree, lambda x: x is leaf)]
-    for spot in Snapshot((name, tree, None) for name, tree in named).spots.values():
-        found += [
-            spot.path(k) for k, v in spot.contents.items() if holds(v, lambda x: x is leaf)
-        ]
-    return found[0] if found else ""
-
-
-def holds(value: Any, test: Callable[[Any], bool]) -> bool:
-    """Tell whether `value` passes `test`, or is an enum whose array does."""
-    return any(map(test, leaves_of(value) if is_enum(value) else [value]))
-
-
-def leaves_of(tree: Any) -> list[Any]:
-    """Give the leaves of `tree`, but for its strings."""
-    return split([tree], any_leaf)[0]
-
-
-def _changes_of(spot: Spot) -> list[Change]:
-    value, before, after = spot.value, spot.contents, contents(spot.value)
-    if issubclass(type(value), COLLECTIONS):
-        is_refilled = list(before) != list(after)
-    else:  # Only the key of a static set or array shows what it holds.
-        is_bulk = type(value) in (set, bytearray, np.ndarray) and not spot.shared
-        is_refilled = is_bulk and freeze(value) != freeze(spot.twin)
-    if is_refilled:
-        return [Change(spot, WHOLE, items_of(value, before), items_of(value, after))]
-    pairs = [(k, before.get(k, ABSENT), after.get(k, ABSENT)) for k in before | after]
-    found = [Change(spot, step, old, new) for step, old, new in pairs if old is not new]
-    # Another library's node may keep a cache beside what it shows to JAX.
-    is_foreign = found and has_fields(value) and not has_layout(type(value))
-    return [] if is_foreign and not spot.shared and equivalent(value, spot.twin) else found
-
-
 def equivalent(old: Any, new: Any) -> bool:
     """Tell whether two values have the same structure, the same arrays and equal statics."""
     try:
-        (ours, _, graph), (theirs, _, other) = split([old]), split([new])
+        members = members_in([old, new])  # Each flatten gives them another array.
+        (ours, _, graph), (theirs, _, other) = (
+            split([x], whole=members) for x in (old, new)
+        )
         return graph == other and all(map(operator.is_, ours, theirs))
     except (AttributeError, TypeError, ValueError):  # What JAX now refuses has changed.
         return False

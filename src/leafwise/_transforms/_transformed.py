@@ -25,7 +25,7 @@ class Transformed:
     def __getattr__(self, name: str) -> Any:
         if name in ("_pickled_object", "_pickled_state") and vars(self):
             transform, *state = self._recipe()
-            made = _couriers(self, functools.partial(transform, len), tuple(state))
+            made = _pickled_parts(self, functools.partial(transform, len), tuple(state))
             return vars(self).setdefault(name, made[name])
         raise AttributeError(name)
 
@@ -67,8 +67,7 @@ class _Original:
     """Gives the original when called. Its pickle gives a blank in place of that."""
 
     def __init__(self, original: Any, make_blank: Callable[[], Any]) -> None:
-        self._original = original
-        self._make_blank = make_blank
+        self._original, self._make_blank = original, make_blank
 
     def __call__(self) -> Any:
         return self._original
@@ -77,7 +76,7 @@ class _Original:
         return self._make_blank.__reduce__()
 
 
-def _couriers(owner: Any, make_blank: Callable[[], Any], state: Any) -> dict[str, Any]:
+def _pickled_parts(owner: Any, make_blank: Any, state: Any) -> dict[str, Any]:
     """Give two functions, to be attributes of `owner`, that stand for it in a pickle.
 
     `__reduce__` is not told which pickler asks, so it leaves the choice to these. `pickle`
