@@ -68,7 +68,7 @@ def test_a_mutable_static_is_never_stale():
 
 
 def test_the_keys_of_a_dict_need_no_order():
-    Unit = enum.Enum("Unit", "M KM")  # noqa: N806
+    Unit = enum.Enum("Unit", "M KM")
     scale = lw.filter_jit(lambda x, by: {unit: x * factor for unit, factor in by.items()})
     found = scale(jnp.ones(()), {Unit.KM: 1000, Unit.M: jnp.ones(())})
     assert list(found.items()) == [(Unit.KM, 1000), (Unit.M, 1)]
