@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import is_traced, path_text
+from leafwise._core.leaves import is_traced, path_text, replicated
 from leafwise._core.traversal import Path
 from leafwise.domains._domain import BuiltIn, Domain, namespace
 from leafwise.domains._interval import Interval
@@ -84,7 +84,9 @@ class Chart:
         self.low, self.high = self.bounds = [np.broadcast_to(x, self.shape) for x in limits]
 
     def _free_members(self, leaf: Any) -> Any:
-        return leaf if self._index is None else leaf[self._index]
+        if self._index is None:
+            return leaf
+        return (replicated(leaf) if is_traced(leaf) else np.asarray(leaf))[self._index]
 
     def _member_names(self) -> list[str]:
         return entry_names(self._path, np.argwhere(self._members).tolist())
@@ -144,7 +146,7 @@ class Chart:
             whole = np.array(np.broadcast_to(leaf, shape), x.dtype)
             whole[self._index] = members
             return whole
-        held = jnp.broadcast_to(jnp.asarray(leaf, jnp.result_type(x)), shape)
+        held = jnp.broadcast_to(replicated(jnp.asarray(leaf, jnp.result_type(x))), shape)
         return held.at[self._index].set(members, unique_indices=True)
 
     @functools.cached_property
