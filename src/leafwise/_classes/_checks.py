@@ -2,24 +2,20 @@
 
 import dataclasses
 import inspect
-import itertools
 import re
+import types
 from typing import Any
 
 import attrs
 
-from leafwise._core.fields import (
-    array,
-    auto,
-    declared_fields,
-    field,
-    has_own_fields,
-    static,
-)
+from leafwise._core import fields
+from leafwise._core.fields import declared_fields, has_own_fields
 from leafwise._core.leaves import is_inexact
 from leafwise._core.support import Specifier, annotations_of, is_attrs_class
 
 _FOREIGN_HOOKS = {"__post_init__": "a dataclass", "__check_init__": "Equinox"}
+_SPECIFIERS = fields.array, fields.auto, fields.field, fields.static
+_METHODS: Any = types.FunctionType, classmethod, staticmethod
 
 
 def check_body(cls: type) -> None:
@@ -46,7 +42,7 @@ def check_body(cls: type) -> None:
             raise TypeError(f"{where} is a tuple of a field specifier. Remove the comma.")
         if type(value) is dataclasses.Field:
             raise TypeError(f"{where} is a dataclasses.field(). Use leafwise.field().")
-        if any(value is specifier for specifier in (array, auto, field, static)):
+        if inspect.isfunction(value) and value in _SPECIFIERS:
             raise TypeError(f"{where} lacks parentheses. Write {value.__name__}().")
 
 
@@ -59,12 +55,11 @@ def check_foreign_parts(cls: type) -> None:
                 "attrs. Rename it to __attrs_post_init__, or call it from there."
             )
     if dataclasses.is_dataclass(cls):
-        below = itertools.takewhile(
-            lambda c: "__dataclass_fields__" not in vars(c), cls.__mro__
-        )
-        known = {each.name for each in declared_fields(cls)}.union(
-            *map(annotations_of, below)
-        )
+        known = {each.name for each in declared_fields(cls)}
+        for base in cls.__mro__:
+            if "__dataclass_fields__" in vars(base):
+                break
+            known.update(annotations_of(base))
         if names := [f.name for f in dataclasses.fields(cls) if f.name not in known]:
             raise TypeError(
                 f"{cls.__name__} can't inherit the fields {names} of its dataclass base, "
@@ -112,17 +107,13 @@ def _is_constant(cls: type, name: str) -> bool:
 
 def _is_called(cls: type, hook: str) -> bool:
     """Tell whether another method of `cls` is the hook, or names it."""
-    for base in cls.__mro__:
-        for name, value in vars(base).items():
-            # The `__init__` of a dataclass base calls the hook, but attrs has replaced it.
-            replaced = name == "__init__" and attrs.inspect(cls).added_init
-            is_method = inspect.isfunction(value) or type(value) in (
-                classmethod,
-                staticmethod,
-            )
-            if is_method and name != hook and not replaced:
-                code = getattr(inspect.unwrap(value), "__code__", None)
-                names = (*code.co_names, *code.co_consts) if code else ()
-                if value is getattr(cls, hook) or hook in names:
-                    return True
+    # The `__init__` of a dataclass base calls the hook, but attrs has replaced it.
+    skipped = (hook, "__init__") if attrs.inspect(cls).added_init else (hook,)
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    for name, value in members:
+        if name not in skipped and isinstance(value, _METHODS):
+            code = getattr(inspect.unwrap(value), "__code__", None)
+            names = (*code.co_names, *code.co_consts) if code else ()
+            if value is getattr(cls, hook) or hook in names:
+                return True
     return False

@@ -197,12 +197,10 @@ def _define(draft: type, pytree: PyTreeType, options: dict[str, Any]) -> type:
         if these is not None and type(value) is Specifier and key not in these:
             raise TypeError(f"attrs ignores {name}.{key} beside these=. Move it in there.")
     if "typechecker" in options:
-        typechecker = options.pop("typechecker")
-        if not (typechecker is None or callable(typechecker)):
-            raise TypeError(
-                f"{name} has typechecker={typechecker!r}. Give one like beartype."
-            )
-        setattr(draft, TYPECHECKER, typechecker)
+        checker = options.pop("typechecker")
+        if not (checker is None or callable(checker)):
+            raise TypeError(f"{name} has typechecker={checker!r}. Give one like beartype.")
+        setattr(draft, TYPECHECKER, checker)
     users = options.get("field_transformer") or (lambda _, fields: fields)
     options["field_transformer"] = lambda cls, fields: [
         resolve_field(cls, declared, pytree) for declared in users(cls, fields)
@@ -267,13 +265,11 @@ def _redirect_super(draft: type, cls: type) -> None:
         if id(value) in seen or isinstance(value, type):
             continue
         seen.add(id(value))
-        if type(value) is types.FunctionType:
-            cells = dict(
-                zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            )
-            with contextlib.suppress(KeyError, ValueError):
-                if cells["__class__"].cell_contents is draft:
-                    cells["__class__"].cell_contents = cls
+        if type(value) is types.FunctionType and value.__closure__:
+            with contextlib.suppress(ValueError):  # It has no such cell, or an empty one.
+                cell = value.__closure__[value.__code__.co_freevars.index("__class__")]
+                if cell.cell_contents is draft:
+                    cell.cell_contents = cls
                     return  # All methods share this cell.
         if isinstance(value, property):
             pending += value.fget, value.fset, value.fdel

@@ -105,11 +105,8 @@ class Emitter:
         return self._attribute(index) or f"getattr(obj, {self._name(index)})"
 
     def _flatten(self, *, keyed: bool) -> Iterator[str]:
-        children = [f"v{i}" if i in self._autos else self._read(i) for i in self._children]
-        if keyed:
-            children = [
-                f"(key{i}, {c})" for i, c in zip(self._children, children, strict=True)
-            ]
+        reads = {i: f"v{i}" if i in self._autos else self._read(i) for i in self._children}
+        children = [f"(key{i}, {read})" if keyed else read for i, read in reads.items()]
         yield "try:"
         yield from (f"    v{i} = {self._read(i)}" for i in self._entries)
         listed = f"[{', '.join(children)}]" if self._autos else _tuple(children)

@@ -18,14 +18,7 @@ from leafwise._batch import where as tree_where
 from leafwise._classes._enum_leaves import UNKNOWN, unresolved
 from leafwise._classes._enum_tables import ABSENT, lookup, switch
 from leafwise._classes._enum_type import EnumType, is_int, next_value
-from leafwise._core.leaves import (
-    describe,
-    is_array,
-    is_jax_array,
-    is_shaped,
-    is_traced,
-    why_unreadable,
-)
+from leafwise._core.leaves import describe, is_array, is_shaped, is_traced, why_unreadable
 
 T = TypeVar("T")
 
@@ -43,9 +36,9 @@ def _on_host(index: Any) -> Any:
 
 
 def _nested(function: Callable[[Any], Any], rows: Any) -> Any:
-    return (
-        [_nested(function, row) for row in rows] if type(rows) is list else function(rows)
-    )
+    if type(rows) is list:
+        return [_nested(function, row) for row in rows]
+    return function(rows)
 
 
 class Enum(enum.Enum, metaclass=EnumType):
@@ -203,8 +196,7 @@ class Enum(enum.Enum, metaclass=EnumType):
         values = self._batch()
         # JAX would clamp an index that is out of range, so NumPy tries it first.
         np.broadcast_to(0, values.shape)[jax.tree.map(_on_host, index)]
-        picks_rows = is_int(index) or type(index) is slice or _is_int_array(index)
-        if picks_rows and is_jax_array(values):
+        if is_int(index) or type(index) is slice or _is_int_array(index):
             return take(self, index)
         leaf = values[np.array(index) if type(index) is list else index]
         return jax.tree.map(lambda _: leaf, self)
@@ -213,9 +205,8 @@ class Enum(enum.Enum, metaclass=EnumType):
         return len(self._batch())
 
     def __iter__(self) -> Iterator[Self]:
-        if is_jax_array(self._batch()):
-            return iter(unstack(self))
-        return map(self.__getitem__, range(len(self)))
+        self._batch()
+        return iter(unstack(self))
 
     def _compare(self, other: Any, compare: Callable[[Any, Any], Any]) -> Any:
         cls, value = type(self), self._value_

@@ -26,21 +26,17 @@ ABSENT: Any = _Absent()
 def lookup(value: Any, table: Mapping[Any, Any], default: Any) -> Any:
     """Do the work of `Enum.lookup`."""
     keys, entries = _entries(value, table, default, "lookup", "entry")
-    names, trees = list(entries), list(entries.values())
+    leaves, treedef = jax.tree.flatten(([*table.values()], default), is_enum)
 
-    def look_up(batch: Any, trees: list[Any]) -> Any:
-        def look_up_row(row: Any) -> Any:
-            own = jax.tree.map(lambda x: row if x is batch else x, trees, is_leaf=is_enum)
-            return look_up(row, own)
+    def look_up_row(row: Any) -> Any:
+        own, own_default = treedef.unflatten(row if x is value else x for x in leaves)
+        return lookup(row, dict(zip(table, own, strict=True)), own_default)
 
-        # As an entry, the batch stands for each row's own member.
-        if np.ndim(batch.value) and any(
-            x is batch for x in jax.tree.leaves(trees, is_enum)
-        ):
-            return filter_vmap(look_up_row)(batch)
-        return pick(_position(batch, keys, default is not ABSENT), trees, names)
-
-    return look_up(value, trees)
+    # As an entry, a batch stands for each row's own member.
+    if value.ndim and any(leaf is value for leaf in leaves):
+        return filter_vmap(look_up_row)(value)
+    position = _position(value, keys, default is not ABSENT)
+    return pick(position, list(entries.values()), list(entries))
 
 
 def switch(value: Any, table: Mapping[Any, Any], operands: Any, default: Any) -> Any:

@@ -17,15 +17,8 @@ _INT32 = np.iinfo(np.int32)
 class EnumType(enum.EnumType):
     """Takes the class option `resolve`."""
 
-    def __new__(
-        mcs,
-        name: str,
-        bases: tuple[type, ...],
-        body: Any,
-        *,
-        resolve: bool | None = None,
-        **options: Any,
-    ) -> "EnumType":
+    def __new__(mcs, name: str, bases: tuple[type, ...], body: Any, **options: Any) -> Any:
+        resolve = options.pop("resolve", None)
         if any(issubclass(base, enum.Flag) for base in bases):
             raise TypeError(
                 f"{name} mixes in enum.Flag, but a leafwise.Enum holds one member, and no "

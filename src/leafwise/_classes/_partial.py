@@ -1,5 +1,6 @@
 """Partial application whose bound arrays stay visible to JAX."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -55,12 +56,9 @@ class Partial(Wrapper, Generic[T_co]):
     def __getattr__(self, name: str) -> Any:
         # Not a property, which `inspect.signature(Partial)` would trip over.
         if name == "__signature__":
-            try:
-                return signature_of(
-                    functools.partial(self.func, *self.args, **self.keywords)
-                )
-            except ValueError as error:
-                raise AttributeError(name) from error
+            with contextlib.suppress(ValueError):  # Some built-ins have no signature.
+                bound = functools.partial(self.func, *self.args, **self.keywords)
+                return signature_of(bound)
         if name in ("__name__", "__qualname__") or not name.startswith("_"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
@@ -116,8 +114,8 @@ def partial(func: Callable[..., T_co], /, *args: Any, **kwargs: Any) -> Partial[
 
     Floats are leaves at any depth of a tuple, list or dict. Ints are leaves only as
     arguments of their own, so a shape stays static. So does a bool. JAX sorts the keys of
-    a dict that has leaves. In paths, the arguments
-    and the function are named `_self_args`, `_self_kwargs` and `__wrapped__`.
+    a dict that has leaves. In paths, the arguments and the function are named `_self_args`,
+    `_self_kwargs` and `__wrapped__`.
     """
     return Partial(func, *args, **kwargs)
 

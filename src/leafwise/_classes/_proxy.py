@@ -53,9 +53,8 @@ class PyTreeProxy(wrapt.ObjectProxy, Wrapper):  # type: ignore[type-arg,misc,unu
     """
 
     def __new__(cls, value: Any) -> Any:
-        return super().__new__(
-            CallableProxy if cls is PyTreeProxy and callable(value) else cls
-        )
+        chosen = CallableProxy if cls is PyTreeProxy and callable(value) else cls
+        return super().__new__(chosen)
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)

@@ -42,17 +42,14 @@ def is_array(value: Any) -> bool:
 
 def is_numeric(value: object) -> bool:
     """Tell whether `value` is an array or a Python number."""
-    return type(value) in (bool, int) or _is_python_inexact(value) or is_array(value)
+    cls = type(value)
+    return cls in (bool, int) or issubclass(cls, (float, complex)) or is_array(value)
 
 
 def is_inexact(value: Any) -> bool:
     """Tell whether `value` is a real or complex floating-point array or number."""
     if is_array(value):
         return jnp.issubdtype(value.dtype, jnp.inexact)
-    return _is_python_inexact(value)
-
-
-def _is_python_inexact(value: object) -> bool:
     return issubclass(type(value), (float, complex))
 
 

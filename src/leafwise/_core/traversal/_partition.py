@@ -7,7 +7,7 @@ from typing import Any
 import jax.tree_util as jtu
 
 from leafwise._core.fields import CHILD
-from leafwise._core.leaves import JAX_TYPES, TreeDef, is_array, is_leaf, path_text
+from leafwise._core.leaves import TreeDef, is_array, is_leaf, path_text
 from leafwise._core.statics import StaticFieldError, freeze, thaw
 from leafwise._core.traversal._flatten import Form, flatten
 
@@ -89,32 +89,17 @@ def combine_leaves(data_leaves: Iterable[Any], meta_leaves: Iterable[Any]) -> li
                 f"Leaf {index} is given both as data and as the static {static!r}. "
                 "Keep the None that stands in each static position."
             )
-    return [
-        leaf if static is None else static for leaf, static in zip(data, meta, strict=True)
-    ]
+        data[index] = leaf if static is None else static
+    return data
 
 
 def entries_of(
     leaves: list[Any], form: Form, is_dynamic: Callable[[Any], bool]
 ) -> tuple[Any, ...]:
-    """Give `CHILD` for each dynamic leaf, and the static key of each other one.
-
-    JAX arrays are always dynamic and strings never, whatever `is_dynamic` says.
-    """
+    """Give `CHILD` for each dynamic leaf, and the static key of each other one."""
     try:
-        return tuple(
-            [
-                CHILD
-                if type(leaf) in JAX_TYPES
-                else leaf
-                if type(leaf) is str
-                else CHILD
-                if is_dynamic(leaf)
-                else freeze(leaf)
-                for leaf in leaves
-            ]
-        )
-    except StaticFieldError:
+        return tuple([CHILD if is_dynamic(leaf) else freeze(leaf) for leaf in leaves])
+    except StaticFieldError:  # Paths are slow to find, so only a second pass names one.
         for path, leaf in zip(form.paths(), leaves, strict=True):
             if not is_dynamic(leaf):
                 freeze(leaf, f"The {type(leaf).__name__} at {path_text(path)}")
