@@ -454,6 +454,12 @@ class TestMutableDefaults:
         first, second = with_default([part, part])().x
         assert first is second is first.itself is not part
 
+    def test_a_copy_keeps_its_pinned_roles(self):
+        axes = jax.tree.map(lambda _: 0, A(np.ones(1), [np.ones(1), "relu"]))
+        copied = with_default(axes)().x
+        assert copied.s is not axes.s
+        assert jax.tree.structure(copied) == jax.tree.structure(axes)
+
     def test_parts_that_compare_by_identity_are_shared(self):
         parts = [object(), lambda x: x, P.A]
         cls = with_default(lw.static(default=parts))

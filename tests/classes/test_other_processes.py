@@ -159,6 +159,21 @@ def test_a_class_from_another_release_is_refused(monkeypatch):
         cloudpickle.loads(sent)
 
 
+@pytest.mark.parametrize(
+    "first_missing",
+    [
+        "_classes._define\n_settle",
+        "_classes._registry\n_adopt",
+        "_core._defaults\nArrayDefault",
+        "_core._defaults\n_Snapshot",
+    ],
+)
+def test_a_class_from_the_first_release_is_refused(first_missing):
+    # Whole pickles hold bytecode, and so would suit only one version of Python.
+    with pytest.raises(ImportError, match=r"leafwise 0\.1 defined.*same release"):
+        cloudpickle.loads(f"cleafwise.{first_missing}\n.".encode())
+
+
 JOBLIB = """
 import enum, os
 import jax, jax.numpy as jnp, joblib

@@ -71,7 +71,7 @@ def _install(cls: type, read: Reader) -> None:
 
 
 def _equip(cls: type, read: Reader) -> None:
-    type.__setattr__(cls, _RELEASE, _Release())
+    type.__setattr__(cls, _RELEASE, ReleaseCheck())
     type.__setattr__(cls, _REGISTRATION, _Registration(cls, read))
     guard_cached_properties(cls)
     if is_attrs_class(cls):
@@ -181,7 +181,7 @@ def _load_registration(find_class: Callable[[], type | None], read: Reader | Non
     return _Registration(cls, read)
 
 
-class _Release:
+class ReleaseCheck:
     """Refuses a class that another release sent by value, with that release's internals.
 
     Every release must be able to load it, so its name and its module never change.
@@ -196,7 +196,7 @@ class _Release:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Release, (sys.modules["leafwise"].__version__,)
+        return ReleaseCheck, (sys.modules["leafwise"].__version__,)
 
 
 class _Callbacks:

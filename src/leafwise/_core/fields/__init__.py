@@ -1,100 +1,46 @@
 """The fields of a class: their roles, defaults and storage."""
 
-from leafwise._core.fields._auto import (
-    Rule,
-    current_role,
-    forget_role,
-    join,
-    keep_role,
-    pinned_roles,
-    pins,
-    split,
-)
-from leafwise._core.fields._defaults import ArrayDefault, is_immutable, with_exact_defaults
-from leafwise._core.fields._fields import (
-    array,
-    auto,
-    checked_bounds,
-    declared_fields,
-    field,
-    has_own_fields,
-    override_roles,
-    read_field,
-    resolve_field,
-    static,
-)
-from leafwise._core.fields._instances import (
-    attributes,
-    build,
-    check_buildable,
-    descriptor_of,
-    disposable_names,
-    is_plain_class,
-    refuse_unset,
-    slot_names,
-)
-from leafwise._core.fields._layout import (
-    Field,
-    FieldType,
-    Layout,
-    has_layout,
-    layout_of,
-    listed_layout,
-    record_layout,
-)
-from leafwise._core.fields._mixed import (
-    CHILD,
-    Mixed,
-    fits,
-    from_child,
-    stored_key,
-    to_child,
-)
-from leafwise._core.fields._typechecks import TYPECHECKER, check_annotations
-
-__all__ = [
-    "CHILD",
-    "TYPECHECKER",
-    "ArrayDefault",
-    "Field",
-    "FieldType",
-    "Layout",
-    "Mixed",
-    "Rule",
-    "array",
-    "attributes",
-    "auto",
-    "build",
-    "check_annotations",
-    "check_buildable",
-    "checked_bounds",
-    "current_role",
-    "declared_fields",
-    "descriptor_of",
-    "disposable_names",
-    "field",
-    "fits",
-    "forget_role",
-    "from_child",
-    "has_layout",
-    "has_own_fields",
-    "is_immutable",
-    "is_plain_class",
-    "join",
-    "keep_role",
-    "layout_of",
-    "listed_layout",
-    "override_roles",
-    "pinned_roles",
-    "pins",
-    "read_field",
-    "record_layout",
-    "refuse_unset",
-    "resolve_field",
-    "slot_names",
-    "split",
-    "static",
-    "stored_key",
-    "to_child",
-    "with_exact_defaults",
-]
+from leafwise._core.fields._auto import Rule as Rule
+from leafwise._core.fields._auto import current_role as current_role
+from leafwise._core.fields._auto import forget_role as forget_role
+from leafwise._core.fields._auto import join as join
+from leafwise._core.fields._auto import keep_role as keep_role
+from leafwise._core.fields._auto import pinned_roles as pinned_roles
+from leafwise._core.fields._auto import pins as pins
+from leafwise._core.fields._auto import split as split
+from leafwise._core.fields._defaults import ArrayDefault as ArrayDefault
+from leafwise._core.fields._defaults import is_immutable as is_immutable
+from leafwise._core.fields._defaults import with_exact_defaults as with_exact_defaults
+from leafwise._core.fields._fields import array as array
+from leafwise._core.fields._fields import auto as auto
+from leafwise._core.fields._fields import checked_bounds as checked_bounds
+from leafwise._core.fields._fields import declared_fields as declared_fields
+from leafwise._core.fields._fields import field as field
+from leafwise._core.fields._fields import has_own_fields as has_own_fields
+from leafwise._core.fields._fields import override_roles as override_roles
+from leafwise._core.fields._fields import read_field as read_field
+from leafwise._core.fields._fields import resolve_field as resolve_field
+from leafwise._core.fields._fields import static as static
+from leafwise._core.fields._instances import attributes as attributes
+from leafwise._core.fields._instances import build as build
+from leafwise._core.fields._instances import check_buildable as check_buildable
+from leafwise._core.fields._instances import descriptor_of as descriptor_of
+from leafwise._core.fields._instances import disposable_names as disposable_names
+from leafwise._core.fields._instances import is_plain_class as is_plain_class
+from leafwise._core.fields._instances import refuse_unset as refuse_unset
+from leafwise._core.fields._instances import slot_names as slot_names
+from leafwise._core.fields._layout import Field as Field
+from leafwise._core.fields._layout import FieldType as FieldType
+from leafwise._core.fields._layout import Layout as Layout
+from leafwise._core.fields._layout import has_layout as has_layout
+from leafwise._core.fields._layout import layout_of as layout_of
+from leafwise._core.fields._layout import listed_layout as listed_layout
+from leafwise._core.fields._layout import record_layout as record_layout
+from leafwise._core.fields._mixed import CHILD as CHILD
+from leafwise._core.fields._mixed import Mixed as Mixed
+from leafwise._core.fields._mixed import fits as fits
+from leafwise._core.fields._mixed import from_child as from_child
+from leafwise._core.fields._mixed import stored_key as stored_key
+from leafwise._core.fields._mixed import to_child as to_child
+from leafwise._core.fields._typechecks import TYPECHECKER as TYPECHECKER
+from leafwise._core.fields._typechecks import check_annotations as check_annotations

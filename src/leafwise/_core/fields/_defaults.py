@@ -1,6 +1,5 @@
 """Defaults of which each instance gets its own copy."""
 
-import copy
 import functools
 import types
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from leafwise._core.fields._auto import keep_role, pinned_roles
 from leafwise._core.fields._instances import attributes
 from leafwise._core.fields._layout import FieldType, has_layout, layout_of
 from leafwise._core.leaves import (
@@ -23,7 +23,7 @@ from leafwise._core.leaves import (
     refuse_lossy,
     why_unreadable,
 )
-from leafwise._core.statics import copy_container, is_frozen
+from leafwise._core.statics import copy_parts, is_frozen
 
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 
@@ -149,22 +149,17 @@ def _copied(root: Any, static: bool) -> Any:
     `copy.deepcopy` would also copy a part that compares by identity, such as a sentinel.
     The defaults of two instances would then differ, and `jit` would compile for each.
     """
-    copies: dict[int, Any] = {}  # The originals stay in it, so that no `id` is reused.
+    copies: dict[int, Any] = {}  # `root` holds the originals, so no `id` is reused.
 
     def visit(value: Any) -> Any:
         if is_enum(value) or _is_shared(value, static):
             # In a static, an array is never donated, and a copy would be another value.
             return value if static else _with_own_arrays(value)
-        if id(value) in copies:
-            return copies[id(value)][1]
-        new = copy_container(value, visit)
-        if new is NotImplemented and hasattr(type(value), "__deepcopy__"):
-            new = copy.deepcopy(value)  # Its parts may be other than its attributes.
-        parts = attributes(new := copy.copy(value)) if new is NotImplemented else {}
-        copies[id(value)] = value, new  # First, since a part may refer back to it.
-        for name, part in parts.items():
-            object.__setattr__(new, name, visit(part))
-        return new
+        if id(value) not in copies:
+            new = copy_parts(value, visit, copies)
+            for name, role in pinned_roles(value).items():
+                keep_role(new, name, getattr(new, str(name)), role)
+        return copies[id(value)]
 
     return visit(root)
 

@@ -11,6 +11,7 @@ from leafwise._core.support import (
     cached_names,
     caches_hash,
     native_base,
+    read_storage,
     slots_of,
 )
 
@@ -44,13 +45,9 @@ def disposable_names(cls: type) -> frozenset[str]:
 
 
 def attributes(obj: Any) -> dict[str, Any]:
-    """Give the state that `obj` stores in its slots and its `__dict__`."""
-    cls = type(obj)
-    found = {name: getattr(obj, name) for name in slot_names(cls) if hasattr(obj, name)}
-    if stored := getattr(obj, "__dict__", None):
-        disposable = disposable_names(cls)
-        found.update(item for item in stored.items() if item[0] not in disposable)
-    return found
+    """Give the state that `obj` stores in its slots and its `__dict__`, without caches."""
+    found, disposable = read_storage(obj, slots_of(type(obj))), disposable_names(type(obj))
+    return {name: value for name, value in found.items() if name not in disposable}
 
 
 def build(cls: type, values: Mapping[str, Any]) -> Any:

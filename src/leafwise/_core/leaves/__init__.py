@@ -1,71 +1,34 @@
 """What is an array, a node, data or static."""
 
-from leafwise._core.leaves._arrays import (
-    BARRIER_HOLDS,
-    JAX_TYPES,
-    describe,
-    dtype_name,
-    is_array,
-    is_inexact,
-    is_jax_array,
-    is_key,
-    is_numeric,
-    is_shaped,
-    is_traced,
-    replicated,
-    why_unreadable,
-)
-from leafwise._core.leaves._filters import DATA_TYPES, Role, is_data, is_leaf, role_of
-from leafwise._core.leaves._narrowing import (
-    check_exact,
-    check_narrowing,
-    refuse_lossy,
-    refuse_wrapping,
-)
-from leafwise._core.leaves._nodes import (
-    MAX_DEPTH,
-    Key,
-    TreeDef,
-    endless,
-    is_container,
-    is_enum,
-    is_node,
-    open_node,
-    path_text,
-    step_of,
-)
-
-__all__ = [
-    "BARRIER_HOLDS",
-    "DATA_TYPES",
-    "JAX_TYPES",
-    "MAX_DEPTH",
-    "Key",
-    "Role",
-    "TreeDef",
-    "check_exact",
-    "check_narrowing",
-    "describe",
-    "dtype_name",
-    "endless",
-    "is_array",
-    "is_container",
-    "is_data",
-    "is_enum",
-    "is_inexact",
-    "is_jax_array",
-    "is_key",
-    "is_leaf",
-    "is_node",
-    "is_numeric",
-    "is_shaped",
-    "is_traced",
-    "open_node",
-    "path_text",
-    "refuse_lossy",
-    "refuse_wrapping",
-    "replicated",
-    "role_of",
-    "step_of",
-    "why_unreadable",
-]
+from leafwise._core.leaves._arrays import BARRIER_HOLDS as BARRIER_HOLDS
+from leafwise._core.leaves._arrays import JAX_TYPES as JAX_TYPES
+from leafwise._core.leaves._arrays import describe as describe
+from leafwise._core.leaves._arrays import dtype_name as dtype_name
+from leafwise._core.leaves._arrays import is_array as is_array
+from leafwise._core.leaves._arrays import is_inexact as is_inexact
+from leafwise._core.leaves._arrays import is_jax_array as is_jax_array
+from leafwise._core.leaves._arrays import is_key as is_key
+from leafwise._core.leaves._arrays import is_numeric as is_numeric
+from leafwise._core.leaves._arrays import is_shaped as is_shaped
+from leafwise._core.leaves._arrays import is_traced as is_traced
+from leafwise._core.leaves._arrays import replicated as replicated
+from leafwise._core.leaves._arrays import why_unreadable as why_unreadable
+from leafwise._core.leaves._filters import DATA_TYPES as DATA_TYPES
+from leafwise._core.leaves._filters import Role as Role
+from leafwise._core.leaves._filters import is_data as is_data
+from leafwise._core.leaves._filters import is_leaf as is_leaf
+from leafwise._core.leaves._filters import role_of as role_of
+from leafwise._core.leaves._narrowing import check_exact as check_exact
+from leafwise._core.leaves._narrowing import check_narrowing as check_narrowing
+from leafwise._core.leaves._narrowing import refuse_lossy as refuse_lossy
+from leafwise._core.leaves._narrowing import refuse_wrapping as refuse_wrapping
+from leafwise._core.leaves._nodes import MAX_DEPTH as MAX_DEPTH
+from leafwise._core.leaves._nodes import Key as Key
+from leafwise._core.leaves._nodes import TreeDef as TreeDef
+from leafwise._core.leaves._nodes import endless as endless
+from leafwise._core.leaves._nodes import is_container as is_container
+from leafwise._core.leaves._nodes import is_enum as is_enum
+from leafwise._core.leaves._nodes import is_node as is_node
+from leafwise._core.leaves._nodes import open_node as open_node
+from leafwise._core.leaves._nodes import path_text as path_text
+from leafwise._core.leaves._nodes import step_of as step_of

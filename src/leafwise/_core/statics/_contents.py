@@ -12,21 +12,20 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-import wrapt
 
 from leafwise._core.statics._buffer import Buffer
 from leafwise._core.statics._kinds import (
     KNOWN_BASES,
     MAPPINGS,
-    MUTABLE,
     SCALARS,
     Traits,
     traits_of,
 )
-from leafwise._core.support import CACHED_HASH
+from leafwise._core.support import CACHED_HASH, read_storage
 
 
 class Node(NamedTuple):
@@ -58,16 +57,15 @@ class Node(NamedTuple):
         return new
 
 
-def copy_container(value: Any, copy: Callable[[Any], Any]) -> Any:
-    """Copy a built-in container or an array, of any subclass, with a `copy` of each part.
-
-    Gives `NotImplemented` for any other value.
-    """
+def copy_parts(value: Any, copy: Callable[[Any], Any], made: dict[int, Any]) -> Any:
+    """Build `value` anew around a `copy` of each part, and enter it in `made` by its `id`."""
     traits = traits_of(type(value))
-    if traits.base not in MUTABLE | {tuple, frozenset, types.MappingProxyType}:
-        return NotImplemented
+    # A class with a `__deepcopy__`, such as a data frame, knows which parts it may share.
+    has_own_copy = traits.kind != "container" and hasattr(type(value), "__deepcopy__")
+    if has_own_copy or traits.base not in KNOWN_BASES:
+        return made.setdefault(id(value), deepcopy(value))
     held: Any = contents(value, traits.base)
-    return Node(value, traits, held, attributes(value, traits)).rebuild(copy, {})
+    return Node(value, traits, held, attributes(value, traits)).rebuild(copy, made)
 
 
 def contents(value: Any, base: Any) -> Sequence[Any] | str | None:
@@ -119,20 +117,8 @@ def _reduced(value: Any, base: Any) -> Sequence[Any] | str | None:
 
 
 def attributes(value: Any, traits: Traits) -> dict[str, Any]:
-    """Give what `value` holds in its `__dict__` and its slots."""
-    found = {}
-    # A proxy gives the `__dict__` of the object that it wraps, which may have none.
-    if type(value).__dictoffset__ and not issubclass(type(value), wrapt.BaseObjectProxy):
-        stored = object.__getattribute__(value, "__dict__")
-        # Some dicts with attribute access are their own `__dict__`.
-        found = {"__dict__": None} if stored is value else dict(stored)
-    for name, slot in traits.slots.items():
-        try:
-            found[name] = slot.__get__(value)
-        except (
-            AttributeError
-        ):  # It is not set. `contextlib.suppress` is several times slower.
-            continue
+    """Give the attributes of `value`, without those that merely reading it may set."""
+    found = read_storage(value, traits.slots)
     if CACHED_HASH in found:
         found[CACHED_HASH] = None
     for name in traits.derived:

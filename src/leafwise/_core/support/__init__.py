@@ -1,46 +1,25 @@
 """Plumbing: attrs' internals, generated source, extras and the one warning."""
 
-from leafwise._core.support._annotations import annotations_of, signature_of
-from leafwise._core.support._attrs_internals import (
-    CACHED_HASH,
-    Specifier,
-    cached,
-    caches_hash,
-    init_name,
-    is_attrs_class,
-    is_generated,
-    plain_init,
-    setattr_hooks,
-    store,
-    with_factory,
-)
-from leafwise._core.support._extras import needs_extra
-from leafwise._core.support._public import publish
-from leafwise._core.support._source import compile_source, with_globals
-from leafwise._core.support._storage import cached_names, native_base, slots_of
-from leafwise._core.support._warnings import LeafwiseWarning, warn
-
-__all__ = [
-    "CACHED_HASH",
-    "LeafwiseWarning",
-    "Specifier",
-    "annotations_of",
-    "cached",
-    "cached_names",
-    "caches_hash",
-    "compile_source",
-    "init_name",
-    "is_attrs_class",
-    "is_generated",
-    "native_base",
-    "needs_extra",
-    "plain_init",
-    "publish",
-    "setattr_hooks",
-    "signature_of",
-    "slots_of",
-    "store",
-    "warn",
-    "with_factory",
-    "with_globals",
-]
+from leafwise._core.support._annotations import annotations_of as annotations_of
+from leafwise._core.support._annotations import signature_of as signature_of
+from leafwise._core.support._attrs_internals import CACHED_HASH as CACHED_HASH
+from leafwise._core.support._attrs_internals import Specifier as Specifier
+from leafwise._core.support._attrs_internals import cached as cached
+from leafwise._core.support._attrs_internals import caches_hash as caches_hash
+from leafwise._core.support._attrs_internals import init_name as init_name
+from leafwise._core.support._attrs_internals import is_attrs_class as is_attrs_class
+from leafwise._core.support._attrs_internals import is_generated as is_generated
+from leafwise._core.support._attrs_internals import plain_init as plain_init
+from leafwise._core.support._attrs_internals import setattr_hooks as setattr_hooks
+from leafwise._core.support._attrs_internals import store as store
+from leafwise._core.support._attrs_internals import with_factory as with_factory
+from leafwise._core.support._extras import needs_extra as needs_extra
+from leafwise._core.support._public import publish as publish
+from leafwise._core.support._source import compile_source as compile_source
+from leafwise._core.support._source import with_globals as with_globals
+from leafwise._core.support._storage import cached_names as cached_names
+from leafwise._core.support._storage import native_base as native_base
+from leafwise._core.support._storage import read_storage as read_storage
+from leafwise._core.support._storage import slots_of as slots_of
+from leafwise._core.support._warnings import LeafwiseWarning as LeafwiseWarning
+from leafwise._core.support._warnings import warn as warn

@@ -5,6 +5,7 @@ import inspect
 from typing import Any, Generic
 
 import attrs
+import wrapt
 
 from leafwise._core.support._attrs_internals import CACHED_HASH, is_attrs_class
 
@@ -27,6 +28,24 @@ def slots_of(cls: type) -> dict[str, Any]:
     return {
         k: v for base in bases for k, v in base.items() if inspect.ismemberdescriptor(v)
     }
+
+
+def read_storage(value: Any, slots: dict[str, Any]) -> dict[str, Any]:
+    """Give all that `value` has in its `__dict__` and its `slots`, and run none of its code."""
+    found = {}
+    # A proxy gives the `__dict__` of the object that it wraps, which may have none.
+    if type(value).__dictoffset__ and not issubclass(type(value), wrapt.BaseObjectProxy):
+        stored = object.__getattribute__(value, "__dict__")
+        # Some dicts with attribute access are their own `__dict__`.
+        found = {"__dict__": None} if stored is value else dict(stored)
+    for name, slot in slots.items():
+        try:
+            found[name] = slot.__get__(value)
+        except (
+            AttributeError
+        ):  # It is not set. `contextlib.suppress` is several times slower.
+            continue
+    return found
 
 
 def cached_names(cls: type) -> frozenset[str]:

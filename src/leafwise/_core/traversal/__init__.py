@@ -1,47 +1,22 @@
 """Walk, flatten and partition any tree."""
 
-from leafwise._core.traversal._flatten import Form, flatten, flatten_with_paths
-from leafwise._core.traversal._partition import (
-    AuxData,
-    combine,
-    combine_leaves,
-    entries_of,
-    merge,
-    partition,
-    partition_leaves,
-)
-from leafwise._core.traversal._paths import (
-    Part,
-    Path,
-    Steps,
-    Visit,
-    Wrapper,
-    parts_of,
-    refuse_endless,
-    steps_of,
-    suggestion,
-    walk,
-)
-
-__all__ = [
-    "AuxData",
-    "Form",
-    "Part",
-    "Path",
-    "Steps",
-    "Visit",
-    "Wrapper",
-    "combine",
-    "combine_leaves",
-    "entries_of",
-    "flatten",
-    "flatten_with_paths",
-    "merge",
-    "partition",
-    "partition_leaves",
-    "parts_of",
-    "refuse_endless",
-    "steps_of",
-    "suggestion",
-    "walk",
-]
+from leafwise._core.traversal._flatten import Form as Form
+from leafwise._core.traversal._flatten import flatten as flatten
+from leafwise._core.traversal._flatten import flatten_with_paths as flatten_with_paths
+from leafwise._core.traversal._partition import AuxData as AuxData
+from leafwise._core.traversal._partition import combine as combine
+from leafwise._core.traversal._partition import combine_leaves as combine_leaves
+from leafwise._core.traversal._partition import entries_of as entries_of
+from leafwise._core.traversal._partition import merge as merge
+from leafwise._core.traversal._partition import partition as partition
+from leafwise._core.traversal._partition import partition_leaves as partition_leaves
+from leafwise._core.traversal._paths import Part as Part
+from leafwise._core.traversal._paths import Path as Path
+from leafwise._core.traversal._paths import Steps as Steps
+from leafwise._core.traversal._paths import Visit as Visit
+from leafwise._core.traversal._paths import Wrapper as Wrapper
+from leafwise._core.traversal._paths import parts_of as parts_of
+from leafwise._core.traversal._paths import refuse_endless as refuse_endless
+from leafwise._core.traversal._paths import steps_of as steps_of
+from leafwise._core.traversal._paths import suggestion as suggestion
+from leafwise._core.traversal._paths import walk as walk
