@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import multiprocessing
+import tempfile
 from typing import Any
 
 import jax
@@ -10,15 +12,19 @@ import lmfit
 import numpy as np
 import scipy.optimize
 import scipy.sparse
+from jax.experimental.compilation_cache import compilation_cache
 from jax.flatten_util import ravel_pytree
 
 from benchmarks.harness import Job
 from benchmarks.libraries import OURS
 from leafwise import optimize
+from tests.optimize.classics import CONSTRAINED, UNCONSTRAINED
 
 LMFIT = "lmfit"
 SCIPY = "SciPy"
 SAMPLE = "SciPy, on the first 100"
+
+CLASSICS = UNCONSTRAINED | CONSTRAINED
 
 _X = np.linspace(-5, 5, 100)
 _START = {"height": 2.0, "centre": 0.5, "width": 1.5, "floor": 0.2}
@@ -39,13 +45,14 @@ def _spectra(count: int, floor: float = 0.5) -> np.ndarray:
     return _numpy_peak(_X, height[:, None], centre[:, None], 1.2, floor) + noise
 
 
-def _fitter(contender: str, *, fresh: bool = False) -> Any:
+def _fitter(contender: str, *, fresh: bool = False, jac: str | None = None) -> Any:
     """Give a function from a spectrum, or for leafwise several, to values and errors."""
     model = lmfit.Model(_numpy_peak)
 
     def ours(y: np.ndarray, **options: Any) -> list[Any]:
         function = (lambda p, x: _peak(p, x)) if fresh else _peak
-        fit = optimize.curve_fit(function, _START, _X, y, **options)
+        function = (lambda p, x: _peak(p, x, np)) if jac else function
+        fit = optimize.curve_fit(function, _START, _X, y, jac=jac, **options)
         if not np.all(fit.success):
             raise RuntimeError("A fit failed.")
         return [[each[name] for name in _START] for each in (fit.params, fit.stderr)]
@@ -61,9 +68,42 @@ def _fitter(contender: str, *, fresh: bool = False) -> Any:
     return {OURS: ours, LMFIT: with_lmfit}.get(contender, with_scipy)
 
 
-def one_fit(contender: str, _: int, *, fresh: bool = False) -> Job:
-    fit, spectra = _fitter(contender, fresh=fresh), itertools.cycle(_spectra(4))
+def one_fit(contender: str, _: int, **options: Any) -> Job:
+    fit, spectra = _fitter(contender, **options), itertools.cycle(_spectra(4))
     return Job(lambda: jax.block_until_ready(fit(next(spectra))), list)
+
+
+def _use_cache(folder: str) -> None:
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # JAX looks for a folder only at its first compilation.
+
+
+def _fill_cache(folder: str) -> None:
+    _use_cache(folder)
+    one_fit(OURS, 0).run()
+
+
+def cached_fit(contender: str, _: int) -> Job:
+    """Do one small fit that an earlier process has left in JAX's cache on disk."""
+    job = one_fit(contender, 0)
+    if contender != OURS:
+        return job
+    folder = tempfile.TemporaryDirectory()
+    earlier = multiprocessing.get_context("spawn").Process(
+        target=_fill_cache, args=(folder.name,)
+    )
+    earlier.start()
+    earlier.join()
+    if earlier.exitcode:
+        raise RuntimeError("The process that fills the cache failed.")
+    _use_cache(folder.name)
+
+    def answer(result: list[Any]) -> list[Any]:
+        folder.cleanup()  # Only the first call reads it.
+        return result
+
+    return Job(job.run, answer)
 
 
 def many_fits(contender: str, count: int, *, checked: int | None = None) -> Job:
@@ -128,8 +168,57 @@ def sparse_fit(contender: str, unknowns: int) -> Job:
     return Job(lambda: solver.least_squares(residual, start, jac_sparsity=pattern).x)
 
 
+def classic_fit(contender: str, _: int, *, name: str) -> Job:
+    """Minimize a classic test problem in double precision, each side with its defaults.
+
+    Both get the same jitted functions. The answer is whether the loss is at a known minimum.
+    """
+    jax.config.update("jax_enable_x64", True)
+    problem = CLASSICS[name]
+    start, loss = np.array(problem.start, float), jax.jit(problem.loss)
+    kinds = {"eq": problem.equal, "ineq": problem.positive}
+    limits = {
+        kind: jax.jit(lambda x, fun=fun: jnp.stack(fun(x)))
+        for kind, fun in kinds.items()
+        if fun
+    }
+    is_bounded = np.isfinite(problem.low).any() or np.isfinite(problem.high).any()
+    bounds = scipy.optimize.Bounds(problem.low, problem.high) if is_bounded else None
+    constraints = [{"type": kind, "fun": fun} for kind, fun in limits.items()]
+
+    def ours() -> Any:
+        return optimize.minimize(loss, start, bounds=bounds, constraints=constraints)
+
+    def on_host(function: Any) -> Any:
+        return lambda x: np.asarray(function(x))
+
+    both = jax.jit(jax.value_and_grad(loss))
+    with_slopes = [
+        {"type": kind, "fun": on_host(fun), "jac": on_host(jax.jit(jax.jacrev(fun)))}
+        for kind, fun in limits.items()
+    ]
+
+    def with_scipy() -> Any:
+        return scipy.optimize.minimize(
+            lambda x: [np.asarray(each) for each in both(x)],
+            start,
+            jac=True,
+            bounds=bounds,
+            constraints=with_slopes,
+        )
+
+    def answer(fit: Any) -> list[Any]:
+        known = problem.least, *problem.others
+        return [np.isclose(fit.fun, known, rtol=1e-3, atol=1e-3).any()]
+
+    return Job(ours if contender == OURS else with_scipy, answer)
+
+
 def network_fit(contender: str, width: int) -> Job:
-    """Train one hidden layer in float32 until L-BFGS-B stops. The answer is the loss."""
+    """Train one hidden layer in float32 until L-BFGS-B stops. The answer is the loss.
+
+    A width of 85 makes 10,062 parameters.
+    """
     rng = np.random.default_rng(0)
     shapes = [(width, width), (width,), (width, 32), (32,), (128, width), (width, 32)]
     *start, x, truth = (np.float32(rng.normal(0, width**-0.5, shape)) for shape in shapes)

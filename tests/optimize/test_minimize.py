@@ -225,7 +225,7 @@ def test_an_int_is_refused_with_its_path_and_both_repairs():
         (bowl, Params(1, 2), {}, r"\.a, \.b are ints"),
         (bowl, Params(1.0, 2.0), {"free": False}, "nothing to optimize"),
         (
-            bowl,
+            lambda p: bowl(p).sum(),
             Params(1.0, np.array([0.0, 2.0])),
             {"bounds": (0, 1)},
             r"\.b\[1\] starts at 2, outside",
@@ -261,7 +261,7 @@ def test_an_int_is_refused_with_its_path_and_both_repairs():
             {"args": (np.array([2**40]),), "x64": False},
             r"args\[0\] has values that 32 bits",
         ),
-        (jnp.sum, np.ones(2), {"bounds": [(0, 1), (0, 3)]}, "a bound may be an array"),
+        (jnp.sum, np.ones(2), {"bounds": [(0, 1), (0, 3)]}, "is a NumPy array"),
         (lambda p: (p.a, 1), Params(1.0, 2.0), {}, "has_aux=True"),
         (lambda p: 1j * p.a, Params(1.0, 2.0), {}, "real part"),
         (lambda p: jnp.log(-p.a), Params(1.0, 2.0), {}, "loss is nan"),

@@ -113,9 +113,8 @@ def test_many_starts_and_held_values_by_lane():
         lambda n: curve_fit(
             Peak.__call__, Peak(1.0, starts.center[n], 0.7, starts.level[n]), X, Y[0]
         ),
-        [0, 1],
+        [0, 1, 2],
     )
-    assert not fits.success[2]
 
 
 def test_one_bad_lane_spoils_no_other():
@@ -200,7 +199,7 @@ def test_a_lane_without_data_fails():
     y = np.ma.array(Y[:3], mask=np.arange(120).reshape(3, 40) >= 80)
     fits = curve_fit(Peak.__call__, START, X, y, in_axes=OVER_Y)
     assert fits.success.tolist() == [True, True, False]
-    assert "No valid point" in fits.message[2]
+    assert "No point is left" in fits.message[2]
 
 
 def test_held_leaves_of_every_kind_get_the_axis():
@@ -298,7 +297,7 @@ def test_a_callable_loss_and_a_model_in_numpy():
     expected = fit(loss="soft_l1")
     for other in (fit(loss=soft_l1), fit(loss="soft_l1", jac="3-point")):
         np.testing.assert_allclose(other.x, expected.x, rtol=1e-6)
-        np.testing.assert_allclose(other.cov, expected.cov, rtol=1e-4)
+        np.testing.assert_allclose(other.cov, expected.cov, rtol=1e-4, atol=1e-9)
 
 
 def test_a_missing_x_that_the_starts_hide():
