@@ -1,12 +1,15 @@
 """Judge where one of SciPy's solvers ends, with nothing of a fit around it."""
 
+import collections
 import functools
 
 import jax
 import numpy as np
 import scipy.optimize
 
-from leafwise.optimize._verdict import Constraint, Loss, Squares, judge
+from leafwise.optimize._verdict import Constraints, Loss, Problem, Squares, judge
+
+Constraint = collections.namedtuple("Constraint", "value jacobian low high")
 
 
 @functools.cache
@@ -25,6 +28,10 @@ def scaled(fun, units, factor, dtype):
         return value, slope / units
 
     return lambda x: both(x.tobytes())[0], lambda x: both(x.tobytes())[1]
+
+
+def names(mask):
+    return ", ".join(f"[{at}]" for at in np.flatnonzero(mask))
 
 
 def _solve(objective, x, unit, bounds, constraints):
@@ -57,6 +64,7 @@ def _solve(objective, x, unit, bounds, constraints):
         bounds=bounds,
         constraints=limits,
         tol=1e-10,
+        options={"maxiter": 200},
     )
     return found.x * unit
 
@@ -77,22 +85,14 @@ def judged(problem, seed=0, dtype=float, *, as_loss=False):
     for fun, high in ((problem.equal, 0.0), (problem.positive, np.inf)):
         if fun:
             gap, normal = scaled(fun, units, np.ones(1), dtype)
-            constraints.append(
-                Constraint(gap, lambda x, f=normal: f(x)[None], np.zeros(1), np.full(1, high))
-            )
+            rows = lambda x, normal=normal: normal(x)[None]  # noqa: E731
+            constraints.append(Constraint(gap, rows, np.zeros(1), np.full(1, high)))
     bounds = np.array([units * problem.low, units * problem.high])
     unit = np.where(start == 0, units, np.abs(start))
     for _ in range(8):
         x = _solve(objective, x, np.where(x == 0, unit, np.abs(x)), bounds, constraints)
-        verdict = judge(
-            objective,
-            x,
-            start=start,
-            unit=unit,
-            name=lambda mask: ", ".join(f"[{at}]" for at in np.flatnonzero(mask)),
-            bounds=bounds,
-            constraints=constraints,
-        )
+        limits = Constraints(constraints) if constraints else None
+        verdict = judge(Problem(objective, start, unit, names, *bounds, limits), x)
         x = verdict.x
         if not verdict.retry:
             break

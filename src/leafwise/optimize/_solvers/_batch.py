@@ -66,7 +66,7 @@ def _together(search: Search, batch: Vectorized, lanes: Any, starts: Any) -> dic
         squares = for_verdict(objective)._replace(
             residuals=lambda x: batch.values(lanes, x)[0], jacobian=lambda _: jac
         )
-        success &= _verdict.confirm_batch(squares, x, bounds=(low, high))[1]
+        success &= _verdict.confirm_batch(squares, x, low, high)
     else:
         fun, counts = np.zeros((len(lanes), objective.function.size)), np.zeros(len(lanes))
         x, unit, jac = starts.copy(), starts.copy(), fun[..., None] * starts[:, None]

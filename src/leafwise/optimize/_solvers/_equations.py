@@ -49,19 +49,19 @@ class RootSearch(Search):
             return super().first_units(start)
         return np.full(start.size, np.mean(sizes(self.objective, start)) or 1.0)
 
-    def judge(self, x: np.ndarray, **known: Any) -> _verdict.Verdict:
+    def judge(self, problem: _verdict.Problem, x: np.ndarray) -> _verdict.Verdict:
         """Test whether `x` is a root, and then whether it is within the bounds."""
         objective, eps = self.objective, self.objective.eps
         if objective.function.size > x.size:
-            return super().judge(x, **known)
+            return super().judge(problem, x)
         jacobian = objective.jacobian if self._has_jacobian else None
-        equations = _verdict.Squares(objective.residuals, jacobian, eps)
-        if not (verdict := _verdict.judge_root(equations, x, **known)).success:
+        problem.objective = _verdict.Squares(objective.residuals, jacobian, eps)
+        if not (verdict := _verdict.judge_root(problem, x)).success:
             return verdict
         inside = np.clip(x := verdict.x, objective.low, objective.high)
         if (outside := abs(inside - x) > eps**0.5 * abs(x) + eps**0.9 * self.unit).any():
             message = (
-                f"The root has {known['name'](outside)} outside its bounds. Start "
+                f"The root has {problem.name(outside)} outside its bounds. Start "
                 "elsewhere, or use least_squares, which keeps to them."
             )
             return verdict._replace(success=False, message=message)

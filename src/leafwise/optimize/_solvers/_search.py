@@ -68,15 +68,12 @@ class Search:
         """Give the size of each entry at the start."""
         return units_at(self.objective, start)
 
-    def judge(self, x: np.ndarray, **known: Any) -> _verdict.Verdict:
+    def judge(self, problem: _verdict.Problem, x: np.ndarray) -> _verdict.Verdict:
         """Test whether `x` is a solution."""
-        objective = self.objective
-        known["bounds"] = objective.low, objective.high
-        known["constraints"] = [
-            _verdict.Constraint(each.value, each.jacobian, each.low, each.high)
-            for each in objective.constraints
-        ]
-        return _verdict.judge(for_verdict(objective), x, **known)
+        limits = self.objective.constraints
+        problem.constraints = _verdict.Constraints(limits) if limits else None
+        problem.low, problem.high = self.objective.low, self.objective.high
+        return _verdict.judge(problem, x)
 
     def solve(self, start: np.ndarray, unit: np.ndarray | None = None) -> OptimizeResult:
         """Give SciPy's last result, with the verdict and the totals of its counters."""
@@ -133,7 +130,8 @@ class Search:
     def _descend(self, x: np.ndarray) -> OptimizeResult:
         objective, names = self.objective, self.objective.function.coordinates.some_names
         tolerances = [v or 0 for key, v in self.options.items() if key.endswith("tol")]
-        tol = max([self.tol or 0, *tolerances])
+        problem = _verdict.Problem(for_verdict(objective), self.start, self.unit, names)
+        problem.tol = max([self.tol or 0, *tolerances])
         for _ in range(1 if callable(self.method) else _MAX_RUNS):
             found = self._run(x)
             spent = [f"{k}={self.options[k]}" for k, n in self._left().items() if n <= 0]
@@ -142,9 +140,7 @@ class Search:
             if spent and not found.get("success"):
                 reason = f"The fit reached {spent[0]}. Raise it, or go on from `params`."
                 return OptimizeResult(failure(reason) | found, message=reason)
-            verdict = self.judge(
-                found.x, start=self.start, unit=self.unit, name=names, tol=tol
-            )
+            verdict = self.judge(problem, found.x)
             # The verdict's own steps count as one iteration.
             self.used["nit"] += not (spent or np.array_equal(verdict.x, found.x))
             self.watch.moved(verdict.x)

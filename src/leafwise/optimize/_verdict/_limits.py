@@ -1,20 +1,11 @@
 """Bounds and constraints: which of them hold a point, and how to get back within them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.optimize
 import scipy.sparse
-
-
-class Constraint(NamedTuple):
-    """`low <= value(x) <= high`. The Jacobian may be sparse."""
-
-    value: Callable[[np.ndarray], np.ndarray]
-    jacobian: Callable[[np.ndarray], Any]
-    low: np.ndarray
-    high: np.ndarray
 
 
 def inverse(sizes: Any) -> np.ndarray:
@@ -22,10 +13,18 @@ def inverse(sizes: Any) -> np.ndarray:
     return 1 / np.where(sizes == 0, np.inf, sizes)
 
 
-class Constraints:
-    """All constraints as gaps, each of which must be at least 0, or 0 for an equality."""
+def finite(values: np.ndarray) -> np.ndarray:
+    """Put 0 in place of what is not finite."""
+    return np.where(np.isfinite(values), values, 0)
 
-    def __init__(self, given: Sequence[Constraint]) -> None:
+
+class Constraints:
+    """All constraints as gaps, each of which must be at least 0, or 0 for an equality.
+
+    Each of those `given` has the functions `value` and `jacobian`, and `low` and `high`.
+    """
+
+    def __init__(self, given: Sequence[Any]) -> None:
         self._given = given
         low = np.concatenate([each.low for each in given])
         high = np.concatenate([each.high for each in given])
@@ -44,15 +43,15 @@ class Constraints:
         """Give the gradient of each gap."""
         parts = [each.jacobian(x) for each in self._given]
         rows = np.vstack([p.toarray() if scipy.sparse.issparse(p) else p for p in parts])
-        return self._signs[:, None] * np.where(np.isfinite(rows), rows, 0)[self._rows]
+        return self._signs[:, None] * finite(rows)[self._rows]
 
-    def worst(self, x: np.ndarray) -> tuple[int, float]:
+    def worst(self, x: np.ndarray) -> dict[str, Any]:
         """Give the number of the constraint that is broken most, and by how much."""
         gaps = self.gaps(x)
         violations = np.where(self.is_equality, np.abs(gaps), -gaps)
         ends = np.cumsum([each.low.size for each in self._given])
         row = self._rows[np.argmax(violations)]
-        return int(np.searchsorted(ends, row, side="right")), violations.max()
+        return {"number": np.searchsorted(ends, row, "right"), "gap": violations.max()}
 
     def sizes(self, normals: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Give the size of the terms in each gap, for entries as large as `lengths`."""
@@ -87,41 +86,26 @@ class Constraints:
         This is Newton's method with steps of least norm, run until only rounding is left.
         """
         working = exact = self.is_equality | binding
-        scale = np.where(bounds[0] < bounds[1], scale, 0)
-        best, least = None, eps**0.6
+        best, least, (low, high) = None, eps**0.6, bounds
+        step = np.zeros(x.size)
         for _ in range(20):
             gaps, normals = self.gaps(x), self.normals(x)
-            if not np.isfinite(gaps).all():
-                break
             working, wrong = working | (gaps < 0), np.where(exact, np.abs(gaps), -gaps)
             sizes = self.sizes(normals, np.abs(x) + eps**0.3 * scale)
-            error = np.max(wrong / sizes, where=wrong > 0, initial=0)
+            error = np.max(wrong / sizes, where=~(wrong <= 0), initial=0)
             if error < least:
                 best, least = x, error
-            elif best is not None:
+            elif best is not None or not np.isfinite(gaps).all():
                 break
             if error <= 2 * eps:
                 break
-            x = _project(x, gaps[working], normals[working], bounds, scale)
+            # An entry on a bound moves only if the others can't do without it, and not at
+            # all after a step that led out of the bounds.
+            ease = np.where((x <= low) | (x >= high), np.sqrt(eps), 1.0) * (low < high)
+            ease[((x <= low) & (step < 0)) | ((x >= high) & (step > 0))] = 0
+            rows = normals[working] * scale * ease
+            weights = inverse(np.linalg.norm(rows, axis=1))
+            found = np.linalg.lstsq(rows * weights[:, None], -gaps[working] * weights)[0]
+            step = np.where(ease, found * scale * ease, step)
+            x = np.clip(x + step, low, high)
         return best
-
-
-def _project(
-    x: np.ndarray, gaps: np.ndarray, normals: np.ndarray, bounds: Any, scale: np.ndarray
-) -> np.ndarray:
-    """Take the shortest step within the bounds that closes the linearized gaps."""
-
-    def solve(scale: np.ndarray) -> np.ndarray:
-        weights = inverse(np.linalg.norm(normals * scale, axis=1))
-        rows = normals * scale * weights[:, None]
-        return np.linalg.lstsq(rows, -gaps * weights)[0] * scale
-
-    # An entry stays on its bound, unless the others can't do without it.
-    step = solve(np.where((x <= bounds[0]) | (x >= bounds[1]), 0, scale))
-    terms = np.abs(gaps) + np.abs(normals) @ np.abs(step)
-    is_solved = np.all(np.abs(gaps + normals @ step) <= 1e-6 * terms)
-    while not is_solved:
-        step = solve(scale)
-        blocked = ((x <= bounds[0]) & (step < 0)) | ((x >= bounds[1]) & (step > 0))
-        scale, is_solved = np.where(blocked, 0, scale), not blocked.any()
-    return np.clip(x + step, *bounds)

@@ -5,259 +5,182 @@ curvature that the loss confirms or, for a flat minimum or a kink, a path that c
 Finding no fault is not evidence.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from leafwise.optimize._verdict import _messages
-from leafwise.optimize._verdict._limits import Constraint, Constraints
-from leafwise.optimize._verdict._newton import Descent, Trial, descend, lower, polish
+from leafwise.optimize._verdict._messages import Verdict, failure
+from leafwise.optimize._verdict._newton import Descent, descend, polish
 from leafwise.optimize._verdict._nonsmooth import settle
-from leafwise.optimize._verdict._path import follow
+from leafwise.optimize._verdict._path import anchored, follow
 from leafwise.optimize._verdict._probes import Prober
-from leafwise.optimize._verdict._problem import Loss, Point, Problem, Squares
+from leafwise.optimize._verdict._problem import Loss, Problem, Trial, lower
 
 _MAX_ROUNDS = 8
 """How often the test goes on from a lower point that it has found."""
 
 
-class Verdict(NamedTuple):
-    """The point to report, and why it is a minimum or why not."""
+@np.errstate(all="ignore")
+def judge(problem: Problem, x: np.ndarray) -> Verdict:
+    """Judge the point `x` at which a solver ended. It need not be finite or feasible."""
+    first = problem.trial(problem.start)
+    found = given = lower(problem.trial(x), first) if np.isfinite(x).all() else first
+    problem = problem.but(first_loss=first[0])
+    if np.isinf(found[0]):
+        if problem.constraints and np.isfinite(problem.loss(x := found[1])):
+            facts = problem.constraints.worst(x)
+            return failure(problem, x, _messages.INFEASIBLE, **facts)._replace(retry=True)
+        return failure(problem, found[1], _messages.NOT_FINITE)
+    for number in range(_MAX_ROUNDS):
+        descent = descend(problem, *found, careful=number > 0)
+        if isinstance(outcome := _examine(problem, descent, number), Verdict):
+            # A solver can't help where Newton's method has been stuck all along.
+            has_gained = given[0] - descent.point.loss > 1e-3 * abs(descent.point.loss)
+            may_help = has_gained or problem.is_large or not descent.is_stuck
+            return outcome._replace(retry=outcome.retry and may_help)
+        found = outcome
+    return _unfinished(problem, descent._replace(is_stuck=False), found[1])
 
-    x: np.ndarray
-    success: bool
-    message: str
-    retry: bool
-    """Whether another run of the solver from `x` may help."""
-    active: np.ndarray
-    """The entries that lie on a bound."""
-    inverse_hessian: np.ndarray | None = None
-    """The confirmed curvature's inverse, on the face that the limits leave."""
+
+def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial:
+    """Give a verdict, or a point to go on from. The cheapest evidence comes first."""
+    point = descent.point
+    if (far := ~(np.abs(point.x / problem.unit) < 1e60)).any():
+        return failure(problem, point.x, _messages.RUNAWAY, far)
+    if (undefined := ~np.isfinite(point.slope)).any():
+        return failure(problem, point.x, _messages.NO_SLOPE, undefined)
+    if problem.is_large:
+        return _in_subspace(problem, descent)
+    if confirmed := _by_curvature(problem, descent, np.sqrt(problem.eps)):
+        return confirmed
+    prober = Prober(problem, descent)
+    anchors = prober.along_axes()
+    if np.all(problem.low == problem.high) and not point.gradient.any():
+        return failure(problem, point.x, _messages.NO_EFFECT)
+    if not number:  # Gauss and Newton's Hessian, or the units, may be all that is wrong.
+        return prober.lowest
+    prober.along_model()
+    settled = settle(problem, descent)
+    noise = max(prober.noise, settled.model.noise)
+    if settled.is_stuck and (confirmed := _by_curvature(problem, descent, 1e-4)):
+        return confirmed
+    lowest = lower(settled.point[:2], prober.lowest)
+    if settled.is_settled and lowest[0] < settled.point.loss - 16 * noise:
+        return lowest
+    # Where Newton's method is stuck, small gains could go on for ever.
+    is_notable = lowest[0] < point.loss - max(1e-4 * abs(lowest[0]), 16 * noise)
+    if descent.is_stuck and is_notable and number < _MAX_ROUNDS - 3:
+        return lowest
+    if (steep := prober.pole()).any():
+        return failure(problem, settled.point.x, _messages.POLE, steep)
+    return _by_path(problem, settled, anchors, noise)
 
 
-def judge(
-    objective: Loss | Squares,
-    x: np.ndarray,
-    *,
-    start: np.ndarray,
-    unit: np.ndarray,
-    name: Callable[[np.ndarray], str],
-    bounds: tuple[np.ndarray, np.ndarray],
-    constraints: Sequence[Constraint] = (),
-    tol: float = 0.0,
-) -> Verdict:
-    """Judge the point `x`, at which a solver ended.
+def _by_curvature(problem: Problem, descent: Descent, share: float) -> Verdict | None:
+    """Give a success if little is left to gain, and the loss confirms its curvature.
 
-    Args:
-        objective: What is to be minimized.
-        x: The solver's result, which need not be finite or feasible.
-        start: The user's start.
-        unit: The size of each entry at the start.
-        name: Names the entries of a mask.
-        bounds: The least and the greatest value of each entry.
-        constraints: Other limits.
-        tol: The user's tolerance. It saves steps, but the evidence needed is the same.
+    No step can gain the last `share` of a loss that has fewer digits than its dtype.
     """
-    limits = Constraints(constraints) if constraints else None
-    with np.errstate(all="ignore"):
-        problem = Problem(objective, *bounds, limits, unit, tol=tol)
-        first = problem.trial(start)
-        test = _Test(problem.but(first_loss=first[0]), first, name)
-        found = problem.trial(x) if np.isfinite(x).all() else first
-        return test.run(found if found[0] <= first[0] else first)
-
-
-class _Test:
-    """The state of one verdict: the problem as far as it is known, and the start."""
-
-    def __init__(self, problem: Problem, first: Trial, name: Callable[..., str]) -> None:
-        self.problem, self.first, self.name = problem, first, name
-        self.bounds = problem.low, problem.high
-
-    def verdict(self, x: np.ndarray, message: str, *, retry: bool = False) -> Verdict:
-        active = (x == self.bounds[0]) | (x == self.bounds[1])
-        return Verdict(x, message in _messages.SUCCESSES, message, retry, active)
-
-    def run(self, found: Trial) -> Verdict:
-        """Descend and look for evidence, again from each lower point that turns up."""
-        loss, x = found
-        self.found = loss
-        if np.isinf(loss):
-            if self.problem.constraints and np.isfinite(self.problem.loss(x)):
-                broken = _messages.infeasible(*self.problem.constraints.worst(x))
-                return self.verdict(x, broken, retry=True)
-            return self.verdict(x, _messages.NOT_FINITE)
-        for number in range(_MAX_ROUNDS):
-            steps = 3 if self.problem.is_large else 30
-            descent = descend(self.problem, *found, careful=number > 0, steps=steps)
-            point, model = descent.point, descent.model
-            if (far := ~(np.abs(point.x / self.problem.unit) < 1e60)).any():
-                return self.verdict(point.x, _messages.runaway(self.name(far)))
-            if (undefined := ~np.isfinite(point.slope)).any():
-                return self.verdict(point.x, _messages.no_slope(self.name(undefined)))
-            if self.problem.is_large:
-                outcome = self._in_subspace(descent)
-            elif confirmed := self._by_curvature(descent, np.sqrt(self.problem.eps)):
-                return confirmed
-            elif number == 0:
-                # Gauss and Newton's Hessian, or the units, may be all that is wrong.
-                self.problem, outcome, _ = Prober(self.problem, point, model).along_axes()
-            else:
-                outcome = self._look_closer(descent, is_last=number >= _MAX_ROUNDS - 3)
-            if (self.problem.low == self.problem.high).all() and not point.gradient.any():
-                return self.verdict(point.x, _messages.flat(self.problem.eps))
-            if isinstance(outcome, Verdict):
-                return outcome
-            found = outcome
-        return self.verdict(found[1], _messages.falling(self._moving(descent)), retry=True)
-
-    def _moving(self, descent: Descent) -> str:
-        """Name the entries that Newton's step would move most."""
-        step = np.abs(descent.model.step(descent.model.newton()) / descent.point.scale)
-        return self.name(~(step < step.max() / 10))
-
-    def _by_curvature(self, descent: Descent, share: float) -> Verdict | None:
-        """Give a success if little is left to gain, and the loss confirms its curvature.
-
-        No step can gain the last `share` of a loss that has fewer digits than its dtype.
-        """
-        problem, (point, model, is_settled, is_stuck) = self.problem, descent
+    point, model, is_settled, is_stuck = descent
+    if is_stuck:
         length = np.abs(model.step(model.newton()) / point.scale).max()
         is_slight = model.gain() <= share * abs(point.loss) and length <= np.sqrt(share)
-        is_slight |= length <= np.sqrt(problem.eps)
-        if not (is_settled or (is_stuck and is_slight)):
-            return None
+        is_settled = is_slight or length <= np.sqrt(problem.eps)
 
-        def rise(step: np.ndarray) -> float:
-            return problem.trial(point.x + step, point.binding)[0] - point.loss
+    def rise(step: np.ndarray) -> float:
+        return problem.trial(point.x + step, point.binding)[0] - point.loss
 
-        # A bent valley is quadratic only nearby, so try a lower level too.
-        levels = model.level(problem.eps), 64 * (model.noise + model.gain())
-        if not any(model.is_confirmed(rise, level) for level in levels):
-            return None
-        inverse = model.directions / model.curvatures @ model.directions.T
-        verdict = self.verdict(polish(problem, point, model), _messages.CURVED)
-        return verdict._replace(inverse_hessian=inverse)
-
-    def _look_closer(self, descent: Descent, *, is_last: bool) -> Verdict | Trial:
-        """Give a lower point if probes find one, and otherwise judge by the path."""
-        prober = Prober(self.problem, descent.point, descent.model)
-        prober.along_model()
-        self.problem, _, anchors = prober.along_axes()
-        settled = settle(self.problem, descent)
-        point, noise = settled.point, max(prober.noise, settled.model.noise)
-        if settled.is_stuck:
-            if confirmed := self._by_curvature(descent, 1e-4):
-                return confirmed
-            prober.past_noise()
-        lowest = lower((point.loss, point.x), prober.lowest)
-        if settled.is_settled and lowest[0] < point.loss - 16 * noise:
-            return lowest
-        # Where Newton's method is stuck, small gains could go on for ever.
-        is_notable = lowest[0] < descent.point.loss - max(1e-4 * abs(lowest[0]), 16 * noise)
-        if descent.is_stuck and is_notable and not is_last:
-            return lowest
-        if (steep := prober.pole()).any():
-            return self.verdict(point.x, _messages.pole(self.name(steep)))
-        return self._by_path(settled, anchors, noise)
-
-    def _by_path(
-        self, descent: Descent, anchors: np.ndarray, noise: float
-    ) -> Verdict | Trial:
-        problem, point = self.problem, descent.point
-        anchor = self._anchor(point, anchors, noise)
-        if anchor is None:
-            if descent.is_settled:
-                return self.verdict(point.x, _messages.flat(problem.eps))
-            return self._unfinished(descent, point.x)
-        end, converges, runaway = follow(problem, descent, anchor, noise)
-        is_lower = end[0] < point.loss - 64 * noise
-        x = end[1] if is_lower else point.x
-        if converges:
-            if is_lower and end[0] < point.loss - np.sqrt(problem.eps) * (
-                anchor[0] - end[0]
-            ):
-                return end  # This is another point, which may be a saddle.
-            return self.verdict(x, _messages.FLAT)
-        has_grown = np.abs(x) > 10 * problem.scale(anchor[1])
-        if runaway is None or not (descent.is_settled or runaway[has_grown].any()):
-            return self._unfinished(descent, x)
-        # A parameter that runs toward a bound has its minimum there.
-        bound = np.where(runaway > 0, problem.high, problem.low)
-        stopped = (runaway != 0) & np.isfinite(bound)
-        if stopped.any():
-            there = np.where(stopped, bound, x)
-            held = problem.holding(stopped, there)
-            if np.isfinite((found := held.trial(there))[0]):
-                reached = descend(held, *found, careful=False).point
-                if reached.loss <= min(point.loss, end[0]) + 16 * noise:
-                    self.problem, self.first = held, held.trial(self.first[1])
-                    return reached.loss, reached.x
-        if (level := (runaway != 0) & (anchor[1] == anchors)).any():
-            return self.verdict(x, _messages.plateau(self.name(level), x[level][0]))
-        message = _messages.runaway(self.name(runaway != 0))
-        return self.verdict(x, message, retry=not descent.is_settled)
-
-    def _unfinished(self, descent: Descent, x: np.ndarray) -> Verdict:
-        problem, point = self.problem, descent.point
-        if not descent.is_stuck:
-            return self.verdict(x, _messages.falling(self._moving(descent)), retry=True)
-        slopes = point.slope * point.scale
-        steep = np.abs(slopes) >= np.abs(slopes).max() / 10
-        beyond = problem.trial(point.x - 1e-3 * point.scale * np.sign(slopes) * steep)[0]
-        message = _messages.stuck(self.name(steep), problem.eps, np.isinf(beyond))
-        return self.verdict(x, message, retry=self.found - point.loss > 1e-3 * abs(point.loss))
-
-    def _anchor(self, point: Point, anchors: np.ndarray, noise: float) -> Trial | None:
-        """Give where the path begins: the start, if the fit has come down from there."""
-        problem, (loss, start) = self.problem, self.first
-        slopes = problem.gradient(start) * problem.scale(start)
-        # An entry that was on its plateau from the start begins where it has an effect.
-        for entry in np.flatnonzero(~np.isnan(anchors)):
-            axis = np.arange(start.size) == entry
-            is_level = problem.trial(np.where(axis, start, point.x))[0] <= point.loss + 16 * noise
-            if is_level and abs(slopes[entry]) <= 16 * max(noise, problem.eps * abs(loss)):
-                loss, start = problem.trial(np.where(axis, anchors, start))
-        # A fit that starts from an earlier result needs another point to come from.
-        aside = np.random.default_rng(0).uniform(0.5, 1, start.size)
-        aside *= np.where(point.x == 0, point.scale, -point.x)
-        for share in (1, -1, 1e-2, 1e-4, 0):
-            if noise * problem.eps**-0.25 < loss - point.loss < np.inf:
-                return loss, start
-            loss, start = problem.trial(point.x + share * aside)
+    # A bent valley is quadratic only nearby, so try a lower level too.
+    levels = model.level(problem.eps), 64 * (model.noise + model.gain())
+    if not (is_settled and any(model.is_confirmed(rise, level) for level in levels)):
         return None
+    inverse = model.directions / model.curvatures @ model.directions.T
+    return Verdict(polish(problem, point, model), True, _messages.CURVED, False, inverse)
 
-    def _in_subspace(self, descent: Descent) -> Verdict | Trial:
-        """Judge a large problem in the model's directions, and on the line from the start."""
-        problem, (point, model, is_settled, is_stuck) = self.problem, descent
-        if not (is_settled or is_stuck):
-            return self._unfinished(descent, point.x)
-        prober = Prober(problem, point, model)
-        prober.along_model()
-        if prober.lowest[0] < point.loss:
-            return prober.lowest
-        if is_stuck and model.gain() > max(16 * prober.noise, 1e-4 * abs(point.loss)):
-            return self._unfinished(descent, point.x)._replace(retry=True)
-        way = (point.x - self.first[1]) * point.movable
-        if not way.any():
-            way = point.scale * point.movable
-        if way.any() and np.isinf(prober.walk(way, 4.0 ** np.arange(-3, 1))):
-            line = Loss(
-                lambda t: problem.trial(point.x + t * way, point.binding)[0],
-                lambda t: (
-                    problem.slope(problem.clip(point.x + t * way), point) @ way[:, None]
-                ),
-                problem.eps,
-            )
-            moved = np.abs(way / problem.unit)
-            one, names = np.ones(1), self.name(moved >= moved.max() / 10)
-            bounds = -np.inf * one, np.inf * one
-            along = judge(
-                line, 0 * one, start=-one, unit=one, name=lambda _: names, bounds=bounds
-            )
-            if not along.success:
-                return self.verdict(point.x, along.message)
-        if prober.lowest[0] < point.loss:
-            return prober.lowest
-        return self.verdict(polish(problem, point, model), _messages.LARGE)
+
+def _by_path(
+    problem: Problem, descent: Descent, anchors: np.ndarray, noise: float
+) -> Verdict | Trial:
+    """Give a success if the path converges, and otherwise name what runs away."""
+    point = descent.point
+    if not (begun := anchored(problem.but(noise=noise), point, anchors)):
+        # Rounding rules the loss. If that has fallen nonetheless, it is into a pole.
+        text = (
+            _messages.POLE
+            if problem.first_loss - point.loss > noise
+            else _messages.NO_EFFECT
+        )
+        if descent.is_settled:
+            return failure(problem, point.x, text, point.slope * point.x)
+        return _unfinished(problem, descent, point.x)
+    end, converges, runaway = follow(begun, descent)
+    x = end[1] if (is_lower := end[0] < point.loss - 64 * noise) else point.x
+    if converges:
+        slight = np.sqrt(problem.eps) * (begun.first_loss - end[0])
+        # A much lower end is another point, which may be a saddle.
+        is_other = is_lower and end[0] < point.loss - slight
+        return end if is_other else Verdict(x, True, _messages.FLAT)
+    # Before Newton's method has settled, only what has grown far counts as running away.
+    if not runaway[descent.is_settled | (np.abs(x) > 10 * begun.scale(begun.start))].any():
+        return _unfinished(problem, descent, x)
+    # A parameter that runs toward a bound has its minimum there.
+    bound = np.where(runaway > 0, problem.high, problem.low)
+    if (stopped := (runaway != 0) & np.isfinite(bound)).any():
+        problem.hold(stopped, bound)
+        if np.isfinite((found := problem.trial(x))[0]):
+            reached = descend(problem, *found, careful=False).point
+            if reached.loss <= min(point.loss, end[0]) + 16 * noise:
+                return reached[:2]
+    if (level := (runaway != 0) & (begun.start == problem.clip(anchors))).any():
+        return failure(problem, x, _messages.PLATEAU, level)
+    verdict = failure(problem, x, _messages.RUNAWAY, runaway)
+    return verdict._replace(retry=not descent.is_settled)
+
+
+def _unfinished(problem: Problem, descent: Descent, x: np.ndarray) -> Verdict:
+    """Give the failure of a descent that found no end, or whose slope leads nowhere."""
+    point, model = descent.point, descent.model
+    text, blame = _messages.FALLING, model.step(model.newton()) / point.scale
+    if descent.is_stuck:
+        blame = point.slope * point.scale
+        beyond = point.x - 1e-3 * point.scale * blame / np.abs(blame).max()
+        text = _messages.EDGE if np.isinf(problem.trial(beyond)[0]) else _messages.STUCK
+    return failure(problem, x, text, blame)._replace(retry=True)
+
+
+def _in_subspace(problem: Problem, descent: Descent) -> Verdict | Trial:
+    """Judge a large problem in the model's directions, and on lines from the start."""
+    point, model, is_settled, is_stuck = descent
+    if not (is_settled or is_stuck):
+        return _unfinished(problem, descent, point.x)
+    prober = Prober(problem, descent)
+    prober.along_model()
+    if prober.lowest[0] < point.loss:
+        return prober.lowest
+    if is_stuck and model.gain() > max(16 * prober.noise, 1e-4 * abs(point.loss)):
+        return _unfinished(problem, descent, point.x)
+    moved = (point.x - problem.start) * point.movable
+    whole = moved if moved.any() else point.scale * point.movable
+    # All entries may run away together. Single ones that do have the least curvature.
+    nudged = problem.clip(point.x + np.sqrt(problem.eps) * whole)
+    bends = np.abs((problem.gradient(nudged) - point.gradient) * point.scale**2 / moved)
+    singles = [moved * (np.arange(moved.size) == each) for each in bends.argsort()[:8]]
+    single = sum(way for way in singles if way.any() and np.isinf(prober.walk(way)))
+    for way in (whole, single):
+        if np.any(way) and np.isinf(prober.walk(way)):
+            if not (verdict := _on_line(problem, descent, way)).success:
+                return verdict._replace(x=point.x, retry=False)
+    if prober.lowest[0] < point.loss:
+        return prober.lowest
+    return Verdict(polish(problem, point, model), True, _messages.LARGE)
+
+
+def _on_line(problem: Problem, descent: Descent, way: np.ndarray) -> Verdict:
+    """Judge the loss on the line that leads along `way` to the end of the descent."""
+    point, one, moved = descent.point, np.ones(1), np.abs(way / problem.unit)
+    line = Loss(
+        lambda t: problem.trial(point.x + t * way, point.binding)[0],
+        lambda t: problem.slope(problem.clip(point.x + t * way), point) @ way[:, None],
+        problem.eps,
+    )
+    names = problem.name(moved >= moved.max() / 10)
+    return judge(Problem(line, -one, one, lambda _: names), 0 * one)

@@ -10,9 +10,10 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from leafwise.optimize._verdict._limits import inverse
+from leafwise.optimize._verdict._limits import finite, inverse
 from leafwise.optimize._verdict._problem import Point, Problem, Squares
 
+_TINY = np.finfo(float).tiny
 _MAX_PROBED = 16
 """The loss is probed along this many of the flattest directions, and along a mix of all."""
 
@@ -31,12 +32,13 @@ class Model(NamedTuple):
 
     def at(self, slope: np.ndarray) -> "Model":
         """Give the model with the same curvature and another gradient."""
-        return self._replace(slopes=(slope[..., None, :] @ self.directions)[..., 0, :])
+        slopes = (slope[..., None, :] @ self.directions)[..., 0, :]
+        return Model(self.directions, self.curvatures, slopes, self.noise)
 
     def newton(self, radius: float = 1.0) -> np.ndarray:
         """Give Newton's step in a box-shaped trust region. It goes downhill on a saddle too."""
         least = np.abs(self.slopes) / radius
-        return -self.slopes * inverse(np.maximum(np.abs(self.curvatures), least))
+        return -self.slopes / (np.maximum(np.abs(self.curvatures), least) + _TINY)
 
     def gains(self, z: np.ndarray) -> np.ndarray:
         """Give what each direction promises to lower the loss by."""
@@ -60,41 +62,37 @@ class Model(NamedTuple):
         A slope that levels off fails on one side. The two steps differ threefold in length,
         so that a quartic or a kink can't match both.
         """
-        lengths = np.sqrt(2 * np.asarray(level)[..., None] / self.curvatures)
         # The minimum of the model must lie within its trust region.
         confirmed = (np.abs(self.slopes) < self.curvatures).all(-1)
-        count = lengths.shape[-1]
+        lengths = np.sqrt(2 * np.asarray(level)[..., None] / self.curvatures)
         # In a batch, an entry that a bound holds has a direction of length zero.
-        lengths = lengths * self.directions.any(-2)
-        ranks = np.argsort(np.argsort(self.curvatures, axis=-1), axis=-1)
+        lengths = np.where(confirmed[..., None] & self.directions.any(-2), lengths, 0)
+        count, ranks = lengths.shape[-1], self.curvatures.argsort(-1).argsort(-1)
         mixes = [ranks == rank for rank in range(min(count, _MAX_PROBED))]
         if count > 1:  # Only a mix shows a coupling that the model lacks.
             mixes.append(np.cos(1 + 2 * ranks) / np.sqrt(count / 2))
-        for mix in mixes:
-            for stretch in (1, -3):
-                if not confirmed.any():
-                    return confirmed
-                z = np.where(confirmed[..., None], stretch * mix * lengths, 0)
-                ratio = rise(self.step(z)) / -self.gains(z).sum(-1)
-                confirmed = confirmed & (~z.any(-1) | ((ratio > 2 / 3) & (ratio < 3 / 2)))
+        steps = np.array([k * mix * lengths for mix in mixes for k in (1, -3)])
+        for z, rises in zip(steps, np.atleast_1d(-self.gains(steps).sum(-1)), strict=False):
+            if not confirmed.any():
+                break
+            ratio = rise(self.step(z)) / rises
+            confirmed = confirmed & ((rises == 0) | ((ratio > 2 / 3) & (ratio < 3 / 2)))
         return confirmed
 
 
-def rounding(
-    x: Any, scale: Any, loss: Any, gradient: Any, diagonal: Any, eps: float
-) -> Any:
+def rounding(x: Any, scale: Any, loss: Any, slope: Any, diagonal: Any, eps: float) -> Any:
     """Give the change of the loss that comes from rounding it and the parameters."""
     spacing = 4 * eps * (np.abs(x) + eps * scale)
-    moved = (spacing * (np.abs(gradient) + np.abs(diagonal) * spacing)).sum(-1)
-    return 4 * eps * np.abs(loss) + moved + np.finfo(float).tiny / eps
+    moved = np.vecdot(spacing, np.abs(slope) + np.abs(diagonal) * spacing)
+    return 4 * eps * np.abs(loss) + moved + _TINY / eps
 
 
-def rounding_of_residuals(
-    x: np.ndarray, pulls: np.ndarray, jacobian: Any, eps: float
-) -> Any:
-    """Give the change of a cost that comes from rounding the terms of each residual."""
-    terms = (abs(jacobian) @ np.abs(x)[..., None])[..., 0]
-    return 4 * eps * np.linalg.norm(pulls * terms, axis=-1)
+def linearize(squares: Squares, x: np.ndarray) -> tuple[Any, Any, Any]:
+    """Give the Jacobian, the weights of its rows, and the cost's rounding by their terms."""
+    _, pulls, weights = squares.terms(squares.residuals(x))
+    jacobian = squares.jacobian(x)
+    errors = 4 * squares.eps * pulls * (abs(jacobian) @ np.abs(x)[..., None])[..., 0]
+    return jacobian, weights, np.sqrt(np.vecdot(errors, errors))
 
 
 def balance(diagonal: np.ndarray, scale: np.ndarray, noise: Any) -> np.ndarray:
@@ -105,11 +103,9 @@ def balance(diagonal: np.ndarray, scale: np.ndarray, noise: Any) -> np.ndarray:
     return scale / np.sqrt(np.abs(diagonal) * scale**2 + np.asarray(noise)[..., None])
 
 
-def diagonalize(
-    basis: np.ndarray, matrix: np.ndarray, slope: np.ndarray, scale: np.ndarray, noise: Any
-) -> Model:
+def diagonalize(basis: Any, matrix: Any, slope: Any, scale: Any, noise: Any) -> Model:
     """Give the model whose Hessian is `matrix` in the columns of `basis`."""
-    values, vectors = np.linalg.eigh(np.where(np.isfinite(matrix), matrix, 0))
+    values, vectors = np.linalg.eigh(finite(matrix + matrix.mT) / 2)
     directions = basis @ vectors
     lengths = np.abs(directions / scale[..., None]).max(-2)
     lengths = np.where(lengths > 0, lengths, 1)
@@ -128,9 +124,8 @@ def gram(jacobian: Any, weights: Any) -> Any:
 def differences(problem: Problem, point: Point, basis: np.ndarray, central: bool) -> Any:
     """Give the Hessian times each column of `basis`, from differences of the gradient."""
     x, eps = point.x, problem.eps
-    steps = point.scale * np.minimum(
-        eps ** (1 / 3) * problem.fineness, 1 if central else np.sqrt(eps)
-    )
+    longest = 1 if central else np.sqrt(eps)
+    steps = point.scale * np.minimum(eps ** (1 / 3) * problem.fineness, longest)
     here = None if central else problem.slope(x, point)
     columns = np.zeros(basis.shape[::-1])
     for column, way in zip(columns, basis.T, strict=True):
@@ -143,7 +138,7 @@ def differences(problem: Problem, point: Point, basis: np.ndarray, central: bool
         # A bound may have shortened the step, and rounding has.
         covered = (ahead - behind) / steps @ (way / steps) / np.sum((way / steps) ** 2)
         column[:] = (problem.slope(ahead, point) - before) / covered
-    return np.where(np.isfinite(columns), columns, 0).T
+    return finite(columns).T
 
 
 def dense_model(problem: Problem, point: Point, careful: bool) -> Model:
@@ -155,39 +150,38 @@ def dense_model(problem: Problem, point: Point, careful: bool) -> Model:
     x, scale, objective, eps = point.x, point.scale, problem.objective, problem.eps
     axes, noise = np.eye(x.size)[:, point.movable], problem.noise
     pull = np.zeros(x.size) if problem.pull is None else problem.pull
-    jacobian = None
     if isinstance(objective, Squares):
-        _, pulls, weights = objective.terms(objective.residuals(x))
-        jacobian = objective.jacobian(x)
-        noise = np.fmax(noise, rounding_of_residuals(x, pulls, jacobian, eps))
-    if is_linearized := jacobian is not None and not (careful or problem.constraints):
-        hessian = gram(jacobian, weights) + np.diag(pull)
+        jacobian, weights, error = linearize(objective, x)
+        noise = np.fmax(noise, error)
+    if is_linearized := isinstance(objective, Squares) and not careful:
+        hessian = finite(gram(jacobian, weights) + np.diag(pull))
     else:
         hessian = differences(problem, point, axes, careful) @ axes.T
-        hessian = (hessian + hessian.T) / 2
-    hessian = np.where(np.isfinite(hessian), hessian, 0)
     diagonal = hessian.diagonal() * point.movable
     moving = np.where(point.movable, point.gradient, 0)
     noise = noise + rounding(x, scale, point.loss, moving, diagonal, eps)
     # A constraint may bind an entry along which the loss is straight, but steep.
     least = noise + (np.abs(moving * scale).max() if problem.constraints else 0) * eps**0.25
-    basis = axes * balance(diagonal, scale, least)[:, None]
-    if np.any(point.binding):
+    basis = finite(axes * balance(diagonal, scale, least)[:, None])
+    if problem.constraints and np.any(point.binding):
         rows = point.normals @ basis
         rows *= inverse(np.linalg.norm(rows, axis=1))[:, None]
-        basis = basis @ scipy.linalg.null_space(rows, eps**0.7)
-    matrix = basis.T @ hessian @ basis
-    values, vectors = np.linalg.eigh(matrix)
+        basis = basis @ scipy.linalg.null_space(finite(rows), eps**0.7)
+    model = diagonalize(basis, basis.T @ hessian @ basis, point.slope, scale, noise)
     # The error of the large eigenvalues swamps the small ones, so measure those again.
-    weak = np.abs(values) < eps ** (1 / 2 if is_linearized else 1 / 3)
-    basis, matrix = basis @ vectors, np.diag(values)
+    sizes = np.abs(diagonal) + least / scale**2
+    lengths = np.sqrt(sizes @ model.directions**2)
+    weak = np.abs(model.curvatures) < lengths**2 * eps ** (
+        1 / 2 if is_linearized else 1 / 3
+    )
     if not weak.any():
-        return diagonalize(basis, matrix, point.slope, scale, noise)
-    ways = basis[:, weak]
+        return model
+    ways = model.directions[:, weak] / lengths[weak]
     if is_linearized:
         block = gram(jacobian @ ways, weights) + gram(ways, pull)
     else:
         block = ways.T @ differences(problem, point, ways, True)
-    strong = diagonalize(basis[:, ~weak], np.diag(values[~weak]), point.slope, scale, noise)
-    flat = diagonalize(ways, (block + block.T) / 2, point.slope, scale, noise)
-    return Model(*map(np.hstack, zip(flat[:3], strong[:3], strict=True)), noise)
+    flat = diagonalize(ways, block, point.slope, scale, noise)
+    for whole, part in zip(model[:3], flat[:3], strict=True):
+        whole[..., weak] = part
+    return model

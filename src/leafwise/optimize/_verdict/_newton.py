@@ -1,20 +1,12 @@
 """Newton's method, which takes a point as far down as its quadratic model leads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from leafwise.optimize._verdict._model import Model, dense_model
-from leafwise.optimize._verdict._problem import Point, Problem, Squares
+from leafwise.optimize._verdict._problem import Point, Problem, Trial
 from leafwise.optimize._verdict._subspace import subspace_model
-
-Trial = tuple[float, np.ndarray]
-"""A loss, and where it is."""
-
-
-def lower(one: Trial, other: Trial) -> Trial:
-    """Give the trial with the lower loss, or the first of equals."""
-    return other if other[0] < one[0] else one
 
 
 class Descent(NamedTuple):
@@ -28,32 +20,26 @@ class Descent(NamedTuple):
     """Whether no step gains what the model promises."""
 
 
-def descend(
-    problem: Problem, loss: float, x: np.ndarray, *, careful: bool, steps: int = 30
-) -> Descent:
+def descend(problem: Problem, loss: float, x: np.ndarray, *, careful: bool) -> Descent:
     """Take Newton's steps from `x` until they gain nothing."""
     model, face, gain, radius = None, None, np.inf, 1.0
     halvings = misses = 0
-    is_linearized = isinstance(problem.objective, Squares) and not careful
-    for number in range(steps + 1):
-        point = problem.point(x, loss)
-        # The last Hessian serves as long as it converges quickly (the chord method).
-        last_face, face = face, np.append(point.movable, point.binding).tobytes()
-        is_reused = model and face == last_face and not (problem.is_large or is_linearized)
-        if is_reused := is_reused and model.at(point.slope).gain() < gain / 1000:
+    for left in range(3 if problem.is_large else 30, -1, -1):
+        point = problem.point(loss, x)
+        last_face, face = face, point.movable.tobytes() + bytes(point.binding)
+        if problem.is_large:
+            model = subspace_model(problem, point)
+        elif model and face == last_face and _serves(problem, point, model, gain):
             model = model.at(point.slope)
-            is_reused = model.gain() > model.noise or model.noise < problem.eps**0.75 * abs(
-                loss
-            )
-        if not is_reused:
-            model = _model(problem, point, careful)
+        else:
+            model = dense_model(problem, point, careful)
         gain, step = model.gain(), np.abs(model.step(model.newton()))
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         vanishes = halvings >= 8 and np.all(step <= np.sqrt(problem.eps) * point.scale)
-        is_near = np.all(step <= min(problem.tol, 1e-3) * np.abs(point.x))
+        is_near = problem.tol and np.all(step <= min(problem.tol, 1e-3) * np.abs(point.x))
         if gain <= model.noise < np.inf or vanishes or is_near:
             return Descent(point, model, is_settled=True)
-        if misses == 4 or number == steps or not np.abs(x / problem.unit).max() < 1e60:
+        if misses == 4 or not left or not np.abs(x / problem.unit).max() < 1e60:
             break
         (loss, x), radius = _search(problem, point, model, min(1.0, 8 * radius))
         if not loss < point.loss:
@@ -64,10 +50,12 @@ def descend(
     return Descent(point, model, is_stuck=not halvings and not problem.is_large)
 
 
-def _model(problem: Problem, point: Point, careful: bool) -> Model:
-    if problem.is_large:
-        return subspace_model(problem, point)
-    return dense_model(problem, point, careful)
+def _serves(problem: Problem, point: Point, model: Model, last_gain: float) -> bool:
+    """Tell whether the last Hessian still converges quickly (the chord method)."""
+    gain = model.at(point.slope).gain()
+    # The old noise is too high for a loss that has since fallen by many orders.
+    is_current = gain > model.noise or model.noise < problem.eps**0.75 * abs(point.loss)
+    return gain < last_gain / 1000 and is_current
 
 
 def _search(
@@ -91,12 +79,10 @@ def _search(
                 best = extend(problem, point, step, best)
             return best, radius
         radius = np.abs(z).max() / 4
-    return (point.loss, point.x), radius
+    return point[:2], radius
 
 
-def _corrected(
-    problem: Problem, point: Point, model: Model, z: np.ndarray, trial: Trial
-) -> Trial:
+def _corrected(problem: Problem, point: Point, model: Model, z: Any, trial: Trial) -> Trial:
     """Step back down to the floor of a valley that bends (a second-order correction)."""
     stiff = model.curvatures > 16 * (np.abs(model.curvatures) @ z**2) / (z @ z)
     for _ in range(3 if stiff.any() else 0):

@@ -5,17 +5,20 @@ is stationary if some mean of the gradients around it is zero.
 """
 
 import collections
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy.optimize
 
 from leafwise.optimize._verdict._limits import inverse
-from leafwise.optimize._verdict._newton import Descent, Trial, lower
-from leafwise.optimize._verdict._problem import Point, Problem
+from leafwise.optimize._verdict._newton import Descent
+from leafwise.optimize._verdict._problem import Point, Problem, Trial, lower
 
 Sample = tuple[np.ndarray, float, np.ndarray]
 """A point in units of the scale, its loss and its gradient."""
+_loss = operator.itemgetter(1)
 
 
 def settle(problem: Problem, descent: Descent) -> Descent:
@@ -26,7 +29,7 @@ def settle(problem: Problem, descent: Descent) -> Descent:
     error: float | None = model.gain()
     if not model.gain() < problem.eps**-0.25 * max(model.noise, problem.noise):
         (loss, x), error = _descend(problem, point)
-        point = problem.point(x, loss)
+        point = problem.point(loss, x)
     if error is None:
         return descent._replace(point=point)
     return Descent(point, model._replace(noise=max(model.noise, error)), is_settled=True)
@@ -38,7 +41,7 @@ def _descend(problem: Problem, point: Point) -> tuple[Trial, float | None]:
     samples: collections.deque[Sample] = collections.deque(maxlen=10 * size + 100)
 
     def sample(z: np.ndarray) -> Sample:
-        samples.append((z, *evaluate(z)))
+        samples.append(evaluate(z))
         return samples[-1]
 
     # BFGS can't start on a kink.
@@ -57,26 +60,24 @@ def _descend(problem: Problem, point: Point) -> tuple[Trial, float | None]:
             if mark - here[1] <= eps**0.75 * np.abs(here[2]).sum():
                 break
             mark = here[1]
-    best = lower((point.loss, point.x), problem.trial(min(samples, key=_loss)[0] * point.scale))
+    best = lower(point[:2], problem.trial(min(samples, key=_loss)[0] * point.scale))
     # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
     extent = max(abs(point.loss), abs(problem.first_loss - point.loss))
     steepness = np.abs(here[2]) @ np.abs(here[0]) + min(np.abs(here[2]).sum(), abs(best[0]))
-    error = np.sqrt(eps) * min(steepness, extent) + 16 * (problem.noise + eps * abs(best[0]))
+    error = np.sqrt(eps) * min(steepness, extent) + 16 * (
+        problem.noise + eps * abs(best[0])
+    )
     # A gradient counts if its tangent plane passes through the point, within the error.
-    near = np.array([g for z, f, g in samples if abs(here[1] - f - g @ (here[0] - z)) <= error])
+    near = np.array(
+        [g for z, f, g in samples if abs(here[1] - f - g @ (here[0] - z)) <= error]
+    )
     if not (near.size and abs(best[0] - here[1]) <= error):
         return best, None
     sizes = np.maximum(np.abs(near).max(axis=0), 100 * error * eps**-0.25)
     return best, error if _shortest_mean(near * inverse(sizes)) <= eps**0.25 else None
 
 
-def _loss(sample: Sample) -> float:
-    return sample[1]
-
-
-def _penalized(
-    problem: Problem, point: Point
-) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+def _penalized(problem: Problem, point: Point) -> Callable[[np.ndarray], Sample]:
     """Turn the limits into more kinks, by an exact penalty (Han and Mangasarian, 1979)."""
     scale, constraints = point.scale, problem.constraints
     steepness = np.abs(point.gradient * scale).sum()
@@ -84,7 +85,7 @@ def _penalized(
         weights = inverse(np.linalg.norm(constraints.normals(point.x) * scale, axis=1))
         weights = 10 * np.maximum(steepness * weights, np.abs(point.multipliers))
 
-    def evaluate(z: np.ndarray) -> tuple[float, np.ndarray]:
+    def evaluate(z: np.ndarray) -> Sample:
         x = problem.clip(z * scale)
         outside = (z * scale - x) / scale * (problem.low < problem.high)
         loss, gradient = problem.loss(x), problem.gradient(x)
@@ -95,14 +96,12 @@ def _penalized(
         gradient = np.where(problem.low < problem.high, gradient * scale, 0)
         gradient = np.where(outside, steepness * np.sign(outside), gradient)
         loss += steepness * np.abs(outside).sum()
-        return (loss if np.isfinite(loss + gradient.sum()) else np.inf), gradient
+        return z, (loss if np.isfinite(loss + gradient.sum()) else np.inf), gradient
 
     return evaluate
 
 
-def _line_search(
-    sample: Callable[[np.ndarray], Sample], here: Sample, way: np.ndarray
-) -> Sample | None:
+def _line_search(sample: Callable[..., Sample], here: Sample, way: Any) -> Sample | None:
     """Find a lower point at which the slope has lessened, by doubling and bisection."""
     slope, short, long, length = here[2] @ way, 0.0, np.inf, 1.0
     for _ in range(40 if slope < 0 else 0):

@@ -1,83 +1,61 @@
 """The verdict for equations: a minimum of their squares, at which they are also zero."""
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from leafwise.optimize._verdict import _messages
-from leafwise.optimize._verdict._limits import inverse
-from leafwise.optimize._verdict._minimum import Verdict, judge
-from leafwise.optimize._verdict._problem import Squares
+from leafwise.optimize._verdict._limits import finite
+from leafwise.optimize._verdict._messages import Verdict, failure
+from leafwise.optimize._verdict._minimum import judge
+from leafwise.optimize._verdict._problem import Problem, Squares
 
 
-def judge_root(
-    equations: Squares,
-    x: np.ndarray,
-    *,
-    start: np.ndarray,
-    unit: np.ndarray,
-    name: Callable[[np.ndarray], str],
-    tol: float = 0.0,
-) -> Verdict:
-    """Judge where a solver of a square system ended. The arguments are those of `judge`.
-
-    The Jacobian of a large system may be `None`.
-    """
-    eps, nowhere = equations.eps, np.zeros(x.size, bool)
-    x = x if np.isfinite(x).all() else start
-    with np.errstate(all="ignore"):
-        if equations.jacobian is None:
-            # Nothing can polish the point, so it needs only the digits that solvers give.
-            share = max(eps ** (2 / 3), min(tol, 1e-3))
-            size, first = (np.abs(equations.residuals(at)).max() for at in (x, start))
-            reach = 16 * eps if size > share * first else max(np.sqrt(eps), share)
-            change = _change(equations, x, reach * np.abs(x) + eps ** (2 / 3) * unit)
-            is_zero = np.all(
-                4 * np.abs(equations.residuals(x)) <= np.fmax(change, change.mean())
-            )
-            verdict = Verdict(x, size < np.inf and change.any(), "", True, nowhere)
-            verdict = verdict._replace(message="Start nearer, or precondition the method.")
-        else:
-            verdict = judge(
-                _weighted(equations, start, unit),
-                x,
-                start=start,
-                unit=unit,
-                name=name,
-                bounds=(np.full(x.size, -np.inf), np.full(x.size, np.inf)),
-                tol=tol,
-            )
-            x, reach = verdict.x, max(8 * np.sqrt(eps), min(tol, 1e-3) ** 2)
-            change = _change(equations, x, reach * np.abs(x) + eps ** (2 / 3) * unit)
-            is_zero = np.all(4 * np.abs(equations.residuals(x)) <= change)
-        if verdict.success and is_zero:
-            return Verdict(x, True, _messages.ROOT, False, nowhere)
-        largest = np.abs(equations.residuals(x)).max()
-    message = (
-        _messages.not_zero(largest, verdict.message) if not is_zero else verdict.message
+@np.errstate(all="ignore")
+def judge_root(problem: Problem, x: np.ndarray) -> Verdict:
+    """Judge where a solver of a square system ended. A large one may lack a Jacobian."""
+    equations: Any = problem.objective
+    eps, tol = problem.eps, min(problem.tol, 1e-3)
+    x, first = (
+        x if np.isfinite(x).all() else problem.start,
+        equations.residuals(problem.start),
     )
-    return Verdict(x, False, message, verdict.retry, nowhere)
+    if equations.jacobian is None:
+        # Nothing can polish the point, so it needs only the digits that solvers give.
+        share = max(eps ** (2 / 3), tol)
+        has_fallen = np.abs(equations.residuals(x)).max() <= share * np.abs(first).max()
+        change = _change(problem, x, max(np.sqrt(eps), share) if has_fallen else 16 * eps)
+        change = np.maximum(change, change.mean())
+        verdict = Verdict(x, change.any(), _messages.UNSOLVED, retry=True)
+    else:
+        # Divide each equation by its size at the start, so that its unit does not matter.
+        slopes = finite(abs(equations.jacobian(problem.start)) @ problem.unit)
+        sizes = np.maximum(slopes, finite(np.abs(first)))
+        sizes[sizes == 0] = 1
+        weighted = Squares(
+            lambda x: equations.residuals(x) / sizes,
+            lambda x: equations.jacobian(x) * (1 / sizes[:, None]),
+            eps,
+        )
+        verdict = judge(problem.but(objective=weighted), x)
+        change = _change(problem, verdict.x, max(8 * np.sqrt(eps), tol**2))
+    residuals = np.abs(equations.residuals(verdict.x))
+    if np.all(4 * residuals <= change):
+        return Verdict(verdict.x, True, _messages.ROOT) if verdict.success else verdict
+    cause = _messages.NO_ROOT if verdict.success and not verdict.retry else verdict.message
+    found = failure(
+        problem, verdict.x, _messages.NOT_ZERO, largest=residuals.max(), cause=cause
+    )
+    return found._replace(retry=verdict.retry)
 
 
-def _change(equations: Squares, x: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """Give the most that each residual changes within `reach`: its backward error.
+def _change(problem: Problem, x: np.ndarray, share: float) -> np.ndarray:
+    """Give the most that each residual changes as `x` does by a `share`: a backward error.
 
     Across a pole or a jump, the change is at most twice the residual.
     """
-    here = equations.residuals(x)
+    residuals = problem.objective.residuals  # type: ignore[union-attr]
+    reach, here = share * np.abs(x) + problem.eps ** (2 / 3) * problem.unit, residuals(x)
     # Uneven directions, so that no residual is blind to all of them.
     steps = np.random.default_rng(0).normal(size=(3, x.size)) * reach
-    changes = [equations.residuals(x + step) - here for step in (*steps, *-steps)]
-    return np.nan_to_num(np.abs(changes), posinf=0).max(axis=0)
-
-
-def _weighted(equations: Squares, start: np.ndarray, unit: np.ndarray) -> Squares:
-    """Divide each equation by its size at the start, so that its unit does not matter."""
-    slopes = np.nan_to_num(abs(equations.jacobian(start)) @ unit, posinf=0)
-    sizes = np.fmax(slopes, np.abs(equations.residuals(start)))
-    weights = np.where((sizes > 0) & (sizes < np.inf), inverse(sizes), 1)
-    return Squares(
-        lambda x: equations.residuals(x) * weights,
-        lambda x: equations.jacobian(x) * weights[:, None],
-        equations.eps,
-    )
+    return finite(np.abs([residuals(x + step) - here for step in (*steps, *-steps)])).max(0)

@@ -8,15 +8,9 @@ import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 
-from leafwise.optimize._verdict._limits import inverse
-from leafwise.optimize._verdict._model import (
-    Model,
-    balance,
-    diagonalize,
-    gram,
-    rounding,
-    rounding_of_residuals,
-)
+from leafwise.optimize._verdict import _model
+from leafwise.optimize._verdict._limits import finite, inverse
+from leafwise.optimize._verdict._model import Model, diagonalize, gram, rounding
 from leafwise.optimize._verdict._problem import Point, Problem, Squares
 
 _KRYLOV_SIZES = (16, 4)
@@ -26,7 +20,7 @@ _KRYLOV_SIZES = (16, 4)
 def subspace_model(problem: Problem, point: Point) -> Model:
     """Model the loss. Its noise includes the last digits, which would cost more than the fit."""
     model = None
-    if isinstance(problem.objective, Squares) and not problem.constraints:
+    if isinstance(problem.objective, Squares):
         model = _of_squares(problem.objective, point)
     model = model or _of_loss(problem, point)
     eps, progress = problem.eps, abs(problem.first_loss - point.loss)
@@ -41,27 +35,23 @@ def subspace_model(problem: Problem, point: Point) -> Model:
 def _of_squares(squares: Squares, point: Point) -> Model | None:
     """Span Gauss and Newton's step, damped ones, and the flattest direction."""
     x, scale, eps = point.x, point.scale, squares.eps
-    _, pulls, weights = squares.terms(squares.residuals(x))
-    jacobian = squares.jacobian(x)
+    jacobian, weights, noise = _model.linearize(squares, x)
     hessian = gram(jacobian, np.maximum(weights, 0))
     diagonal = hessian.diagonal() * point.movable
     if np.count_nonzero(point.movable & (diagonal == 0)) > 1:
         return None  # Two entries without effect may be the factors of a product: a saddle.
-    noise = rounding(x, scale, point.loss, point.slope, diagonal, eps)
-    noise += rounding_of_residuals(x, pulls, jacobian, eps)
-    units = balance(diagonal, scale, noise) * (diagonal > 0)
+    noise += rounding(x, scale, point.loss, point.slope, diagonal, eps)
+    units = _model.balance(diagonal, scale, noise) * (diagonal > 0)
     scaling, damping = scipy.sparse.diags_array(units), scipy.sparse.eye_array(x.size)
     matrix = scaling @ hessian @ scaling + 1e-13 * damping
-    solve: Callable[[np.ndarray], Any]
     if scipy.sparse.issparse(matrix):
         solve = scipy.sparse.linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0).solve
     else:
-        factors = scipy.linalg.lu_factor(matrix, check_finite=False)
-        solve = lambda vector: scipy.linalg.lu_solve(factors, vector, check_finite=False)  # noqa: E731
+        solve = np.linalg.inv(finite(matrix)).dot
     # Inverse iteration turns a random vector toward the flattest direction.
     flattest = solve(solve(np.random.default_rng(0).normal(size=x.size) * point.movable))
     ways = np.array([point.slope * units, solve(point.slope * units), flattest]).T
-    ways = np.nan_to_num(ways * inverse(np.linalg.norm(ways, axis=0)))
+    ways = finite(ways * inverse(np.linalg.norm(ways, axis=0)))
     basis = units[:, None] * scipy.linalg.orth(ways)
     return diagonalize(basis, gram(jacobian @ basis, weights), point.slope, scale, noise)
 
@@ -74,7 +64,7 @@ def _of_loss(problem: Problem, point: Point) -> Model:
     def product(units: np.ndarray, way: np.ndarray) -> np.ndarray:
         length = np.sqrt(eps / np.mean(way**2))
         there = problem.slope(problem.clip(x + length * units * way), point)
-        return np.nan_to_num((there - here) * units / length, posinf=0, neginf=0)
+        return finite((there - here) * units / length)
 
     units, bends = _equilibrate(product, point.scale * point.movable)
     known = np.zeros((0, x.size))
@@ -97,9 +87,7 @@ def _of_loss(problem: Problem, point: Point) -> Model:
     matrix = basis @ np.reshape(images, basis.shape).T
     noise = rounding(x, point.scale, point.loss, point.gradient * point.movable, 0, eps)
     scale = np.maximum(point.scale, units)
-    return diagonalize(
-        (basis * units).T, (matrix + matrix.T) / 2, point.slope, scale, noise
-    )
+    return diagonalize((basis * units).T, matrix, point.slope, scale, noise)
 
 
 def _equilibrate(product: Callable[..., np.ndarray], given: np.ndarray) -> tuple[Any, Any]:
