@@ -8,6 +8,8 @@ import numpy as np
 import scipy.optimize
 import scipy.stats
 
+from leafwise.optimize import least_squares, minimize
+
 INF = np.inf
 
 
@@ -22,6 +24,32 @@ class Hard(NamedTuple):
     high: object = INF
     equal: object = None
     positive: object = None
+
+    def fit(self, seed=0, *, as_loss=False, **options):
+        """Give the fit, and its loss in the problem's own units. A seed picks other units."""
+        powers = np.random.default_rng(seed).integers(-12, 12, len(self.start) + 1)
+        factors = 10.0 ** (powers * bool(seed))
+        units, start = factors[1:], factors[1:] * self.start
+
+        def scaled(fun):
+            return lambda p, factors: factors[0] * fun(p / factors[1:])
+
+        fun, is_squares = scaled(self.fun), jax.eval_shape(lambda p: self.fun(p), start).ndim
+        if np.isfinite(self.low).any() or np.isfinite(self.high).any():
+            options["bounds"] = scipy.optimize.Bounds(units * self.low, units * self.high)
+        if is_squares and not as_loss:
+            fit = least_squares(fun, start, (factors,), **options)
+            return fit, 2 * fit.cost / factors[0] ** 2
+        if is_squares:
+            fit = minimize(lambda *a: jnp.sum(fun(*a) ** 2), start, (factors,), **options)
+            return fit, fit.fun / factors[0] ** 2
+        constraints = [
+            {"type": kind, "fun": scaled(limit), "args": (factors,)}
+            for kind, limit in {"eq": self.equal, "ineq": self.positive}.items()
+            if limit
+        ]
+        fit = minimize(fun, start, (factors,), constraints=constraints, **options)
+        return fit, fit.fun / factors[0]
 
 
 def noise(size, seed=0):
