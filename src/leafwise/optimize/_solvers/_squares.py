@@ -124,12 +124,12 @@ class SquaresSearch(Search):
             effort = {"ftol": 1e-6, "max_nfev": 20, "tr_options": {"maxiter": 50}}
         return {"xtol": 2 * _EPS, "gtol": gtol} | effort
 
-    def judge(self, x: np.ndarray, **known: Any) -> Any:
+    def judge(self, problem: Any, x: np.ndarray) -> Any:
         """Check a sparsity pattern first, and at both ends: zeros at one may hide an entry."""
         if (sparsity := self.objective.sparsity) and np.isfinite(x).all():
             for at in (self.start, x):
                 sparsity.check(self.objective.function, at, np.maximum(abs(at), self.unit))
-        return super().judge(x, **known)
+        return super().judge(problem, x)
 
 
 def _minpack(residuals: Any, z: Any, jacobian: Any, **options: Any) -> OptimizeResult:
