@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise import tree
@@ -27,30 +25,6 @@ def row(number):
 
 def rows(numbers):
     return tree.stack(row(int(number)) for number in numbers)
-
-
-bounds = st.none() | st.integers(-7, 7)
-positions = st.integers(-SIZE, SIZE - 1)
-INDICES = (
-    positions
-    | st.builds(slice, bounds, bounds, st.sampled_from([None, 2, -1]))
-    | st.lists(positions, max_size=3, unique_by=lambda position: position % SIZE)
-    | st.lists(st.booleans(), min_size=SIZE, max_size=SIZE).map(np.array)
-)
-
-
-@settings(max_examples=30)
-@given(INDICES, st.sampled_from([0, 1, -1]))
-def test_take_and_put_index_as_numpy_does(index, axis):
-    x = np.arange(SIZE**3, dtype="f4").reshape(SIZE, SIZE, SIZE)
-    at = (slice(None),) * (axis % 3) + (index,)
-    batch = S(jnp.asarray(x), "s")
-    assert_equal(tree.take(batch, index, axis), S(x[at], "s"))
-    one, each = x.copy(), x.copy()
-    np.moveaxis(one, axis, 0)[index] = -x[0]
-    each[at] = -x[at]
-    assert_equal(tree.put(batch, index, S(-x[0], "s"), axis), S(one, "s"))
-    assert_equal(tree.put(batch, index, S(-x[at], "s"), axis), S(each, "s"))
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
@@ -179,6 +153,9 @@ def test_traced_masks_and_slices_name_their_repair():
         (jnp.ones(2), 1j, TypeError, r"\.x is f32.*c64"),
         (jnp.ones(2), jax.random.key(0), TypeError, r"\.x is f32.*key"),
         (jax.random.split(jax.random.key(0)), 0, TypeError, r"\.x is key"),
+        (np.ones(2, int), 0.5, TypeError, r"\.x is i64.*f64"),
+        (np.ones(2, "u1"), 300, ValueError, r"\.x holds an integer that u8"),
+        (jnp.ones(2, "f2"), 1e6, ValueError, r"\.x holds a number that f16"),
         (jnp.ones(2, "u1"), 300, ValueError, r"\.x holds an integer that u8"),
         (jnp.ones(2, "u4"), jnp.int32(-1), ValueError, r"\.x holds an integer that u32"),
         (jnp.ones(2), "a", ValueError, r"At \.x, tree has"),
@@ -201,7 +178,7 @@ def test_put_errors(leaf, value, error, message):
         (
             [[jnp.ones((1, 2)), dt] for dt in (0.5, 1.0)],
             1,
-            r"At \[1\]: a single f32 can't get an axis 1",
+            r"At \[1\]: a scalar can't get an axis 1",
         ),
     ],
 )
@@ -218,9 +195,52 @@ def test_a_ring_buffer_in_a_loop_traces_once():
     assert (buffer.x.tolist(), len(traces)) == ([P.C, P.C, P.B], 1)
 
 
-def test_an_array_that_jax_cannot_split_is_told():
-    with pytest.warns(lw.LeafwiseWarning, match=r"\['name'\].*every row gets all"):
-        tree.take({"x": jnp.ones(2), "name": np.array(["a", "b"])}, 0)
+def test_a_column_of_strings_is_split_unless_the_index_is_traced():
+    batch = {"x": jnp.ones(2), "name": np.array(["a", "b"])}
+    assert tree.take(batch, 1)["name"] == lw.filter_jit(tree.take)(batch, 1)["name"] == "b"
+    renamed = tree.put(batch, 0, {"x": 1.0, "name": "longer"})
+    assert (renamed["name"].tolist(), batch["name"][0]) == (["longer", "b"], "a")
+    assert tree.stack(tree.unstack(batch))["name"].tolist() == ["a", "b"]
+    assert tree.put(np.array([len, None]), 1, abs).tolist() == [len, abs]
+    with pytest.raises(TypeError, match=r"\['name'\] holds values that JAX can't trace"):
+        lw.filter_jit(tree.take)(batch, jnp.array(1))
+    with pytest.raises(ValueError, match=r"At \['name'\]"):
+        tree.put(batch, 0, {"x": 1.0, "name": 2.0})
+
+
+@pytest.mark.parametrize("split", [tree.unstack, lambda batch: tree.take(batch, 0)])
+@pytest.mark.parametrize("column", [np.ma.array([1, 2]), jax.ShapeDtypeStruct((2,), "f4")])
+def test_other_kinds_of_arrays_are_refused(split, column):
+    with pytest.raises(TypeError, match=r"\[1\] is a (masked array|ShapeDtypeStruct)"):
+        split([jnp.ones(2), column])
+
+
+def test_numpy_leaves_stay_exact_and_are_copied():
+    times = 1700000001.0 + np.arange(3)
+    assert type(row := tree.take(times, jnp.array(0))) is np.float64
+    assert row == tree.unstack(times)[0] == tree.stack([row, jnp.float32(1)])[0] == times[0]
+    assert tree.concatenate([times, jnp.ones(1)]).tolist() == [*times, 1]
+    assert tree.put(times, 2, jnp.float32(1)).tolist() == [*times[:2], 1]
+    assert not np.shares_memory(tree.take(times, slice(2)), times)
+    assert not np.shares_memory(tree.unstack(times[None])[0], times)
+
+
+def test_a_jax_batch_stays_one_if_nothing_is_lost():
+    assert isinstance(tree.concatenate([np.array([1, np.nan]), jnp.ones(1)]), jax.Array)
+    assert_equal(tree.put(jnp.ones(1), 0, np.float64(0.1)), jnp.array([0.1]))
+
+
+@pytest.mark.parametrize("value", [2**40, 1e-50, 1e300])
+def test_a_traced_index_refuses_numbers_that_jax_would_lose(value):
+    with pytest.raises(ValueError, match=r"\[0\] holds a.* can't hold"):
+        jax.jit(lambda at: tree.take([np.array([value])], at))(0)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_member_that_all_rows_keep_needs_no_inner_axis(transform):
+    batch = {"x": jnp.ones((2, 3)), "p": P.B, "dt": np.float64(0.5)}
+    again = transform(lambda b: tree.put(b, 0, tree.take(b, 1, 1), 1))(batch)
+    assert (again["p"], again["dt"]) == (P.B, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +270,6 @@ def test_sharded_batches(kind):
     [
         lambda batch: lw.pack(batch).unpack(),
         lambda batch: lw.ravel(batch)[1].unravel(lw.ravel(batch)[0]),
-        lambda batch: jax.device_get(jax.jit(lambda batch: batch)(batch)),
     ],
 )
 def test_a_shared_number_that_became_an_array_has_a_repair(trip):

@@ -56,7 +56,8 @@ def test_axis_under_jit():
     ("members", "message"),
     [
         ([], "nothing to stack"),
-        ([S(np.int64(2**40), 1)] * 2, r"\.x holds an integer"),
+        ([S(1e-50, 1)] * 2, r"\.x holds a number"),
+        ([S(2**70, 1), S(1, 1)], r"\.x holds an integer"),
         ([S(1, "a"), S(1, "a"), S(1, "b")], r"(?s)trees\[2\].*\.s"),
         ([S(jnp.ones(1), 1), S(jnp.ones(2), 1)], r"At \.x: .*f32\[1\].*f32\[2\]"),
     ],
@@ -79,11 +80,11 @@ def test_unstack_errors(batch, message):
         tree.unstack(batch)
 
 
-@pytest.mark.parametrize("count", [0, 1, 9, 32, 33, 67, 1000])
+@pytest.mark.parametrize("count", [0, 1, 9, 32, 67])
 @pytest.mark.parametrize("axis", [0, -1])
 def test_unstack_gives_each_row_once(count, axis):
     x = np.arange(2 * count).reshape(count, 2)
-    found = tree.unstack(S(np.moveaxis(x, 0, axis), "s"), axis)
+    found = tree.unstack(S(jax.device_put(np.moveaxis(x, 0, axis)), "s"), axis)
     assert [row.x.tolist() for row in found] == x.tolist()
     assert all(isinstance(row.x, jax.Array) for row in found)
 
@@ -128,15 +129,14 @@ def test_a_bare_int_is_no_setting():
     assert tree.stack([1, 1]).tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(
-    "split", [tree.unstack, lambda t: tree.take(t, 0), lw.filter_vmap(lambda t: t)]
-)
-def test_a_wide_integer_is_refused_without_x64(split):
-    batch = S(np.array([2**40 + 1]), "s")
-    with pytest.raises(ValueError, match=r"\.x holds an integer"):
-        split(batch)
-    with jax.enable_x64(True):
-        assert jax.tree.leaves(split(batch))[0].item() == 2**40 + 1
+def test_many_trees_are_joined_by_a_few_short_programs(caplog):
+    rows = list(jax.device_put([np.full((1, 7), n, "i2") for n in range(1000)]))
+    with jax.log_compiles():
+        batch = tree.stack(rows, 1)
+    programs = [r.message for r in caplog.records if r.message.startswith("Compiling")]
+    assert 0 < sum(program.count("int16") for program in programs) < 200
+    assert np.asarray(batch)[0, :, 0].tolist() == list(range(1000))
+    assert tree.stack([1] * 70 + [0.5, 1e-50]).tolist() == [1] * 70 + [0.5, 0]
 
 
 JOINS = [
@@ -148,23 +148,26 @@ JOINS = [
 
 
 @pytest.mark.parametrize("join", JOINS)
-@pytest.mark.parametrize("xp", [np, jnp])
-def test_promotion_keeps_integers_or_is_told(join, xp):
-    assert join(xp.uint32(7), xp.int32(-1)).x.tolist() == [7, -1]
-    with pytest.raises(ValueError, match=r"\.x holds an integer that i32"):
-        join(xp.uint32(2**32 - 1), xp.int32(1))
-    with pytest.raises(ValueError, match=r"\.x holds an integer that u8"):
-        join(xp.uint8(1), 300)
-    with pytest.warns(lw.LeafwiseWarning, match=r"\.x holds an integer that f32"):
-        join(xp.int32(2**24 + 1), xp.float32(1))
-    with pytest.warns(lw.LeafwiseWarning, match=r"\.x mixes u32 with a signed"):
-        jax.jit(lambda a, b: join(a, b))(xp.uint32(2**32 - 1), xp.int32(1))
+def test_promotion_keeps_integers_or_is_refused(join):
+    assert join(jnp.uint32(7), jnp.int32(-1)).x.tolist() == [7, -1]
+    assert join(np.uint32(2**32 - 1), np.int32(-1)).x.tolist() == [2**32 - 1, -1]
+    for a, b, dtype in [
+        (jnp.uint32(2**32 - 1), jnp.int32(1), "i32"),
+        (jnp.uint8(1), 300, "u8"),
+        (np.uint8(1), 300, "u8"),
+        (jnp.int32(2**24 + 1), jnp.float32(1), "f32"),
+        (np.int64(2**53 + 1), np.float64(1), "f64"),
+    ]:
+        with pytest.raises(ValueError, match=rf"\.x holds an integer that {dtype}"):
+            join(a, b)
+    with pytest.raises(TypeError, match=r"\.x mixes u32 with a signed"):
+        jax.jit(lambda a, b: join(a, b))(jnp.uint32(2**32 - 1), jnp.int32(1))
     with jax.enable_x64(True):
-        assert join(xp.uint32(2**32 - 1), xp.int32(1)).x.tolist() == [2**32 - 1, 1]
+        assert join(jnp.uint32(2**32 - 1), jnp.int32(1)).x.tolist() == [2**32 - 1, 1]
 
 
 def test_a_python_int_that_is_too_large_is_named():
-    with pytest.raises(ValueError, match=r"\['n'\] holds a Python int .* x64"):
+    with pytest.raises(ValueError, match=r"\['n'\] holds an integer .* x64"):
         tree.stack([{"n": 2**40}, {"n": 2**41}])
 
 

@@ -11,8 +11,41 @@ from tests.support import P, S
 MASK = np.array([True, False])
 
 
-def test_numpy_broadcasting_is_the_default():
-    assert tree.where(MASK, [jnp.ones((2, 2))], [0.0])[0].tolist() == [[1, 0], [1, 0]]
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_mask_that_fits_rows_and_columns_needs_an_axis(transform):
+    def choose(x, **axis):
+        return transform(lambda x: tree.where(MASK, x, [0.0] * len(x), **axis))(x)[
+            0
+        ].tolist()
+
+    square = jnp.ones((2, 2))
+    for x in ([square], [square, jnp.ones(2), 1.0]):
+        with pytest.raises(ValueError, match=r"of \[0\].*axis=0 .* rows.*axis=-1"):
+            choose(x)
+    assert choose([square], axis=0) == [[1, 1], [0, 0]]
+    assert choose([square], axis=-1) == [[1, 0], [1, 0]]
+    # These can be read in one way only.
+    assert choose([square, jnp.ones((3, 2))]) == [[1, 0], [1, 0]]
+    assert tree.where(MASK[:, None], square, 0.0).tolist() == [[1, 1], [0, 0]]
+    assert tree.where(MASK[:1], square[:1], 0.0).tolist() == [[1, 1]]
+
+
+def test_a_row_stands_for_every_row_under_a_mask_with_two_axes():
+    mask, row = np.eye(2, dtype=bool), jnp.array([1.0, 2.0])
+    chosen = tree.where(mask, row, jnp.zeros((2, 2, 2)), axis=1)
+    assert_equal(chosen, row[:, None, None] * mask)
+
+
+def test_strings_need_a_concrete_mask_unless_they_are_equal():
+    names = np.array(["a", "b"])
+    assert jax.jit(lambda m: tree.where(m, [names, 1], [names, 2])[1])(MASK).tolist() == [
+        1,
+        2,
+    ]
+    with pytest.raises(TypeError, match="a traced index or mask"):
+        jax.jit(lambda mask: tree.where(mask, names, names[::-1]))(MASK)
+    with pytest.raises(TypeError, match="must be a bool or an array"):
+        tree.where("yes", 1, 2)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
@@ -100,25 +133,23 @@ def test_a_python_int_is_checked_unless_it_is_traced():
             checked(300)
 
 
-def single(sign, size=2):
-    return {"mass": jnp.float32(sign), "pos": sign * jnp.arange(1.0, size + 1)}
+def single(sign):
+    return {"mass": jnp.float32(sign), "pos": sign * jnp.array([1.0, 2.0])}
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
-def test_two_single_trees_are_told(transform):
+def test_two_single_trees_are_refused(transform):
     choose = transform(lambda x, y: tree.where(MASK, x, y, axis=0))
-    with pytest.warns(
-        lw.LeafwiseWarning, match=r"\['mass'\] has no .*\['pos'\].*tree.stack"
-    ):
-        assert choose(single(1), single(-1))["pos"].tolist() == [1, -2]
+    with pytest.raises(ValueError, match=r"\['mass'\] has no .*\['pos'\].*tree.stack"):
+        choose(single(1), single(-1))
     with pytest.raises(ValueError, match=r"\['pos'\].*single rows.*tree.stack"):
-        choose(single(1, 3), single(-1, 3))
+        choose({"pos": jnp.ones(3)}, {"pos": jnp.zeros(3)})
     repaired = choose(tree.stack([single(1)] * 2), single(-1))
     assert_equal(repaired, tree.stack([single(1), single(-1)]))
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
-def test_shared_leaves_and_trees_of_scalars_are_not_told(transform):
+def test_shared_leaves_and_trees_of_scalars_are_accepted(transform):
     choose = transform(lambda x, y: tree.where(MASK, x, y, axis=0))
     x, y = [jnp.ones(2), 0.5, True, P.A], [jnp.zeros(2), 1.0, False, P.B]
     assert choose(x, y)[1].tolist() == [0.5, 1]

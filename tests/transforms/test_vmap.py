@@ -107,7 +107,10 @@ def test_written_anew_it_traces_once_for_each_choice_of_axes():
         ({}, A(X, jnp.ones(3)), ValueError, r"a\.x is f32\[2,3\] but .*\.s is"),
         ({}, A(X, KEYS[0]), ValueError, r"^a\.s is key.*no axis 0"),
         ({}, [1.0, 2.0], ValueError, "No argument holds an array"),
-        ({"in_axes": (0, 0)}, X, ValueError, "2 entries, but the call has 1"),
+        ({"in_axes": (0, 0)}, (X, X), ValueError, r"2 entries.* in_axes=\(\(0, 0\),\)"),
+        ({"in_axes": {"x": 0}}, {"x": X}, ValueError, r"in_axes=\({'x': 0},\)"),
+        ({}, [X, np.array(["a", "b"])], TypeError, r"a\[1\] .* None in in_axes"),
+        ({}, S(np.array([2**40]), "s"), ValueError, r"a\.x holds an integer"),
         ({"in_axes": ({"x": 0},)}, A(X, X), ValueError, r"in_axes.*lacks \[0\]\.s"),
         ({"in_axes": (A(0, "a"),)}, A(X, X), ValueError, r"no entry for \[0\]\.s"),
         ({"in_axes": (A(True, 0),)}, A(X, X), TypeError, r"in_axes.*True at \[0\]\.x"),
@@ -120,7 +123,7 @@ def test_errors_name_the_path(options, given, error, message):
         lw.filter_vmap(lambda a: a, **options)(given)
 
 
-def test_a_change_that_is_not_returned_is_told():
+def test_a_change_that_is_not_returned_is_refused():
     def bump(state):
         state.x += 1
         return state
@@ -129,9 +132,8 @@ def test_a_change_that_is_not_returned_is_told():
     assert lw.filter_vmap(bump)(state).x.tolist() == [1, 1]
     doubled = lw.filter_vmap(lambda state: S(2 * bump(state).x, "s"))(state)
     assert doubled.x.tolist() == [2, 2]
-    with pytest.warns(lw.LeafwiseWarning, match=r"changes state\.x") as caught:
+    with pytest.raises(TypeError, match=r"changes state\.x"):
         lw.filter_vmap(lambda state: bump(state).x)(state)
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
@@ -216,7 +218,7 @@ def test_a_method_works_on_a_copy_of_its_model():
         add = add_to_self
 
     total = Total(1.0)
-    with pytest.warns(lw.LeafwiseWarning, match=r"changes self\.x, but only on a copy"):
+    with pytest.raises(TypeError, match=r"changes self\.x, but only on a copy"):
         lw.filter_vmap(total.add)(X)
     assert total.x == 1
 
@@ -233,7 +235,7 @@ def test_a_plain_object_is_not_left_with_a_tracer(transform):
     assert total.x == 1
 
 
-@pytest.mark.parametrize("gravity", [jnp.float32(9.8), np.float64(9.8), jnp.ones(2)])
+@pytest.mark.parametrize("gravity", [jnp.float32(9.8), jnp.ones(2)])
 def test_a_shared_array_is_sent_to_in_axes(gravity):
     def fall(speed, gravity):
         return speed - gravity
@@ -264,3 +266,58 @@ def test_rows_are_split_alike_over_an_explicit_mesh(transform):
         values, phases = transform(lw.filter_vmap(row, (0, -1)))(x, np.ones((2, 4)))
     assert values.tolist() == [1, 1, 4, 5]
     assert phases.value.sharding.spec == jax.P("x")
+
+
+each_transform = pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lw.filter_jit])
+
+
+@each_transform
+@pytest.mark.parametrize("number", [0.5, 3, True, np.float64(0.1)], ids=repr)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda e: 2 * e["dt"],
+        lambda e: e["dt"],
+        lambda e: {"reward": 2 * e["dt"]},
+        lambda e: [e["dt"] > 0],
+        lambda e: [1.5],
+        lambda e: S(1, "s"),
+    ],
+)
+def test_a_sum_over_rows_counts_each_row(function, number, transform):
+    envs = {"x": jnp.zeros(4), "dt": number, "on": True}
+    [found] = jax.tree.leaves(transform(lw.filter_vmap(function))(envs))
+    [one] = jax.tree.leaves(function(envs))
+    assert float(found.sum()) == pytest.approx(4 * one)
+
+
+@each_transform
+def test_settings_and_numbers_in_their_own_place_stay_shared(transform):
+    state = {"x": jnp.zeros(4), "dt": np.float64(0.5), "s": S(2, "s"), "n": 3}
+    step = lw.filter_vmap(lambda s: s | {"depth": 7, "width": s["n"]})
+    shapes = jax.tree.map(np.shape, transform(step)(state))
+    assert shapes == jax.tree.map(np.shape, state) | {"depth": (), "width": ()}
+
+
+def test_a_counter_in_a_data_field_gets_the_axis():
+    batch = lw.filter_vmap(lambda x: [x, S(0, "s")])(jnp.arange(2))
+    step = lw.filter_vmap(lambda s: [s[0], S(s[1].x + s[0], "s")])
+    assert lw.lax.fori_loop(0, 3, lambda _, s: step(s), batch)[1].x.tolist() == [0, 3]
+
+
+def test_numpy_leaves_that_are_not_touched_stay_exact():
+    times = 1700000001.0 + np.arange(6).reshape(2, 3)
+    same, constant = lw.filter_vmap(lambda t: (t, times[0]), 1, 0)(times)
+    assert (same.tolist(), constant.tolist()) == (times.T.tolist(), [times[0].tolist()] * 3)
+    assert not np.shares_memory(same, times)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_ref_is_mapped(transform):
+    def bump(ref):
+        ref[...] += 1
+        return ref[...].sum()
+
+    ref = jax.new_ref(X)
+    assert transform(lw.filter_vmap(bump))(ref).tolist() == (X + 1).sum(1).tolist()
+    assert_equal(ref[...], X + 1)

@@ -1,56 +1,117 @@
-"""Tell the user where leaves that meet in one array would lose their integers."""
+"""Decide whether NumPy or JAX works on some leaves that meet, and refuse what would be lost."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import check_exact, dtype_name, is_array, is_traced
-from leafwise._core.support import warn
+from leafwise._core.leaves import (
+    dtype_name,
+    is_array,
+    is_jax_array,
+    is_numeric,
+    is_shaped,
+    is_traced,
+    refuse_lossy,
+)
+
+Where = Callable[[], str]
 
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
-def check_promotion(column: Sequence[Any], where: Callable[[], str]) -> None:
-    """Check that the common dtype of some numeric leaves holds the integers of each."""
-    if len({getattr(leaf, "dtype", type(leaf)) for leaf in column}) == 1:
-        return
+@contextlib.contextmanager
+def naming(where: Where) -> Iterator[None]:
+    """Add a leaf's path to an error about its shape or dtype."""
     try:
-        dtype = jnp.result_type(*column)
-    except (TypeError, ValueError, OverflowError):
-        return  # The operation itself fails in the same way, and names the path.
-    has_array = any(map(is_array, column))
-    for leaf in column:
-        # A literal beside an array of floats is meant as a float.
-        if is_array(leaf) or not has_array or jnp.issubdtype(dtype, jnp.integer):
-            _check_integers(leaf, dtype, where)
-        if is_traced(leaf) and _may_wrap(jax.typeof(leaf), dtype):
-            warn(
-                f"{where()} mixes {dtype_name(leaf.dtype)} with a signed integer. That "
-                f"gives {dtype_name(dtype)}, in which large values wrap around. Cast the "
-                "leaves to one dtype first."
+        yield
+    except (TypeError, ValueError) as error:
+        if isinstance(error, ValueError) and type(error) is not ValueError:
+            error.add_note(f"At {where()}.")  # JAX's own, as for strict promotion.
+            raise
+        raise ValueError(f"At {where()}: {str(error).splitlines()[0]}") from error
+
+
+def is_numpy(leaf: Any) -> bool:
+    """Tell whether `leaf` is a NumPy array or scalar of any dtype, such as strings or dates."""
+    return issubclass(type(leaf), (np.ndarray, np.generic))
+
+
+def refuse_foreign(leaf: Any, where: Where) -> None:
+    """Refuse an array that neither JAX nor NumPy can split and join without a loss."""
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(
+            f"{where()} is a masked array. Use .filled(), or keep its mask apart."
+        )
+    if not (is_jax_array(leaf) or is_numpy(leaf)) and is_shaped(leaf):
+        raise TypeError(
+            f"{where()} is a {type(leaf).__name__}, not a JAX or NumPy array. Convert it "
+            "first, as np.asarray and leafwise.torch.to_jax do, or make it static."
+        )
+
+
+def needs_numpy(leaves: Sequence[Any]) -> bool:
+    """Tell whether some leaves are NumPy's. Beside a JAX array, only if JAX would change one."""
+    ours = list(filter(is_numpy, leaves))
+    if not any(map(is_jax_array, leaves)):
+        return bool(ours)
+    with np.errstate(all="ignore"):
+        cast = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in ours]
+    return any(((x != y) & (x == x)).any() for x, y in zip(ours, cast, strict=True))
+
+
+def checked(xp: Any, column: Sequence[Any], where: Where, keeps_first: bool) -> Any:
+    """Give a column for `xp` to work on, if the dtype of the result holds each leaf.
+
+    That dtype is the common one, or with `keeps_first` that of the first leaf.
+    """
+    if xp is np:
+        column = [jax.device_get(leaf) if is_jax_array(leaf) else leaf for leaf in column]
+    if not all(map(is_numeric, column)):
+        if xp is jnp:
+            raise TypeError(
+                f"{where()} holds values that JAX can't trace, so a traced index or mask can't "
+                "choose among them. Use a leafwise.Enum, or do this outside the trace."
             )
-
-
-def check_assignment(column: Sequence[Any], where: Callable[[], str]) -> None:
-    """Check that the first leaf's dtype holds the second leaf, but for rounding."""
-    target, value = column
-    if not np.ndim(target):  # A shared number is promoted as it gets its axis.
-        check_promotion(column, where)
-    elif target.dtype != getattr(value, "dtype", None):
-        dtype, given = jax.typeof(target).dtype, jnp.result_type(value)
-        if _kind(given) > _kind(dtype) or len(_KINDS) == _kind(dtype):
+        # Strings get the widest dtype, also in `put`, where NumPy would cut them short.
+        column, keeps_first = list(map(np.asarray, column)), False
+    with naming(where):
+        dtype = xp.result_type(*column[: 1 if keeps_first else None])
+    if keeps_first and _kind(given := xp.result_type(column[1])) != _kind(dtype):
+        if not _kind(given) < _kind(dtype) < len(_KINDS):
             raise TypeError(
                 f"{where()} is {dtype_name(dtype)}, which can't hold the "
                 f"{dtype_name(given)} that is put there. Cast one of them first."
             )
-        _check_integers(value, dtype, where)
+    if _kind(dtype) < len(_KINDS):
+        with jax.transfer_guard("allow"):
+            _refuse_losses(xp, column, dtype, where, keeps_first)
+    return [np.asarray(leaf, dtype) for leaf in column] if xp is np else tuple(column)
+
+
+def _refuse_losses(xp: Any, column: Any, dtype: Any, where: Where, is_cast: bool) -> None:
+    has_array = any(map(is_array, column))
+    if not has_array and len(set(map(type, column))) == 1 and is_array(np.array(column)):
+        column = [np.array(column)]  # One test, in which a tiny float is only rounded.
+    for leaf in column:
+        if xp is jnp and not is_jax_array(leaf):
+            refuse_lossy(leaf, where)  # JAX narrows it before it promotes it.
+        # An int literal beside an array of floats is meant as a float.
+        if not (has_array and type(leaf) is int and jnp.issubdtype(dtype, jnp.inexact)):
+            refuse_lossy(leaf, where, dtype)
+        if is_traced(leaf) and not is_cast and _may_wrap(jax.typeof(leaf), dtype):
+            raise TypeError(
+                f"{where()} mixes {dtype_name(leaf.dtype)} with a signed integer. That gives "
+                f"{dtype_name(dtype)}, in which large values wrap around. Cast the leaves to "
+                "one dtype first."
+            )
 
 
 def _kind(dtype: Any) -> int:
-    """Rank a dtype above those whose values it can hold. Keys come last."""
+    """Rank a dtype above those whose values it can hold. Keys and strings come last."""
     ranks = (rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
     return next(ranks, len(_KINDS))
 
@@ -58,17 +119,3 @@ def _kind(dtype: Any) -> int:
 def _may_wrap(source: Any, target: Any) -> bool:
     both = all(jnp.issubdtype(each, jnp.integer) for each in (source.dtype, target))
     return both and not source.weak_type and not np.can_cast(source.dtype, target)
-
-
-def _check_integers(leaf: Any, dtype: Any, where: Callable[[], str]) -> None:
-    try:
-        with jax.transfer_guard("allow"):
-            check_exact(leaf if is_array(leaf) else np.asarray(leaf), [dtype], str)
-    except ValueError:
-        message = (
-            f"{where()} holds an integer that {dtype_name(dtype)}, the dtype of the "
-            "result, can't hold exactly. Cast the leaves to one dtype that holds them."
-        )
-        if jnp.issubdtype(dtype, jnp.integer):
-            raise ValueError(message) from None
-        warn(message)

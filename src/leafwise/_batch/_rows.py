@@ -10,17 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from leafwise._batch._columns import Column, map_columns, rebuild
-from leafwise._batch._dtypes import check_assignment
-from leafwise._batch._rule import Batch, row_shape, stays_shared, with_axis
-from leafwise._core.leaves import (
-    describe,
-    is_array,
-    is_key,
-    is_traced,
-    replicated,
-    why_unreadable,
-)
+from leafwise._batch._columns import Column, Columns, fused
+from leafwise._batch._rule import Batch, row_shape, with_axis
+from leafwise._core.leaves import describe, is_array, is_traced, replicated, why_unreadable
 from leafwise._core.traversal import flatten
 from leafwise._text import brief
 
@@ -41,17 +33,19 @@ def take(tree: T, index: Index, axis: int = 0) -> T:
     ```
 
     Args:
-        tree: A batch. Every array must have the axis. Statics, Python numbers and single
-            enum members are shared by all rows, and stay as they are.
+        tree: A batch. Every array must have the axis. Statics, Python and NumPy scalars and
+            single enum members are shared by all rows, and stay as they are. A NumPy array,
+            also of strings or dates, gives an exact NumPy copy unless `index` is traced.
+            An array with explicitly sharded axes is gathered on every device.
         index: An int, a slice, an integer array or list, or a concrete mask. A concrete
-            index outside the batch raises `IndexError`. A traced one is clamped.
+            index outside the batch raises `IndexError`. A traced one is clamped. For a
+            slice with a traced start, write `start + jnp.arange(length)`.
         axis: The batch axis.
     """
     axis = operator.index(axis)
     batch = Batch(tree, axis)
-    compute = functools.partial(_take_leaves, axis, *_positions(index, batch))
-    arrays = {position: batch.leaves[position] for position in batch.axes}
-    return rebuild(batch.form, batch.leaves, arrays, compute)
+    compute, at = fused(_take_leaf, axis), _positions(index, batch)
+    return Columns([tree], ["tree"]).map(batch.shared.__contains__, compute, [at])
 
 
 def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
@@ -66,27 +60,29 @@ def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
     ```
 
     Args:
-        tree: A batch. Its arrays keep their shapes and dtypes. A single enum member gets
-            the axis, and so does a Python number for which `value` has another.
-        index: As in [`take`][leafwise.tree.take]. A traced index outside the batch
-            writes nothing.
+        tree: A batch. Its arrays keep their shapes and dtypes, so a float for an integer
+            array is refused. Only NumPy's strings and dates get a wider dtype if they need
+            one. A single enum member gets the axis, and so does a shared number for which
+            `value` has another. The arrays are copied, except in a compiled loop or in a
+            `jit` that donates them.
+        index: As in [`take`][leafwise.tree.take]. For a repeated index, the last row wins.
+            If the index is traced, either may, and one outside the batch writes nothing.
         value: A tree with the same structure and statics. Each leaf has one row for each
             index, or one row for all of them, or is a scalar.
         axis: The batch axis.
     """
     axis = operator.index(axis)
-    batch = Batch(tree, axis)
-    compute = functools.partial(_put_leaves, axis, batch.size, *_positions(index, batch))
-    return map_columns(
-        [tree, value], ["tree", "value"], compute, stays_shared, check_assignment
+    batch, both = Batch(tree, axis), Columns([tree, value], ["tree", "value"])
+    at = _without_repeats(_positions(index, batch), batch.size)
+    stays, compute = (
+        functools.partial(both.is_shared, axis),
+        fused(_put_leaf, axis, batch.size),
     )
+    return both.map(stays, compute, [at], keeps_first=True)
 
 
-def _positions(index: Any, batch: Batch) -> tuple[int | None, Any]:
-    """Give the length and start of a run of rows, or `None` and an array of positions.
-
-    The start is an array too, so that a loop over slices compiles once.
-    """
+def _positions(index: Any, batch: Batch) -> Any:
+    """Give an index as an array of positions, so that a loop over indices compiles once."""
     size = batch.size
     if isinstance(index, slice):
         if any(map(is_traced, (index.start, index.stop, index.step))):
@@ -94,28 +90,22 @@ def _positions(index: Any, batch: Batch) -> tuple[int | None, Any]:
                 "A slice can't have traced bounds, since they decide the shape. "
                 "Index with start + jnp.arange(length)."
             )
-        start, stop, step = index.indices(size)
-        if step == 1:
-            return max(stop - start, 0), jax.device_put(np.int32(start))
-        index = np.arange(start, stop, step)
-    elif isinstance(index, (list, range)):
+        return np.arange(*index.indices(size), dtype=np.int32)
+    if isinstance(index, (list, range)):
         traced = any(map(is_traced, flatten(index)[0]))
         index = (jnp if traced else np).asarray(index, None if index else int)
-    elif isinstance(index, int):
-        if not -size <= index < size:
-            raise _outside(index, batch)
-        index = np.asarray(index)
-    _check_kind(index)
+    if isinstance(index, bool) or not isinstance(index, int):
+        _check_kind(index)
     if why_unreadable(index):
-        return None, index
+        return index
     values = np.asarray(jax.device_get(index))
     if values.dtype == bool:
         if len(values) != size:
             raise IndexError(f"The mask has {len(values)} entries, but {_rows(batch)}.")
         values = np.flatnonzero(values)
     elif (wrong := values[(values < -size) | (values >= size)]).size:
-        raise _outside(wrong[0], batch)
-    return None, jax.device_put(values.astype(np.int32))
+        raise IndexError(f"Index {wrong[0]} is outside the batch: {_rows(batch)}.")
+    return values.astype(np.int32)
 
 
 def _check_kind(index: Any) -> None:
@@ -134,42 +124,55 @@ def _check_kind(index: Any) -> None:
         )
 
 
-def _outside(index: Any, batch: Batch) -> IndexError:
-    return IndexError(f"Index {index} is outside the batch: {_rows(batch)}.")
-
-
 def _rows(batch: Batch) -> str:
     first, axis = next(iter(batch.axes.items()))
     return f"{batch.leaf_name(first)} has {batch.size} rows along axis {axis}"
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _take_leaves(axis: int, length: int | None, at: Any, leaves: list[Any]) -> list[Any]:
-    arrays = [replicated(jnp.asarray(leaf)) for leaf in leaves]
-    if length is not None:
-        return [jax.lax.dynamic_slice_in_dim(array, at, length, axis) for array in arrays]
-    return [_at(array, at, axis).get(mode="clip") for array in arrays]
+def _without_repeats(at: Any, size: int) -> Any:
+    """Move all but the last of equal positions outside the batch. A GPU would pick any."""
+    if why_unreadable(at) or at.size < 2:
+        return at
+    last = at.size - 1 - np.unique(at.ravel()[::-1] % size, return_index=True)[1]
+    kept = np.full_like(at, size)
+    kept.flat[last] = at.flat[last]
+    return kept
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _put_leaves(
-    axis: int, size: int, length: int | None, at: Any, columns: list[Column]
-) -> list[Any]:
-    results = []
-    for leaf, value in columns:
-        array = with_axis(leaf, size, axis)
-        if not np.ndim(leaf) and not is_key(array):
-            array = jnp.where(True, array, jnp.zeros_like(value, shape=()))  # Promotes.
-        rows = _as_rows(value, array, at.shape if length is None else (length,), axis)
-        whole = replicated(array)
-        if length is None:
-            result = _at(whole, at, axis).set(rows, mode="drop")
-        else:
-            result = jax.lax.dynamic_update_slice_in_dim(whole, rows, at, axis)
-        if whole is not array:
-            result = jax.sharding.reshard(result, jax.typeof(array).sharding)
-        results.append(result)
-    return results
+def _take_leaf(xp: Any, control: list[Any], column: Column, axis: int) -> Any:
+    if xp is np:
+        return np.take(column[0], control[0], axis)
+    return _at(replicated(jnp.asarray(column[0])), control[0], axis).get(mode="clip")
+
+
+def _put_leaf(xp: Any, control: list[Any], column: Column, axis: int, size: int) -> Any:
+    (at,), (leaf, value) = control, column
+    array, rows = with_axis(leaf, size, axis, xp), xp.asarray(value)
+    if not np.ndim(leaf):  # A shared number is promoted as it gets its axis.
+        array = xp.where(True, array, xp.zeros_like(rows, shape=()))
+    axis %= array.ndim
+    row = row_shape(array, axis)
+    shape = (*row[:axis], *at.shape, *row[axis:])
+    if rows.shape == row:
+        rows = xp.expand_dims(rows, tuple(range(axis, axis + at.ndim)))
+    elif rows.shape not in ((), shape):
+        many = f", or {shape} for one row per index" if at.ndim else ""
+        raise ValueError(
+            f"the batch has {describe(array)} and the value has {describe(rows)}. "
+            f"Give it the shape {row} of a row{many}."
+        )
+    if xp is np:
+        result, before, kept = array.copy(), (slice(None),) * axis, at < size
+        result[(*before, at[kept])] = np.broadcast_to(rows, shape)[(*before, kept)]
+        return result
+    whole = replicated(array)
+    rows = replicated(rows if rows.dtype == array.dtype else rows.astype(array.dtype))
+    result = _at(whole, at, axis).set(jnp.broadcast_to(rows, shape), mode="drop")
+    return (
+        result
+        if whole is array
+        else jax.sharding.reshard(result, jax.typeof(array).sharding)
+    )
 
 
 def _at(array: jax.Array, positions: Any, axis: int) -> Any:
@@ -177,21 +180,3 @@ def _at(array: jax.Array, positions: Any, axis: int) -> Any:
     if positions.dtype.itemsize < 4:
         positions = positions.astype(jnp.int32)
     return array.at[(slice(None),) * (axis % array.ndim) + (replicated(positions),)]
-
-
-def _as_rows(value: Any, array: jax.Array, lanes: tuple[int, ...], axis: int) -> jax.Array:
-    """Give `value` the dtype of `array`, and the shape of the rows that it replaces."""
-    axis %= array.ndim
-    rows, row = replicated(jnp.asarray(value)), row_shape(array, axis)
-    shape = (*row[:axis], *lanes, *row[axis:])
-    if rows.shape == row:
-        rows = jnp.expand_dims(rows, range(axis, axis + len(lanes)))
-    elif rows.shape not in ((), shape):
-        many = f", or {shape} for one row per index" if lanes else ""
-        raise ValueError(
-            f"the batch has {describe(array)} and the value has {describe(rows)}. "
-            f"Give it the shape {row} of a row{many}."
-        )
-    if rows.dtype != array.dtype:
-        rows = rows.astype(array.dtype)
-    return jnp.broadcast_to(rows, shape)

@@ -2,18 +2,20 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from leafwise._batch._columns import Column, map_columns
-from leafwise._batch._rule import Batch, row_shape, setting_test, stays_shared, with_axis
+from leafwise._batch._columns import Column, Columns, fused
+from leafwise._batch._rule import Batch, row_shape, with_axis
+from leafwise._batch._sparse import check_sparse
 from leafwise._core.leaves import describe, is_array
-from leafwise._core.traversal import flatten
 
 T = TypeVar("T")
+
+_TREES_PER_CALL = 64
+"""XLA takes quadratic time to compile a join, so a long one is made of short ones."""
 
 
 def stack(trees: Iterable[T], axis: int = 0) -> T:
@@ -28,16 +30,25 @@ def stack(trees: Iterable[T], axis: int = 0) -> T:
 
     Arrays, Python numbers, enums and keys are stacked. All else must be equal. A Python
     int or bool that is equal in all trees stays as it is, unless it is a data field.
-    With an `axis` that a scalar can't get, such as 1, so does any equal Python number.
+    With an `axis` that a scalar can't get, such as 1, so does any equal scalar. Two traced
+    numbers can't be compared, so they count as different.
+
+    NumPy leaves give a NumPy array with their exact values. Python numbers give a JAX
+    array, which without x64 has 32 bits. NumPy leaves beside a JAX array give a JAX array
+    if that holds them exactly.
+
+    Leaves get their common dtype. If that would change an integer, or make a float infinite,
+    the call is refused. So is a traced `uint32` beside a signed integer, without x64. Other
+    traced integers can't be checked: a traced 300 beside `uint8` gives 44, as in JAX.
     """
     members, names = _named(trees, "stack")
-    axis = operator.index(axis)
-    join = functools.partial(_stack_leaf, axis)
-    # A number can't get an inner axis, so there the rows go on sharing it.
-    is_inner = axis not in (0, -1) and any(map(is_array, flatten(members[0])[0]))
-    stays = stays_shared if is_inner else setting_test(members[0])
-    # One call per leaf: those of equal shapes share their compilation.
-    return map_columns(members, names, lambda columns: list(map(join, columns)), stays)
+    axis, lined_up = operator.index(axis), Columns(members, names)
+    # Without an array, nothing would get an inner axis, so the scalars are refused.
+    own = axis if any(map(is_array, lined_up.leaves)) else 0
+    stays = functools.partial(lined_up.is_setting, own)
+    result = lined_up.map(stays, functools.partial(_join, axis, [None] * len(members)))
+    check_sparse(result, lined_up.form, [axis] * len(lined_up.leaves))
+    return result
 
 
 def concatenate(trees: Iterable[T], axis: int = 0) -> T:
@@ -51,18 +62,15 @@ def concatenate(trees: Iterable[T], axis: int = 0) -> T:
     assert tree.concatenate([old, new])["x"].tolist() == [0, 0, 1]
     ```
 
-    Statics must be equal. A Python number stays if it is the same in all batches. Any
-    other number, and a single enum member, is repeated for each row of its batch.
+    Statics must be equal. A shared number stays if it is the same in all batches. Any
+    other number, and a single enum member, is repeated for each row of its batch. Dtypes
+    are as in [`stack`][leafwise.tree.stack].
     """
     members, names = _named(trees, "concatenate")
-    axis = operator.index(axis)
-    sizes = [
-        Batch(each, axis, name).size for each, name in zip(members, names, strict=True)
-    ]
-    join = functools.partial(_concatenate_leaf, axis, tuple(sizes))
-    return map_columns(
-        members, names, lambda columns: list(map(join, columns)), stays_shared
-    )
+    axis, lined_up = operator.index(axis), Columns(members, names)
+    sizes = [Batch(x, axis, name).size for x, name in zip(members, names, strict=True)]
+    stays = functools.partial(lined_up.is_shared, axis)
+    return lined_up.map(stays, functools.partial(_join, axis, sizes))
 
 
 def _named(trees: Iterable[T], verb: str) -> tuple[list[T], list[str]]:
@@ -72,30 +80,33 @@ def _named(trees: Iterable[T], verb: str) -> tuple[list[T], list[str]]:
     return members, [f"trees[{index}]" for index in range(len(members))]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _stack_leaf(axis: int, column: Column) -> jax.Array:
-    leaves = list(map(jnp.asarray, column))
-    _check_rows(leaves, [leaf.shape for leaf in leaves])
-    if not leaves[0].ndim and axis not in (0, -1):
-        raise ValueError(
-            f"a scalar can't get an axis {axis}. Only an equal Python number stays shared, "
-            "and jax.jit or a loop hides whether two are equal. Broadcast it to the batch "
-            "axes in each tree, make it static, or use filter_jit."
-        )
-    return jnp.stack(leaves, axis)
+def _join(axis: int, sizes: Sequence[Any], xp: Any, _: Any, columns: list[Column]) -> Any:
+    """Join each column. A tree's size is its number of rows, or `None` if it is one row."""
 
+    def join(column: Column, sizes: Sequence[Any]) -> Any:
+        if xp is np or len(column) <= _TREES_PER_CALL:
+            # One call per column: those of equal shapes share their compilation.
+            return fused(_join_leaf, axis, tuple(sizes))(xp, [], [column])[0]
+        cuts = [
+            slice(n, n + _TREES_PER_CALL) for n in range(0, len(column), _TREES_PER_CALL)
+        ]
+        parts = [join(column[cut], sizes[cut]) for cut in cuts]
+        return join(parts, [part.shape[axis] for part in parts])
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _concatenate_leaf(axis: int, sizes: tuple[int, ...], column: Column) -> jax.Array:
-    leaves = [with_axis(leaf, size, axis) for leaf, size in zip(column, sizes, strict=True)]
-    _check_rows(leaves, [row_shape(leaf, axis) for leaf in leaves])
-    return jnp.concatenate(leaves, axis)
-
-
-def _check_rows(leaves: list[Any], row_shapes: list[tuple[int, ...]]) -> None:
-    for index, shape in enumerate(row_shapes):
-        if shape != row_shapes[0]:
+    for column in columns:
+        shapes = [np.shape(x) if sizes[0] is None else row_shape(x, axis) for x in column]
+        if n := next((n for n, shape in enumerate(shapes) if shape != shapes[0]), 0):
             raise ValueError(
-                f"trees[0] has {describe(leaves[0])} and trees[{index}] has "
-                f"{describe(leaves[index])}. Pad their rows to one shape."
+                f"trees[0] has {describe(xp.asarray(column[0]))} and trees[{n}] has "
+                f"{describe(xp.asarray(column[n]))}. Pad their rows to one shape."
             )
+    return [join(column, sizes) for column in columns]
+
+
+def _join_leaf(xp: Any, _: Any, column: Column, axis: int, sizes: tuple[Any, ...]) -> Any:
+    if sizes[0] is not None:
+        pairs = zip(column, sizes, strict=True)
+        return xp.concatenate([with_axis(x, size, axis, xp) for x, size in pairs], axis)
+    if not np.ndim(column[0]):
+        with_axis(column[0], 1, axis, xp)  # This refuses an axis that a scalar can't get.
+    return xp.stack(list(map(xp.asarray, column)), axis)

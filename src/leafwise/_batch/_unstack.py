@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from leafwise._batch._dtypes import is_numpy, refuse_foreign
 from leafwise._batch._rule import Batch
 from leafwise._core.leaves import (
     BARRIER_HOLDS,
@@ -38,8 +39,8 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
     assert second == {"x": 2.0, "unit": "m"}
     ```
 
-    Every array must have the axis. Each row gets the same statics, Python numbers and
-    single enum members.
+    Every array must have the axis. Each row gets the same statics, shared numbers and
+    single enum members. The rows of a NumPy array are exact NumPy copies.
     """
     batch = Batch(tree, operator.index(axis))
     count = batch.size
@@ -48,10 +49,12 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
     columns = [[leaf] * count for leaf in batch.leaves]
     blocks = None
     for index, own in batch.axes.items():
-        if _gives_members(batch, index):
-            columns[index] = list(jax.device_get(batch.leaves[index]))
+        leaf = batch.leaves[index]
+        refuse_foreign(leaf, functools.partial(batch.leaf_name, index))
+        if is_numpy(leaf) or _gives_members(batch, index):
+            columns[index] = list(np.moveaxis(jax.device_get(leaf), own, 0).copy())
             continue
-        leaf = replicated(jnp.asarray(batch.leaves[index]))
+        leaf = replicated(leaf)
         own %= leaf.ndim
         if count <= _FEW_ROWS or (is_traced(leaf) and not BARRIER_HOLDS):
             columns[index] = list(jnp.unstack(leaf, axis=own))
@@ -60,7 +63,7 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
         else:
             blocks = blocks or _blocks(count)
             columns[index] = _concrete_rows(leaf, own, *blocks)
-    return list(map(batch.form.treedef.unflatten, zip(*columns, strict=True)))
+    return list(map(batch.row, zip(*columns, strict=True)))
 
 
 def _gives_members(batch: Batch, index: int) -> bool:
@@ -68,7 +71,7 @@ def _gives_members(batch: Batch, index: int) -> bool:
     leaf = batch.leaves[index]
     if leaf.ndim > 1 or leaf.dtype != np.int32 or why_unreadable(leaf):
         return False
-    return getattr(batch.enums[index], "__resolve__", False)
+    return getattr(batch.parents[index], "__resolve__", False)
 
 
 def _blocks(count: int) -> tuple[int, list[jax.Array]]:

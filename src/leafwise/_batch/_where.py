@@ -5,16 +5,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from leafwise._batch._columns import Column, map_columns
-from leafwise._batch._rule import lacks_the_axis, setting_test, stays_shared
-from leafwise._core.leaves import describe, is_array, is_enum
-from leafwise._core.support import warn
+from leafwise._batch._columns import Column, Columns, fused
+from leafwise._batch._rule import is_typed_scalar
+from leafwise._compare import same_static
+from leafwise._core.leaves import is_array, is_numeric, is_traced
 from leafwise._core.traversal import flatten
+from leafwise._text import brief
 
 T = TypeVar("T")
 
@@ -39,8 +39,13 @@ def where(condition: ArrayLike, x: T, y: T, *, axis: int | None = None) -> T:
         x: A tree. Its strings, functions and other statics must equal those of `y`.
             A Python int or bool that is equal in both stays, unless it is a data field.
         y: A tree with the structure and statics of `x`.
-        axis: The axis of each leaf at which the mask's axes begin. `None` broadcasts
-            as NumPy does, from the last axis.
+        axis: The batch axis: the axis of each leaf at which the mask's axes begin. A leaf
+            with fewer axes than its partner is one row, which stands for every row. One
+            of the trees must be a batch. `None` broadcasts as NumPy does, from the last
+            axis. That is refused if the mask also fits the leading axes of every array,
+            where it would choose other entries.
+
+    Dtypes are as in [`stack`][leafwise.tree.stack].
     """
     return _choose([condition], [x, y], ["x", "y"], axis)
 
@@ -76,105 +81,124 @@ def select(
     return _choose(conditions, [*choices, default], names, axis)
 
 
-def _choose(
-    conditions: list[Any], trees: list[Any], names: list[str], axis: int | None
-) -> Any:
-    masks = list(map(_as_mask, conditions))
-    start = None if axis is None else operator.index(axis)
-    has_scalars = []
-
-    def compute(columns: list[Column]) -> list[Any]:
-        results, scalars = _choose_leaves(masks, start, columns)
-        has_scalars.append(bool(scalars))
-        return results
-
-    # Scalar masks add no axis, so then no equal number needs to become an array.
+def _choose(conditions: list[Any], trees: Any, names: list[str], axis: int | None) -> Any:
+    masks, lined_up = list(map(_as_mask, conditions)), Columns(trees, names)
+    axis = None if axis is None else operator.index(axis)
     adds_axes = any(mask.ndim for mask in masks)
-    stays = setting_test(trees[0]) if adds_axes else stays_shared
-    result = map_columns(trees, names, compute, stays)
-    if start is not None and adds_axes and any(has_scalars):
-        _warn_of_singles(trees)
-    return result
+    if adds_axes and axis is None:
+        _refuse_two_readings(lined_up, masks)
+    elif adds_axes:
+        _refuse_single_rows(lined_up)
 
-
-def _warn_of_singles(trees: list[Any]) -> None:
-    """Warn if no tree is a batch, and yet the mask went along an axis of their leaves."""
-    rows, forms = zip(*(flatten(tree, is_enum) for tree in trees), strict=True)
-    shapes = [[leaf.shape if is_array(leaf) else () for leaf in row] for row in rows]
-    columns = enumerate(zip(*rows, strict=True))
-    scalar = next((i for i, column in columns if all(map(lacks_the_axis, column))), None)
-    mixed = next((i for i, shape in enumerate(shapes[0]) if shape), None)
-    if scalar is not None and mixed is not None and all(s == shapes[0] for s in shapes):
-        warn(
-            f"{forms[0].leaf_name(scalar)} has no batch axis, so the trees look like single "
-            f"rows. But the mask chooses among the entries of {forms[0].leaf_name(mixed)}, "
-            f"which is {describe(rows[0][mixed])}. If they are batches, give every array "
-            f"the axis. If not, {_STACK_FIRST}"
+    def stays(index: int) -> bool:
+        first, *others = lined_up.columns[index]
+        if not is_numeric(
+            first
+        ):  # Equal arrays of strings need no mask, which may be traced.
+            return all(same_static(first, other) for other in others)
+        # Scalar masks add no axis, so then no equal number needs to become an array.
+        return (
+            lined_up.is_setting(axis, index) if adds_axes else lined_up.is_shared(0, index)
         )
+
+    return lined_up.map(stays, fused(_choose_leaf, axis), masks)
 
 
 def _as_mask(condition: Any) -> Any:
-    if type(condition) is bool:
-        return np.bool_(condition)
     if isinstance(condition, np.ma.MaskedArray):
         raise TypeError("The condition is a masked array. Use .filled(False).")
-    if isinstance(condition, (np.ndarray, np.generic)) and is_array(condition):
-        return condition.astype(bool, copy=False)  # Narrowing would make 2**32 false.
-    return condition if is_array(condition) else jnp.asarray(condition)
+    if is_array(condition) and not isinstance(condition, (np.ndarray, np.generic)):
+        return condition
+    if isinstance(condition, (list, tuple)) and any(map(is_traced, flatten(condition)[0])):
+        return jnp.asarray(condition)
+    if not is_array(mask := np.asarray(condition)):
+        raise TypeError(
+            f"The condition must be a bool or an array, got {brief(condition)}."
+        )
+    return mask.astype(bool, copy=False)  # Narrowing would make 2**32 false.
+
+
+def _refuse_two_readings(lined_up: Columns, masks: list[Any]) -> None:
+    """Refuse a mask that NumPy puts on the last axes, if it may be meant for the first."""
+    shapes = [max(map(_shape, column), key=len) for column in lined_up.columns]
+    for mask in (mask for mask in masks if mask.size > 1):
+        pairs = (zip(mask.shape, shape, strict=False) for shape in shapes)
+        fits = all(ours in (1, theirs) for pair in pairs for ours, theirs in pair)
+        longer = [index for index, shape in enumerate(shapes) if len(shape) > mask.ndim]
+        if longer and fits and not any(0 < len(shape) < mask.ndim for shape in shapes):
+            raise ValueError(
+                f"A mask of shape {mask.shape} fits the leading axes of every array, but would "
+                f"go along the last axes of {lined_up.form.leaf_name(longer[0])}, whose shape is "
+                f"{shapes[longer[0]]}. Pass axis=0 to choose rows, or "
+                f"axis={-mask.ndim} for columns."
+            )
+
+
+def _refuse_single_rows(lined_up: Columns) -> None:
+    """Refuse trees that all look like one row, since the mask would go along their entries."""
+    shapes = [set(map(_shape, column)) for column in lined_up.columns]
+    arrays = [index for index, each in enumerate(shapes) if each != {()}]
+    if not arrays or any(len(each) > 1 for each in shapes):
+        return
+    for index, column in enumerate(lined_up.columns):
+        is_single = all(map(is_typed_scalar, column)) and not lined_up.is_enum(index)
+        if is_single and not lined_up.is_shared(0, index):
+            raise ValueError(
+                f"{lined_up.form.leaf_name(index)} has no batch axis, so the trees look like "
+                "single rows. But the mask would choose among the entries of "
+                f"{lined_up.form.leaf_name(arrays[0])}. If they are batches, give every array "
+                f"the axis. If not, {_STACK_FIRST}"
+            )
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    return leaf.shape if is_array(leaf) or isinstance(leaf, np.ndarray) else ()
+
+
+def _choose_leaf(xp: Any, masks: list[Any], column: Column, axis: int | None) -> Any:
+    leaves = list(map(xp.asarray, column))
+    rank = max(leaf.ndim for leaf in leaves)
+    lanes = max((mask.ndim for mask in masks), default=0)
+    aligned, hint = masks, "If the mask is for the leading axes, pass axis=0."
+    if axis is not None and lanes and rank:
+        start = axis + rank if axis < 0 else axis
+        if not 0 <= start <= rank - lanes:
+            raise ValueError(
+                f"the leaf has no room for the mask at axis {axis}. Give it the batch axes."
+            )
+        leaves = [_as_batch(leaf, rank, start, lanes) for leaf in leaves]
+        aligned = [x.reshape(x.shape + (1,) * (rank - start - x.ndim)) for x in masks]
+        hint = (
+            f"Give the mask one entry per row. If the trees are single rows, {_STACK_FIRST}"
+        )
+    shape, result = np.broadcast_shapes(*(leaf.shape for leaf in leaves)), leaves.pop()
+    for given, mask, choice in reversed(list(zip(masks, aligned, leaves, strict=True))):
+        try:
+            np.broadcast_shapes(mask.shape, shape)
+        except ValueError:
+            raise ValueError(
+                f"a mask of shape {given.shape} does not fit the leaf of shape {shape}. {hint}"
+            ) from None
+        result = xp.where(mask, choice, result)
+    return result[()] if xp is np else result
+
+
+def _as_batch(leaf: Any, rank: int, start: int, lanes: int) -> Any:
+    """Give a single row batch axes of length 1 at `start`. Broadcasting would put them first."""
+    missing = min(lanes, rank - leaf.ndim)
+    shape = (1,) * (rank - leaf.ndim - missing) + leaf.shape
+    return leaf.reshape(shape[:start] + (1,) * missing + shape[start:])
 
 
 def pick(position: Any, trees: list[Any], names: list[str]) -> Any:
     """Give `trees[position]`. The axes of `position` lead in every numeric leaf."""
-    compute = functools.partial(_pick_leaves, position)
-    return map_columns(trees, names, compute, lambda index, column: False)
+    return Columns(trees, names).map(lambda _: False, fused(_pick_leaf), [position])
 
 
-@jax.jit
-def _pick_leaves(position: Any, columns: list[Column]) -> list[Any]:
+def _pick_leaf(xp: Any, control: list[Any], column: Column) -> Any:
     # JAX can't `vmap` a gather over explicitly sharded rows, so this selects.
-    results = []
-    for column in columns:
-        result = functools.reduce(functools.partial(jnp.where, True), column)  # Promotes.
-        at = jnp.reshape(position, position.shape + (1,) * jnp.ndim(result))
-        for number, entry in enumerate(column):
-            result = jnp.where(at == number, entry, result)
-        results.append(result)
-    return results
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _choose_leaves(
-    masks: list[Any], axis: int | None, columns: list[Column]
-) -> tuple[list[Any], dict[int, None]]:
-    """Also give the columns of scalar arrays, as keys, which cost a warm call nothing."""
-    results = []
-    for column in columns:
-        *choices, result = map(jnp.asarray, column)
-        shape = jnp.broadcast_shapes(result.shape, *(choice.shape for choice in choices))
-        for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
-            result = jnp.where(_aligned(mask, shape, axis), choice, result)
-        results.append(result)
-    scalars = (n for n, column in enumerate(columns) if all(map(lacks_the_axis, column)))
-    return results, dict.fromkeys(scalars)
-
-
-def _aligned(mask: jax.Array, shape: tuple[int, ...], axis: int | None) -> jax.Array:
-    aligned = mask
-    if axis is not None and mask.ndim and shape:
-        start = axis + len(shape) if axis < 0 else axis
-        if not 0 <= start <= len(shape) - mask.ndim:
-            raise ValueError(
-                f"the leaf of shape {shape} has no room for a mask of shape {mask.shape} "
-                f"at axis {axis}. Give every leaf the batch axes."
-            )
-        aligned = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim - start))
-    try:
-        jnp.broadcast_shapes(aligned.shape, shape)
-    except ValueError:
-        hint = "If the mask is for the leading axes, pass axis=0."
-        if axis is not None:
-            hint = f"Give the mask one entry per row. If the trees are single rows, {_STACK_FIRST}"
-        raise ValueError(
-            f"a mask of shape {mask.shape} does not fit the leaf of shape {shape}. {hint}"
-        ) from None
-    return aligned
+    result = functools.reduce(functools.partial(xp.where, True), column)  # Promotes.
+    at = xp.reshape(control[0], control[0].shape + (1,) * xp.ndim(result))
+    for number, entry in enumerate(column):
+        result = xp.where(at == number, entry, result)
+    return result[()] if xp is np else result

@@ -1,5 +1,6 @@
 """`vmap` for functions whose arguments and results hold more than arrays."""
 
+import contextlib
 import functools
 import re
 import types
@@ -9,9 +10,18 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import jax.tree_util as jtu
+import numpy as np
 
-from leafwise._batch import Batch, is_axis
-from leafwise._core.leaves import check_narrowing, describe, is_array, path_text
+from leafwise._batch import Batch, Leaves, is_axis, is_inner
+from leafwise._core.leaves import (
+    describe,
+    is_array,
+    is_inexact,
+    is_numeric,
+    is_traced,
+    path_text,
+    refuse_lossy,
+)
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import flatten, flatten_with_paths, steps_of
 from leafwise._select import covering, prefix_places
@@ -60,15 +70,27 @@ def filter_vmap(
     assert ensemble["w"].shape == (8, 3) and ensemble["activation"] == "relu"
     ```
 
-    Every row gets the same statics, Python numbers and single enum members. In the
-    result, arrays and enums get the axis, and all other leaves come back as they are.
+    Every row gets the same statics, Python and NumPy scalars, and single enum members. A
+    `jax.Ref` and a sparse matrix are mapped as `jax.vmap` maps them.
+
+    The result is what [`tree.stack`][leafwise.tree.stack] makes of the rows' results: arrays,
+    enums and Python floats get the axis. A Python int or bool stays a setting, unless it is a
+    data field, or is computed from a number among the arguments. To tell that, `fun` may be
+    traced once more. A shared number that comes back under its own name stays shared, so the
+    result can be the carry of a loop. Outside a trace, a NumPy leaf that `fun` returns
+    untouched stays exact.
+
+    `fun` works on copies of its arguments. An assignment to a field that it does not return
+    is refused. Under `jax.set_mesh`, if one mapped array has its rows split over explicit
+    mesh axes, the others and the results are split alike. That needs JAX 0.10.2.
 
     Args:
         fun: Any callable. Its own arrays, if it has any, are not mapped. If it is a
             pytree, such as a model, so is the result.
         in_axes: An int, `None` for no axis, or a tuple with one entry per positional
             argument. An entry may be a prefix tree of these, in which a dict may stand
-            for a class. Keyword arguments are mapped over axis 0, as in `jax.vmap`.
+            for a class. It is matched by path, so it works for `auto()` fields. Keyword
+            arguments are mapped over axis 0, as in `jax.vmap`.
         out_axes: An int, `None`, or such a prefix tree of the result.
         axis_name: A name for collectives such as `jax.lax.psum`.
         axis_size: The number of rows, if no argument is mapped.
@@ -106,10 +128,12 @@ class Mapped(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fun, in_axes = self.__wrapped__, self._options["in_axes"]
-        if type(in_axes) in (tuple, list) and len(in_axes) != len(args):
+        is_listed = type(in_axes) in (tuple, list)
+        if not _is_axis(in_axes) and not (is_listed and len(in_axes) == len(args)):
             raise ValueError(
-                f"in_axes has {len(in_axes)} entries, but the call has {len(args)} "
-                "positional arguments. Give one entry for each."
+                f"in_axes has {len(in_axes) if is_listed else 'no tuple of'} entries, but the "
+                f"call has {len(args)} positional arguments. Give one entry for each. For a "
+                f"single argument, that is in_axes=({in_axes!r},)."
             )
         axes = _leaf_axes(args, in_axes, "in_axes") + _leaf_axes(kwargs, 0, "in_axes")
         batch = Batch(
@@ -145,48 +169,118 @@ jtu.register_pytree_node(
 
 
 def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
-    out_axes, name, size = options["out_axes"], options["axis_name"], options["axis_size"]
-    returned: list[Any] = []
-    # A Python number that is passed through stays shared, also if a loop has traced it.
-    numbers = set(map(id, batch.shared_numbers))
+    in_axes, returned = tuple(batch.axes.values()), []
+    arrays = [_mappable(batch, index) for index in batch.axes]
+    size = batch.size if arrays else options["axis_size"]
+    is_concrete = not any(map(is_traced, arrays))
 
-    def of_row(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-        row = dict(enumerate(batch.leaves)) | dict(zip(batch.axes, arrays, strict=True))
-        row_axes = [batch.axes.get(index) for index in row]
-        _, args, kwargs = rejoin(batch.form.unflatten(row.values()), call, row_axes)
-        result = call_on_copies(fun, args, kwargs)
-        leaves, form = flatten(result)
-        axes = _leaf_axes(result, out_axes, "out_axes")
-        stacked: dict[int, Any] = {}
-        shared: dict[int, Any] = {}
-        for index, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
-            if id(leaf) in numbers:
-                shared[index], axes[index] = leaf, None
-            elif is_array(leaf):
-                _check_result(leaf, axis, functools.partial(form.leaf_name, index))
-                (shared if axis is None else stacked)[index] = leaf
-        returned.extend([[None if is_array(leaf) else leaf for leaf in leaves], form, axes])
-        return stacked, shared
+    def run(new: dict[int, Any]) -> Any:
+        row = batch.row([new.get(index, leaf) for index, leaf in enumerate(batch.leaves)])
+        _, args, kwargs = rejoin(
+            row, call, list(map(batch.axes.get, range(len(batch.leaves))))
+        )
+        return call_on_copies(fun, args, kwargs)
 
-    in_axes = tuple(batch.axes.values()) or None
-    arrays = [jnp.asarray(batch.leaves[index]) for index in batch.axes]
-    split = _split_of_rows(arrays, in_axes or ())
-    arrays = list(map(split, arrays, in_axes or ()))
+    def of_row(*rows: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        mapped = dict(zip(batch.axes, rows, strict=True))
+        result = Leaves(tree := run(mapped))
+        axes = _leaf_axes(tree, options["out_axes"], "out_axes")
+        for index in _still_shared(batch, result, axes, lambda new: run(mapped | new)):
+            axes[index] = None
+        sources = {id(row): index for index, row in mapped.items()}
+        outputs: tuple[dict[int, Any], dict[int, Any]] = {}, {}
+        for index, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
+            where = functools.partial(result.form.leaf_name, index)
+            if (
+                axis is not None
+                and is_array(leaf)
+                and not -leaf.ndim - 1 <= axis <= leaf.ndim
+            ):
+                raise ValueError(
+                    f"The result has {describe(leaf)} at {where()}, which can't get an axis "
+                    f"{axis}. Give this leaf another entry in out_axes."
+                )
+            source = sources.get(id(leaf))
+            whole = leaf if source is None else batch.leaves[source]
+            if (
+                axis is not None
+                and isinstance(whole, (np.ndarray, np.generic))
+                and (is_concrete or not is_array(whole))
+            ):
+                # What NumPy gave, and `fun` did not touch, never passes through 32 bits.
+                whole = (
+                    np.broadcast_to(whole, (size, *whole.shape))
+                    if source is None
+                    else whole
+                )
+                result.leaves[index] = np.moveaxis(
+                    whole, batch.axes.get(source, 0), axis
+                ).copy()
+            elif is_traced(leaf) or (is_numeric(leaf) and axis is not None):
+                refuse_lossy(leaf, where)
+                outputs[axis is None][index], result.leaves[index] = leaf, None
+        returned.extend([result, axes])
+        return outputs
+
+    split = _split_of_rows(arrays, in_axes)
+    mapped = jax.vmap(of_row, in_axes or None, (0, None), options["axis_name"], size)
     try:
-        stacked, shared = jax.vmap(of_row, in_axes, (0, None), name, size)(*arrays)
+        stacked, shared = mapped(*map(split, arrays, in_axes))
     except ValueError as error:
         # JAX names an output that varies by its key in `shared`.
         if returned and (varying := re.search(r"out_axes\[1\]\[(\d+)\]", str(error))):
+            where = returned[0].form.leaf_name(int(varying[1]))
             raise ValueError(
-                f"The result differs between rows at {returned[1].leaf_name(int(varying[1]))}, "
-                "but out_axes has None there. Give it an axis."
+                f"The result differs between rows at {where}, but out_axes has None there. "
+                "Give it an axis."
             ) from None
         raise
-    leaves, form, axes = returned
-    stacked = {index: split(leaf, 0) for index, leaf in stacked.items()}
-    for index, leaf in (stacked | shared).items():
-        leaves[index] = jnp.moveaxis(leaf, 0, axes[index]) if axes[index] else leaf
-    return form.unflatten(leaves)
+    result, axes = returned
+    for index, leaf in stacked.items():
+        shared[index] = jnp.moveaxis(split(leaf, 0), 0, axes[index])
+    return result.joined(shared, axes)
+
+
+def _mappable(batch: Batch, index: int) -> Any:
+    leaf, where = batch.leaves[index], functools.partial(batch.leaf_name, index)
+    if not is_array(leaf) and not isinstance(leaf, jax.Ref):
+        raise TypeError(
+            f"{where()} is a {type(leaf).__name__} that JAX can't map. Convert it to a JAX "
+            "array or a leafwise.Enum, or share it by None in in_axes."
+        )
+    refuse_lossy(leaf, where)
+    return jnp.asarray(leaf) if is_array(leaf) else leaf
+
+
+def _still_shared(batch: Batch, result: Leaves, axes: list[Any], run: Any) -> set[int]:
+    """Find the scalars in one row's result that get no axis. `run` replaces some leaves."""
+    given = {(id(batch.leaves[index]), batch.steps[index]) for index in batch.shared}
+    passed, kept, settings = {key for key, _ in given}, set(), set()
+    for index, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
+        if axis is None or getattr(leaf, "ndim", 0) or result.is_enum(index):
+            continue
+        # Under `jax.jit`, a Python number that is passed through is an array.
+        is_number = id(leaf) in passed or not is_array(leaf)
+        is_in_place = id(leaf) in passed and (id(leaf), result.steps[index]) in given
+        if is_in_place or not is_numeric(leaf) or (is_number and is_inner(axis)):
+            kept.add(index)
+        elif is_number and not is_inexact(leaf) and not result.is_declared(index):
+            settings.add(index)
+    numbers = {
+        i: x for i, x in enumerate(batch.leaves) if is_numeric(x) and not is_array(x)
+    }
+
+    def drop_computed(traced: dict[int, Any]) -> None:
+        leaves, old = flatten(run(traced))[0], passed.union(map(id, traced.values()))
+        settings.difference_update(
+            i for i, x in enumerate(leaves) if is_traced(x) and id(x) not in old
+        )
+
+    # `jax.jit` would trace the numbers, and what is computed from them would get the axis.
+    if numbers and any(not is_array(result.leaves[index]) for index in settings):
+        with contextlib.suppress(Exception):  # A number that is a shape can't be traced.
+            jax.eval_shape(drop_computed, numbers)
+    return kept | settings
 
 
 def _split_of_rows(arrays: list[Any], axes: tuple[int, ...]) -> Callable[[Any, int], Any]:
@@ -207,15 +301,6 @@ def _split(over: Any, array: Any, axis: int) -> Any:
         return array
     spec[axis] = over
     return jax.sharding.reshard(array, jax.P(*spec))
-
-
-def _check_result(leaf: Any, axis: int | None, where: Callable[[], str]) -> None:
-    check_narrowing(leaf, where)
-    if axis is not None and not -leaf.ndim - 1 <= axis <= leaf.ndim:
-        raise ValueError(
-            f"The result has {describe(leaf)} at {where()}, which can't get "
-            f"an axis {axis}. Give this leaf another entry in out_axes."
-        )
 
 
 def _is_axis(value: Any) -> bool:
