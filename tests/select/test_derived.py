@@ -89,6 +89,33 @@ def test_a_change_that_the_derivation_does_not_read_keeps_all_state(transform):
     assert transform(lambda w: lw.replace(w, time=1.0))(walker).position == 5
 
 
+@each_transform
+def test_state_that_began_as_a_function_of_other_fields_is_kept(transform):
+    @lw.define
+    class Walker:
+        seed: int
+        start: float
+        mass: float
+        key: jax.Array = lw.array(init=False)
+        position: float = lw.array(init=False)
+        weight: float = lw.array(init=False)
+
+        def __attrs_post_init__(self):
+            self.weight = 10 * self.mass
+            self.key, self.position = jax.random.key(self.seed), 2 * self.start
+
+    state = {"key": jax.random.key(7), "position": 5.0}
+    heavier = transform(lambda w: lw.replace(w, mass=2.0))
+    found = heavier(lw.replace(Walker(0, 1.0, 1.0), **state))
+    assert_equal(found, lw.replace(Walker(0, 1.0, 2.0), **state))
+
+
+@pytest.mark.parametrize("omega", [2.0, 2.0000002])
+def test_the_gradient_flows_under_jit_if_a_field_gets_its_old_value(omega):
+    slope = jax.jit(jax.grad(lambda k, spring: lw.replace(spring, k=k).omega))
+    assert slope(4.0, lw.replace(Spring(4.0), omega=omega)) == 0.25
+
+
 def test_a_value_that_the_derivation_did_not_give_is_not_lost():
     tuned = [lw.replace(Spring(4.0), omega=2.5)]
     with pytest.raises(ValueError, match=r"Spring at \[0\] .* omega holds would be lost"):

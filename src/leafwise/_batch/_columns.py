@@ -13,7 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._batch._dtypes import checked, is_numpy, naming, needs_numpy, refuse_foreign
+from leafwise._batch._dtypes import (
+    ERRORS,
+    checked,
+    is_numpy,
+    naming,
+    needs_numpy,
+    refuse_foreign,
+)
 from leafwise._batch._rule import Leaves, is_inner
 from leafwise._batch._sparse import unflatten
 from leafwise._compare import mismatch, same_static
@@ -142,7 +149,7 @@ class Columns(Leaves):
             chunk = indices[start : start + _COLUMNS_PER_CALL]
             try:
                 results = compute(xp, control, [columns[index] for index in chunk])
-            except (TypeError, ValueError):
+            except ERRORS:
                 for index in chunk:  # Find the column that fails.
                     with naming(self._where(index)):
                         compute(xp, control, [columns[index]])

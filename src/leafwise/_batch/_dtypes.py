@@ -20,6 +20,7 @@ from leafwise._core.leaves import (
 
 Where = Callable[[], str]
 
+ERRORS = TypeError, ValueError, OverflowError
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
@@ -28,7 +29,7 @@ def naming(where: Where) -> Iterator[None]:
     """Add a leaf's path to an error about its shape or dtype."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except ERRORS as error:
         if isinstance(error, ValueError) and type(error) is not ValueError:
             error.add_note(f"At {where()}.")  # JAX's own, as for strict promotion.
             raise
@@ -93,15 +94,18 @@ def checked(xp: Any, column: Sequence[Any], where: Where, keeps_first: bool) -> 
 
 
 def _refuse_losses(xp: Any, column: Any, dtype: Any, where: Where, is_cast: bool) -> None:
-    has_array = any(map(is_array, column))
-    if not has_array and len(set(map(type, column))) == 1 and is_array(np.array(column)):
-        column = [np.array(column)]  # One test, in which a tiny float is only rounded.
-    for leaf in column:
+    leaves = [leaf for leaf in column if type(leaf) not in (int, float)]
+    # An int literal beside an array of floats is meant as a float.
+    as_float = any(map(is_array, leaves)) and jnp.issubdtype(dtype, jnp.inexact)
+    for cls in (int, float):
+        # Python numbers are tested together, so a tiny one beside others is only rounded.
+        if numbers := [leaf for leaf in column if type(leaf) is cls]:
+            array = np.array(numbers, float if as_float else None)
+            leaves += [array] if is_array(array) else numbers
+    for leaf in leaves:
         if xp is jnp and not is_jax_array(leaf):
             refuse_lossy(leaf, where)  # JAX narrows it before it promotes it.
-        # An int literal beside an array of floats is meant as a float.
-        if not (has_array and type(leaf) is int and jnp.issubdtype(dtype, jnp.inexact)):
-            refuse_lossy(leaf, where, dtype)
+        refuse_lossy(leaf, where, dtype)
         if is_traced(leaf) and not is_cast and _may_wrap(jax.typeof(leaf), dtype):
             raise TypeError(
                 f"{where()} mixes {dtype_name(leaf.dtype)} with a signed integer. That gives "

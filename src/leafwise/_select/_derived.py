@@ -43,7 +43,29 @@ def derive_again(old: Place, new: Any, changed: Collection[Any]) -> None:
             continue
         if not _agree(before.get(name), getattr(old.value, name, None), exactly=False):
             raise ValueError(refusal.format(f"the value that {name} holds would be lost"))
-        object.__setattr__(new, name, after[name])
+        value = after[name]
+        if name in before and any(map(is_traced, flatten([before[name], value])[0])):
+            value = _unless_state(getattr(old.value, name), before[name], value)
+        object.__setattr__(new, name, value)
+
+
+def _unless_state(held: Any, before: Any, after: Any) -> Any:
+    """Decide at run time what a trace hides: whether the change has no bearing on `held`."""
+    if not _agree(before, after, exactly=False):
+        return after
+
+    def same(a: Any, b: Any) -> Any:
+        pairs = zip(flatten(a)[0], flatten(b)[0], strict=True)
+        return jnp.array([jnp.all(x == y) for x, y in pairs if is_numeric(x)]).all()
+
+    def choose(own: Any, x: Any, y: Any) -> Any:
+        if not is_traced(y) or jnp.result_type(own) != y.dtype:
+            return y
+        # The difference is zero, but has the gradient if a field got its old value again.
+        return jnp.where(keeps, own + jnp.nan_to_num(y - x) if is_inexact(y) else own, y)
+
+    keeps = same(before, after) & ~same(held, before)
+    return jax.tree.map(choose, held, before, after)
 
 
 def _derived(obj: Any, without: Collection[Any] = ()) -> dict[str, Any]:
@@ -76,7 +98,7 @@ def _agree(a: Any, b: Any, *, exactly: bool) -> bool:
 
     def agree(x: Any, y: Any) -> bool:
         if x is y or is_traced(x) or is_traced(y):
-            return x is y or not exactly
+            return x is y or (not exactly and np.shape(x) == np.shape(y))
         if not (is_numeric(x) and is_numeric(y)):
             # Two closures can't be compared, however alike they are.
             return (callable(x) and not exactly) or freeze(x) == freeze(y)

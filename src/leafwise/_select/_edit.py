@@ -40,6 +40,7 @@ def replace(obj: T, /, **changes: Any) -> T:
     An `init=False` field that `__attrs_post_init__` or its default computes from a changed
     field is derived again, unless you give it too. Any other keeps its value. If such a field
     holds something else than its derivation gave, the call is refused rather than lose that.
+    A trace can't see this, so there the field is derived again.
     """
     cls = type(obj)
     fields = {field.name: field for field in declared_fields(cls)}

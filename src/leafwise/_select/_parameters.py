@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     """If only some entries of a free leaf are free: a mask with the leaf's shape."""
 
 
-def free_steps(tree: Any, free: Any, *, tell_ints: bool = True) -> Selection | None:
+def free_steps(tree: Any, free: Any) -> Selection | None:
     """Resolve a `free=` argument. `None` stays `None`, which means the default."""
     if free is None:
         return None

@@ -243,13 +243,15 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
 
 def _mappable(batch: Batch, index: int) -> Any:
     leaf, where = batch.leaves[index], functools.partial(batch.leaf_name, index)
-    if not is_array(leaf) and not isinstance(leaf, jax.Ref):
+    if isinstance(leaf, jax.Ref):
+        return leaf
+    if not is_array(leaf):
         raise TypeError(
             f"{where()} is a {type(leaf).__name__} that JAX can't map. Convert it to a JAX "
             "array or a leafwise.Enum, or share it by None in in_axes."
         )
     refuse_lossy(leaf, where)
-    return jnp.asarray(leaf) if is_array(leaf) else leaf
+    return jnp.asarray(leaf)
 
 
 def _still_shared(batch: Batch, result: Leaves, axes: list[Any], run: Any) -> set[int]:
