@@ -1,5 +1,6 @@
 """Trees along an axis."""
 
+from leafwise._batch._dtypes import is_numpy
 from leafwise._batch._rows import put, take
 from leafwise._batch._rule import Batch, Leaves, is_axis, is_inner, with_axis
 from leafwise._batch._stack import concatenate, stack
@@ -12,6 +13,7 @@ __all__ = [
     "concatenate",
     "is_axis",
     "is_inner",
+    "is_numpy",
     "pick",
     "put",
     "select",

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._batch import Batch, Leaves, is_axis, is_inner
+from leafwise._batch import Batch, Leaves, is_axis, is_inner, is_numpy
 from leafwise._core.leaves import (
     describe,
     is_array,
@@ -175,11 +175,9 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
     is_concrete = not any(map(is_traced, arrays))
 
     def run(new: dict[int, Any]) -> Any:
-        row = batch.row([new.get(index, leaf) for index, leaf in enumerate(batch.leaves)])
-        _, args, kwargs = rejoin(
-            row, call, list(map(batch.axes.get, range(len(batch.leaves))))
-        )
-        return call_on_copies(fun, args, kwargs)
+        row = dict(enumerate(batch.leaves)) | new
+        tree = rejoin(batch.row([*row.values()]), call, list(map(batch.axes.get, row)))
+        return call_on_copies(fun, *tree[1:])
 
     def of_row(*rows: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         mapped = dict(zip(batch.axes, rows, strict=True))
@@ -187,40 +185,22 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
         axes = _leaf_axes(tree, options["out_axes"], "out_axes")
         for index in _still_shared(batch, result, axes, lambda new: run(mapped | new)):
             axes[index] = None
-        sources = {id(row): index for index, row in mapped.items()}
-        outputs: tuple[dict[int, Any], dict[int, Any]] = {}, {}
+        # A NumPy leaf that `fun` did not touch goes around JAX, which would round it.
+        sources = {id(row): i for i, row in mapped.items() if is_numpy(batch.leaves[i])}
+        stacked, shared, exact = {}, {}, {}
         for index, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
-            where = functools.partial(result.form.leaf_name, index)
-            if (
-                axis is not None
-                and is_array(leaf)
-                and not -leaf.ndim - 1 <= axis <= leaf.ndim
-            ):
-                raise ValueError(
-                    f"The result has {describe(leaf)} at {where()}, which can't get an axis "
-                    f"{axis}. Give this leaf another entry in out_axes."
-                )
-            source = sources.get(id(leaf))
-            whole = leaf if source is None else batch.leaves[source]
-            if (
-                axis is not None
-                and isinstance(whole, (np.ndarray, np.generic))
-                and (is_concrete or not is_array(whole))
-            ):
-                # What NumPy gave, and `fun` did not touch, never passes through 32 bits.
-                whole = (
-                    np.broadcast_to(whole, (size, *whole.shape))
-                    if source is None
-                    else whole
-                )
-                result.leaves[index] = np.moveaxis(
-                    whole, batch.axes.get(source, 0), axis
-                ).copy()
-            elif is_traced(leaf) or (is_numeric(leaf) and axis is not None):
-                refuse_lossy(leaf, where)
-                outputs[axis is None][index], result.leaves[index] = leaf, None
-        returned.extend([result, axes])
-        return outputs
+            if axis is None:
+                shared |= {index: leaf} if is_traced(leaf) else {}
+            elif is_concrete and (source := sources.get(id(leaf))) is not None:
+                exact[index] = np.moveaxis(batch.leaves[source], batch.axes[source], 0)
+            elif is_numpy(leaf) and (is_concrete or not is_array(leaf)):
+                exact[index] = np.broadcast_to(leaf, (size, *leaf.shape))
+            elif is_numeric(leaf):
+                refuse_lossy(leaf, functools.partial(result.form.leaf_name, index))
+                stacked[index] = leaf
+        result.leaves = [None if is_traced(leaf) else leaf for leaf in result.leaves]
+        returned.extend([result, axes, exact])
+        return stacked, shared
 
     split = _split_of_rows(arrays, in_axes)
     mapped = jax.vmap(of_row, in_axes or None, (0, None), options["axis_name"], size)
@@ -235,9 +215,17 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
                 "Give it an axis."
             ) from None
         raise
-    result, axes = returned
-    for index, leaf in stacked.items():
-        shared[index] = jnp.moveaxis(split(leaf, 0), 0, axes[index])
+    result, axes, exact = returned
+    for index, leaf in (stacked | exact).items():
+        if not -leaf.ndim <= (axis := axes[index]) < leaf.ndim:
+            raise ValueError(
+                f"The rows of the result form {describe(leaf)} at {result.form.leaf_name(index)}, "
+                f"which has no axis {axis}. Give this leaf another entry in out_axes."
+            )
+        if index in exact:
+            shared[index] = np.moveaxis(leaf, 0, axis).copy()
+        else:
+            shared[index] = jnp.moveaxis(split(leaf, 0), 0, axis)
     return result.joined(shared, axes)
 
 
@@ -268,15 +256,13 @@ def _still_shared(batch: Batch, result: Leaves, axes: list[Any], run: Any) -> se
             kept.add(index)
         elif is_number and not is_inexact(leaf) and not result.is_declared(index):
             settings.add(index)
-    numbers = {
-        i: x for i, x in enumerate(batch.leaves) if is_numeric(x) and not is_array(x)
-    }
+    numbers = {i: x for i, x in enumerate(batch.leaves) if type(x) in (bool, int, float)}
 
     def drop_computed(traced: dict[int, Any]) -> None:
-        leaves, old = flatten(run(traced))[0], passed.union(map(id, traced.values()))
-        settings.difference_update(
-            i for i, x in enumerate(leaves) if is_traced(x) and id(x) not in old
-        )
+        old = passed.union(map(id, traced.values()))
+        for index, leaf in enumerate(flatten(run(traced))[0]):
+            if is_traced(leaf) and id(leaf) not in old:
+                settings.discard(index)
 
     # `jax.jit` would trace the numbers, and what is computed from them would get the axis.
     if numbers and any(not is_array(result.leaves[index]) for index in settings):
