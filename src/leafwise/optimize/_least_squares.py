@@ -107,9 +107,9 @@ def solve_squares(residuals: Any, params: Any, args: Any, /, **options: Any) -> 
     coordinates = Coordinates(params, free, bounds, tie, x64, traces=jac is None)
     coordinates.check_pairs(bounds)
     call = _objective.Call(
-        residuals, coordinates.template, args, False, bool(has_aux), names, floats, mapped
+        residuals, coordinates, args, False, bool(has_aux), names, floats, mapped
     )
-    [function] = _objective.functions_of([call], coordinates, jac)
+    function = _objective.function_of(call, jac)
     objective = _solvers.squares_of(function, method, options)
     search = _solvers.SquaresSearch(objective, method, options)
     if count:

@@ -85,11 +85,10 @@ def minimize(
             f"errordef is {errordef!r}. Give 0.5 for a negative log-likelihood, or 1 for χ²."
         )
     coordinates = Coordinates(params, free, bounds, tie, x64)
-    args, given = args if type(args) is tuple else (args,), _objective.listed(constraints)
-    call = _objective.Call(loss, coordinates.template, args, scalar=True, has_aux=has_aux)
-    calls = [call, *_objective.calls_of(given, coordinates)]
-    function, *others = _objective.functions_of(calls, coordinates)
-    limits = list(_objective.constraints_of(given, others, coordinates))
+    args = args if type(args) is tuple else (args,)
+    call = _objective.Call(loss, coordinates, args, scalar=True, has_aux=has_aux)
+    function = _objective.function_of(call)
+    limits = _objective.constraints_of(constraints, coordinates)
     search = LossSearch(_objective.Objective(function, limits), method, options, tol)
     search.keep_feasible = getattr(bounds, "keep_feasible", False)
     return result_of(solve(search, callback, progress), errordef=errordef, points=ndata)

@@ -11,7 +11,7 @@ from scipy.optimize import Bounds
 from leafwise._select import mask
 from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import solver_modes, x64_is_on
-from leafwise.optimize._objective import Call, Values, functions_of
+from leafwise.optimize._objective import Call, Values, function_of
 
 T = TypeVar("T")
 
@@ -49,8 +49,8 @@ class Problem(Generic[T]):
         self._coordinates = coordinates = Coordinates(params, free, bounds, tie, x64)
         self._start = coordinates.checked_start(coordinates.start)
         args = args if type(args) is tuple else (args,)
-        call = Call(loss, coordinates.template, args, scalar=True, has_aux=has_aux)
-        [self._function] = functions_of([call], coordinates)
+        call = Call(loss, coordinates, args, scalar=True, has_aux=has_aux)
+        self._function = function_of(call)
         self._function.check_start(self._start, needs_slope=False)
         self._values = Values(self._function)
 

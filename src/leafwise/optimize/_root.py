@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import solver_modes
-from leafwise.optimize._objective import Call, Squares, functions_of
+from leafwise.optimize._objective import Call, Squares, function_of
 from leafwise.optimize._result import FitResult, result_of
 from leafwise.optimize._solvers import RootSearch, solve
 
@@ -45,6 +45,6 @@ def root(
     """
     coordinates = Coordinates(params, free, bounds, tie, x64)
     args = args if type(args) is tuple else (args,)
-    call = Call(fun, coordinates.template, args, has_aux=has_aux)
-    objective = Squares(*functions_of([call], coordinates))
+    call = Call(fun, coordinates, args, has_aux=has_aux)
+    objective = Squares(function_of(call))
     return result_of(solve(RootSearch(objective, method, options, tol), callback, progress))

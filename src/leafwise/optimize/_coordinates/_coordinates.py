@@ -1,7 +1,7 @@
 """Every map between the tree and the solver's vector."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -126,6 +126,9 @@ class Coordinates:
 
     def check_columns(self, matrix: Any, name: str) -> None:
         """Refuse a sparse `matrix` on `x` that may be written for the caller's order."""
+        if (columns := matrix.shape[1]) != self.start.size:
+            repair = f"Give it {self.start.size}, one per free parameter."
+            raise ValueError(f"The matrix of {name} has {columns} columns. {repair}")
         differs = abs(matrix - matrix[:, self._given_order]).sum(axis=0) > 0
         self._refuse_order(f"The matrix of {name}", differs, "a function of the tree")
 
@@ -208,7 +211,7 @@ class Coordinates:
             for other in chart.equivalents(x[span]):
                 yield np.concatenate([x[: span.start], other, x[span.stop :]])
 
-    def params(self, pieces: Sequence[Any], leaves: list[Any]) -> Any:
+    def params(self, pieces: Iterable[Any], leaves: list[Any]) -> Any:
         """Give the tree that a function sees, from the coordinates and the other `leaves`."""
         for index, piece in zip(self.free.indices, pieces, strict=True):
             chart = self.charts.get(index)

@@ -38,6 +38,8 @@ class Template:
         """List the dicts that JAX rebuilds with sorted keys."""
         if self.form.classes:  # A class may show JAX something else in place of its dict.
             return [v.value for v in walk(tree) if v.parts and type(v.value) in _SORTED]
+        if type(tree) is dict and self.form.treedef.num_nodes == 1 + len(self.leaves):
+            return [tree]  # This is the usual case, and much quicker.
         nodes: list[Any] = []
         jax.tree.leaves(tree, lambda node: bool(nodes.append(node)))  # type: ignore[func-returns-value]
         return [node for node in nodes if type(node) in _SORTED]

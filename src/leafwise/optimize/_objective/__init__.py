@@ -1,12 +1,7 @@
 """The user's functions as functions of NumPy vectors: traced by JAX, or by finite differences."""
 
 from leafwise.optimize._objective._call import Call, split_aux
-from leafwise.optimize._objective._constraints import (
-    Constraint,
-    calls_of,
-    constraints_of,
-    listed,
-)
+from leafwise.optimize._objective._constraints import Constraint, constraints_of
 from leafwise.optimize._objective._data import (
     Columns,
     check_plain,
@@ -24,7 +19,7 @@ from leafwise.optimize._objective._lanes import (
     split_lanes,
 )
 from leafwise.optimize._objective._objective import Objective, Squares
-from leafwise.optimize._objective._precision import ORDERS, functions_of
+from leafwise.optimize._objective._precision import ORDERS, function_of
 from leafwise.optimize._objective._programs import Programs
 from leafwise.optimize._objective._robust import Robust
 from leafwise.optimize._objective._sparsity import Sparsity
@@ -44,16 +39,14 @@ __all__ = [
     "Values",
     "Vectorized",
     "axes_of",
-    "calls_of",
     "check_plain",
     "check_rows",
     "constraints_of",
     "explained",
     "first_not_finite",
-    "functions_of",
+    "function_of",
     "lanes_first",
     "linearize",
-    "listed",
     "mask_of",
     "split_aux",
     "split_lanes",

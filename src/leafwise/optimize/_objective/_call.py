@@ -11,7 +11,7 @@ import numpy as np
 from leafwise._core.leaves import describe, is_array, is_key, is_numeric, path_text
 from leafwise._core.traversal import flatten_with_paths
 from leafwise._text import brief
-from leafwise.optimize._coordinates import Template
+from leafwise.optimize._coordinates import Coordinates, Template
 
 
 def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ class Call:
     """
 
     function: Any
-    params: Template
+    coordinates: Coordinates
     args: tuple[Any, ...] = ()
     scalar: bool = False
     has_aux: bool = False
@@ -45,6 +45,7 @@ class Call:
         if not callable(self.function):
             found = brief(self.function)
             raise TypeError(f"Expected a function first, then the parameters; got {found}.")
+        self.params = self.coordinates.template
         self.rest = Template((*self.args, self.function))  # The function may be a tree too.
         leaves = [*self.params.exact_leaves, *self.rest.exact_leaves]
         self.leaves = [self.mapped.get(index, leaf) for index, leaf in enumerate(leaves)]
@@ -66,9 +67,7 @@ class Call:
         if self.scalar:
             return {(): _loss(result, xp)}
         found = ([()], [result]) if is_array(result) else flatten_with_paths(result)[:2]
-        arrays = {
-            path: _residual(path, leaf, xp) for path, leaf in zip(*found, strict=True)
-        }
+        arrays = {p: _residual(p, leaf, xp) for p, leaf in zip(*found, strict=True)}
         if not any(array.size for array in arrays.values()):
             raise ValueError("The function gives no residuals. Return at least one number.")
         return arrays

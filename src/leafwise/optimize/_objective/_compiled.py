@@ -37,5 +37,7 @@ def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any) -> Any:
     key = trace.survey.key, kind, types, tuple(jax.config.values.values())
     if not (found := (_with_objects if trace.survey.holds_objects else _plain)(key)):
         # The lambda is new, so JAX has no trace of it to reuse.
-        found.append(jax.jit(lambda *each: program(*each)).lower(*arguments).compile())
+        # An argument that it does not use may still tell the device.
+        jitted = jax.jit(lambda *each: program(*each), keep_unused=True)
+        found.append(jitted.lower(*arguments).compile())
     return found[0]

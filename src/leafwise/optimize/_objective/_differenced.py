@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from leafwise._core.leaves import is_key
-from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._objective._call import Call
 from leafwise.optimize._objective._function import Function
 
@@ -15,34 +14,35 @@ from leafwise.optimize._objective._function import Function
 class Differenced(Function):
     """Has only finite differences, of this `order`. Some inputs arrive in other `dtypes`."""
 
-    def __init__(
-        self, call: Call, coordinates: Coordinates, order: int, dtypes: Mapping[int, Any]
-    ) -> None:
-        super().__init__(call, coordinates)
+    def __init__(self, call: Call, order: int, dtypes: Mapping[int, Any]) -> None:
+        super().__init__(call)
+        self.order, self._has_scalars = order, not any(self.coordinates.free.real_shapes)
         # These are copies, since the caller may fill the arrays with the next data.
-        self.order, self.inputs = (
-            order,
-            {
-                i: a if is_key(a) else np.array(a, dtypes.get(i), subok=True)[()]
-                for i, a in self.inputs.items()
-            },
-        )
-        self._learn(self._at(coordinates.start, first=True)[0])
+        for index, array in self.inputs.items():
+            if not is_key(array):
+                self.inputs[index] = np.array(array, dtypes.get(index), subok=True)[()]
+        self._learn(call.outputs(self.lane(0)._at(self.coordinates.start)[0], np))
+        self._is_real = self._outputs.is_complex == (False,)
 
-    def _at(self, x: np.ndarray, *, first: bool = False) -> tuple[Any, Any]:
-        pieces = [piece[()] for piece in self.coordinates.free.arrays(x)]
-        inputs = (self.lane(0) if first else self).inputs
+    def _at(self, x: np.ndarray) -> tuple[Any, Any]:
+        pieces = (
+            x if self._has_scalars else [a[()] for a in self.coordinates.free.arrays(x)]
+        )
         # If the function does use JAX, single precision would swallow the steps.
         with jax.enable_x64(True):
-            return self._call(pieces, inputs.values(), np)
+            return self._call(pieces, self.inputs.values())
 
     def _compute(self, x: np.ndarray, _: bool) -> tuple[np.ndarray, Any]:
         try:
-            value = self._outputs.vector(self._at(x)[0].values())
+            result = self._at(x)[0]
         except (ArithmeticError, ValueError) as error:  # As from `math.log`.
             if self.trouble is None:
                 raise
             return self._undefined(f"{type(error).__name__}: {error}")
+        if type(result) is np.ndarray and result.dtype == float and self._is_real:
+            value = result.flatten()  # This is the usual case, and much quicker.
+        else:
+            value = self._outputs.vector(self.call.outputs(result, np).values())
         if value.size != self.size:
             raise ValueError(
                 f"The function gave {self.size} residuals at the start, and {value.size} "

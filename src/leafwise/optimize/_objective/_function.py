@@ -1,7 +1,6 @@
 """A user's function of the solver's vector, with derivatives by finite differences."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -9,17 +8,17 @@ import jax
 import numpy as np
 
 from leafwise._core.leaves import describe, is_array, is_enum, is_inexact
-from leafwise.optimize._coordinates import Coordinates, Embedding
+from leafwise.optimize._coordinates import Embedding
 from leafwise.optimize._modes import refuse_tracers
 from leafwise.optimize._objective._call import Call, split_aux
 from leafwise.optimize._objective._data import first_not_finite
 from leafwise.optimize._objective._survey import spacing
 
-# For each order of accuracy, the formulas to try in turn, as weights by multiple of the step.
+# For each order of accuracy, the formulas to try in turn: multiples of the step, with weights.
 # Beside a bound, or where the function ends, only a one-sided formula will do.
-_STENCILS: dict[int, list[dict[int, float]]] = {
-    1: [{1: 1.0}, {-1: -1.0}],
-    2: [{-1: -0.5, 1: 0.5}, {1: 2.0, 2: -0.5}, {-1: -2.0, -2: 0.5}],
+_STENCILS: dict[int, Any] = {
+    1: [[(1, 1)], [(-1, -1)]],
+    2: [[(-1, -0.5), (1, 0.5)], [(1, 2), (2, -0.5)], [(-1, -2), (-2, 0.5)]],
 }
 
 
@@ -51,37 +50,32 @@ class Function:
     watcher: Callable[[np.ndarray], None] | None = None
     _last: tuple[bytes, Any, Any] = b"", None, None
 
-    def __init__(self, call: Call, coordinates: Coordinates) -> None:
-        self.call, self.coordinates, count = call, coordinates, len(call.params.leaves)
+    def __init__(self, call: Call) -> None:
+        self.call, self.coordinates, count = call, call.coordinates, len(call.params.leaves)
+        low, high = call.coordinates.low, call.coordinates.high
+        # Differences stay in this box. An entry that equal bounds hold has a slope too.
+        self._box = low, np.where(high > low, high, np.inf)
         refuse_tracers(call.leaves)
         # A number or a member in `args` stays as it is, so that it may be static, or in an `if`.
         self.inputs = {
             index: jax.tree.leaves(leaf)[0] if is_enum(leaf) else leaf
             for index, leaf in enumerate(call.leaves)
-            if index not in coordinates.free.spans or index in coordinates.charts
+            if index not in self.coordinates.free.spans or index in self.coordinates.charts
             if index in call.mapped
             or (is_array(leaf) and not isinstance(leaf, np.generic))
             or (index < count and is_inexact(leaf))
         }
 
-    def _call(
-        self, pieces: Sequence[Any], inputs: Iterable[Any], xp: Any
-    ) -> tuple[Any, Any]:
-        """Call the user's function. Give the arrays of its main result by path, and its aux."""
-        call, leaves, count = (
-            self.call,
-            list(self.call.leaves),
-            len(self.call.params.leaves),
-        )
+    def _call(self, pieces: Iterable[Any], inputs: Iterable[Any]) -> tuple[Any, Any]:
+        """Call the user's function, and give its main and its auxiliary result."""
+        call, leaves = self.call, list(self.call.leaves)
         for index, array in zip(self.inputs, inputs, strict=False):
-            is_member = index in call.mapped and is_enum(leaves[index])
-            leaves[index] = (
-                jax.tree.structure(leaves[index]).unflatten([array]) if is_member else array
-            )
-        *args, function = call.rest.unflatten(leaves[count:])
-        result = function(self.coordinates.params(pieces, leaves[:count]), *args)
-        result, aux = split_aux(result, call.has_aux)
-        return call.outputs(result, xp), aux
+            leaves[index] = array
+            if index in call.mapped and is_enum(call.mapped[index]):
+                leaves[index] = jax.tree.structure(call.mapped[index]).unflatten([array])
+        *args, function = call.rest.unflatten(leaves[len(call.params.leaves) :])
+        params = self.coordinates.params(pieces, leaves[: len(call.params.leaves)])
+        return split_aux(function(params, *args), call.has_aux)
 
     def _learn(self, outputs: dict[Any, Any]) -> None:
         """Note the layout and the precision of the main result."""
@@ -91,12 +85,10 @@ class Function:
 
     def lane(self, lane: int) -> Self:
         """Give the function of one fit of a batch."""
-        other, mapped = copy.copy(self), self.call.mapped
+        other = copy.copy(self)
         other._last, other.trouble = Function._last, None
-        with jax.enable_x64(True):
-            other.inputs = {
-                i: a[lane] if i in mapped else a for i, a in self.inputs.items()
-            }
+        rows = {i: self.inputs[i][lane] for i in self.call.mapped if i in self.inputs}
+        other.inputs = self.inputs | rows
         return other
 
     @property
@@ -129,12 +121,6 @@ class Function:
             self._last = where, value, slopes
         return slopes
 
-    @functools.cached_property
-    def _box(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where differences may step. An entry that equal bounds hold has a slope too."""
-        low, high = self.coordinates.low, self.coordinates.high
-        return low, np.where(high > low, high, np.inf)
-
     def _lengths(self, x: np.ndarray) -> np.ndarray:
         """Give the size of each entry, of which a finite difference takes a share."""
         sizes = np.maximum(np.abs(x), self.sizes)
@@ -143,63 +129,63 @@ class Function:
     def steps(self, x: np.ndarray, lengths: Any = None) -> np.ndarray:
         """Give a step for each entry. Two of them stay within the bounds."""
         # This share balances the errors of truncation and of rounding.
-        share = (
-            self.eps ** (1 / (1 + (self.order or 2))) if self.step is None else self.step
-        )
+        share = self.eps ** (1 / (1 + (self.order or 2)))
+        share = share if self.step is None else self.step
         steps = share * (self._lengths(x) if lengths is None else lengths)
         if self.coordinates.bounded_name:
             down, up = x - self._box[0], self._box[1] - x
             steps = np.minimum(steps, np.maximum(up, down) / 3) * np.where(up < down, -1, 1)
         return (x + steps) - x  # This much is added after rounding.
 
-    def _change(self, x: np.ndarray, value: Any, step: np.ndarray, of: Any = None) -> Any:
-        """Give the derivative times `step`, `of` a function with this `value` or of this one."""
+    def changes(self, x: np.ndarray, value: Any, steps: np.ndarray, of: Any = None) -> Any:
+        """Give the derivative times each row of `steps`, by differences within the bounds.
 
-        def rise(point: np.ndarray) -> Any:
-            if self.coordinates.bounded_name and np.any(
-                (np.clip(point, *self._box) != point) & (step != 0)
-            ):
+        It is that `of` another function, or else of this one. `value` is its value at `x`.
+        """
+        low, high = np.minimum(self._box[0], x), np.maximum(self._box[1], x)
+
+        def at(point: np.ndarray) -> Any:
+            if self.coordinates.bounded_name and np.any((point < low) | (point > high)):
                 return np.nan * value
-            return (of(point) if of else self._compute(point, False)[0]) - value
+            return of(point) if of else self._compute(point, False)[0]
 
+        changes, rows = np.zeros((len(steps), *value.shape)), np.arange(len(steps))
         for stencil in _STENCILS[2 if of else self.order or 2]:
-            change: Any = sum(weight * rise(x + n * step) for n, weight in stencil.items())
-            if np.isfinite(change.sum()):
-                break
-        return change
+            if rows.size:
+                terms = (w * ([*map(at, x + n * steps[rows])] - value) for n, w in stencil)
+                changes[rows] = sum(terms)
+                rows = rows[~np.isfinite(changes[rows].reshape(rows.size, -1).sum(axis=1))]
+        return changes
 
     def _differences(self, x: np.ndarray, value: Any, entries: np.ndarray) -> np.ndarray:
         """Give the derivatives by some `entries`, on a last axis."""
-        slopes, lengths = np.zeros((x.size, *value.shape)), self._lengths(x)
-        if not np.isfinite(value.sum()):
-            return np.nan * slopes.T
+        slopes, lengths = np.zeros((*value.shape, x.size)), self._lengths(x)
+        if not np.isfinite(largest := np.abs(value).max()):
+            return np.nan * slopes
         # Beyond this, a step would say nothing of an entry that has no effect.
         longest = np.maximum(np.maximum(np.abs(self.coordinates.start), lengths), 1.0)
         while entries.size:
             steps = self.steps(x, lengths)
-            for entry in entries:
-                step = steps * (np.arange(x.size) == entry)
-                slopes[entry] = self._change(x, value, step) / steps[entry]
+            rows = steps * (np.arange(x.size) == entries[:, None])
+            slopes[..., entries] = self.changes(x, value, rows).T / steps[entries]
             # An entry near zero is no measure of its own size. If its step was lost in the
             # rounding of the other terms, take a longer one.
-            effects = np.abs(slopes).reshape(x.size, -1).max(axis=1)
-            terms = np.abs(value).max() + effects @ np.abs(x)
-            entries = entries[
-                ((effects * lengths <= 1e-3 * terms) & (lengths < longest))[entries]
-            ]
+            effects = np.abs(slopes).reshape(-1, x.size).max(axis=0)
+            terms = largest + effects @ np.abs(x)
+            is_lost = (effects * lengths <= 1e-3 * terms) & (lengths < longest)
+            entries = entries[is_lost[entries]]
             lengths = np.minimum(np.fmin(0.1 * terms / effects, 1e4 * lengths), longest)
-        return slopes.T
+        return slopes
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Give the slope along each row of `directions`, which are shares of the `steps`."""
-        return np.stack([self._change(x, self.value(x), each) for each in directions], -1)
+        return self.changes(x, self.value(x), directions).T
 
     def hessp(self, x: np.ndarray, p: np.ndarray, weights: Any = 1.0) -> np.ndarray:
         """Multiply `p` by the Hessian of the outputs' weighted sum."""
         share = self.slope_eps ** (1 / 3) / (np.abs(p / self._lengths(x)).max() or 1.0)
-        return np.dot(
-            weights, self._change(x, self.derivative(x), share * p, self.derivative) / share
-        )
+        [change] = self.changes(x, self.derivative(x), share * p[None], self.derivative)
+        return np.dot(weights, change / share)
 
     def hessian(self, x: np.ndarray, weights: Any = 1.0) -> np.ndarray:
         """Give that Hessian itself."""
@@ -228,10 +214,8 @@ class Function:
 
     def _cause(self) -> str:
         named = [(self.call.name(index), array) for index, array in self.inputs.items()]
-        named += [
-            (f"An array {describe(a)} that the function reads", a) for a in self.constants
-        ]
+        named += [(f"An array {describe(a)} that it reads", a) for a in self.constants]
         for name, array in named:
             if found := first_not_finite(array):
-                return f'{name} has {found}. Leave it out, as curve_fit(nan_policy="omit") does.'
-        return "Start where every log, root and quotient is defined, and no exponential overflows."
+                return f"{name} has {found}. Leave it out, or use curve_fit's nan_policy."
+        return "Start where every log, root and quotient is defined, and nothing overflows."

@@ -10,7 +10,6 @@ import numpy as np
 from leafwise.optimize._objective._constraints import Constraint
 from leafwise.optimize._objective._function import Function
 from leafwise.optimize._objective._robust import Robust
-from leafwise.optimize._objective._sparsity import Sparsity
 
 
 class Objective:
@@ -23,10 +22,7 @@ class Objective:
     @property
     def functions(self) -> list[Function]:
         """The function of the loss, and those of the constraints."""
-        return [
-            self.function,
-            *(each.function for each in self.constraints if each.function),
-        ]
+        return [self.function, *(c.function for c in self.constraints if c.function)]
 
     @property
     def eps(self) -> float:
@@ -58,11 +54,8 @@ class Objective:
         """Give the Hessian. With `steps`, it is from differences, and compiles nothing."""
         if steps is None:
             return self._exact_hessian(x)
-        columns = np.zeros((x.size, x.size))
-        for entry, step in enumerate(np.diag(steps)):
-            before, after = np.clip([x - step, x + step], self.low, self.high)
-            if length := after[entry] - before[entry]:
-                columns[entry] = (self.gradient(after) - self.gradient(before)) / length
+        changes = self.function.changes(x, self.gradient(x), np.diag(steps), self.gradient)
+        columns = changes / steps[:, None]
         return (columns + columns.T) / 2
 
     def _exact_hessian(self, x: np.ndarray) -> np.ndarray:
@@ -73,10 +66,7 @@ class Squares(Objective):
     """Half the sum of the squared residuals, or a robust loss of them: SciPy's `cost`."""
 
     def __init__(
-        self,
-        function: Function,
-        robust: Robust | None = None,
-        sparsity: Sparsity | None = None,
+        self, function: Function, robust: Robust | None = None, sparsity: Any = None
     ) -> None:
         super().__init__(function)
         self.robust, self.sparsity = robust or Robust(), sparsity

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +9,6 @@ import jax
 import numpy as np
 
 from leafwise._core.leaves import describe
-from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import ignoring, x64_is_on
 from leafwise.optimize._objective import _data
 from leafwise.optimize._objective._call import Call
@@ -28,45 +26,41 @@ class _LostError(ValueError):
     """The dtypes of a trace can't hold its data."""
 
 
-def functions_of(
-    calls: Iterable[Call], coordinates: Coordinates, jac: str | None = None
-) -> list[Function]:
-    """Give the calls as functions of the vector."""
-    if jac is None:
-        with _data.explained():
-            return [_in_best_precision(call, coordinates) for call in calls]
-    with jax.enable_x64(True):
-        return [
-            _without_overflow(Differenced, call, coordinates, ORDERS[jac]) for call in calls
-        ]
+def function_of(call: Call, jac: str | None = None) -> Function:
+    """Give the call as a function of the vector.
 
-
-def _in_best_precision(call: Call, coordinates: Coordinates) -> Traced:
+    Without `jac`, it is traced in double precision if the coordinates prefer that, or if single
+    precision would lose its data. That is, unless it would then be another function.
+    """
+    if jac is not None:
+        with jax.enable_x64(True):
+            return _without_overflow(Differenced, call, ORDERS[jac])
     _data.check_plain(call.leaves, call.name)
-    if coordinates.x64:
-        return _in_double(call, coordinates).keep_data()
-    wide = None
+    with _data.explained():
+        return _in_double(call).keep_data() if call.coordinates.x64 else _in_either(call)
+
+
+def _in_either(call: Call) -> Traced:
+    wide, prefers_double = None, call.coordinates.prefers_double
     # A fit in single precision needs this trace too, to see what the function closes over.
-    if coordinates.prefers_double or not x64_is_on():
+    if prefers_double or not x64_is_on():
         with contextlib.suppress(Exception):  # Any other cause than doubles comes again.
-            wide = _in_double(call, coordinates)
-    if wide and coordinates.prefers_double and _is_the_same(wide):
+            wide = _in_double(call)
+    if wide and prefers_double and _is_the_same(wide):
         return wide
     try:
-        single = _traced(call, coordinates, False)
-        if not x64_is_on():
-            _check_data(single, wide)
+        single = _traced(call, False)
+        return (single if x64_is_on() else _checked(single, wide)).keep_data()
     except _LostError:
-        if wide and coordinates.x64 is None and _is_the_same(wide):
+        if wide and call.coordinates.x64 is None and _is_the_same(wide):
             return wide
         raise
-    return single.keep_data()
 
 
-def _in_double(call: Call, coordinates: Coordinates) -> Traced:
+def _in_double(call: Call) -> Traced:
     # JAX warns when it stores a double in a float32 array. `eps` takes that into account.
     with jax.enable_x64(True), ignoring("scatter inputs have incompatible types"):
-        return _traced(call, coordinates, True)
+        return _traced(call, True)
 
 
 def _is_the_same(wide: Traced) -> bool:
@@ -79,43 +73,34 @@ def _is_the_same(wide: Traced) -> bool:
     return False
 
 
-def _traced(call: Call, coordinates: Coordinates, is_double: bool) -> Traced:
+def _traced(call: Call, is_double: bool) -> Traced:
     """Trace the call with its data as they are, or else with arrays for its tables."""
     try:
-        return _without_overflow(Traced, call, coordinates, is_double)
+        return _without_overflow(Traced, call, is_double)
     except Exception:
         if not any(map(_data.is_table, call.leaves)):
             raise
     _data.check_rows(call.leaves, call.name)
     call = dataclasses.replace(call, args=_data.without_tables(call.args))
-    return _without_overflow(Traced, call, coordinates, is_double)
+    return _without_overflow(Traced, call, is_double)
 
 
-def _without_overflow(cls: Any, call: Call, *options: Any) -> Any:
+def _without_overflow(cls: Any, call: Call, option: Any) -> Any:
     """Make the function, with its integer arrays in the first dtypes that hold all results."""
-    make, real = (
-        functools.partial(cls, call, *options),
-        jax.dtypes.canonicalize_dtype(float),
-    )
+    real, widest = map(jax.dtypes.canonicalize_dtype, (float, int))
     ranges = {i: limits for i, a in enumerate(call.leaves) if (limits := range_of(a))}
     exact = [i for i in ranges if np.abs(ranges[i]).max() <= 2 / np.finfo(real).eps]
 
     def attempt(indices: Iterable[int], dtype: Any) -> Any:
         with contextlib.suppress(Exception):  # An index can't be a float.
-            if indices and not _overflows(function := make(dict.fromkeys(indices, dtype))):
-                return function
-        return None
+            function = indices and cls(call, option, dict.fromkeys(indices, dtype))
+            return None if _overflows(function) else function
 
-    if call.floats is not None:
-        if function := attempt(
-            [i for i in exact if call.places[i][0] == call.floats], real
-        ):
-            return function
-    if not (found := _overflows(plain := make({}))):
+    if function := attempt([i for i in exact if call.places[i][0] == call.floats], real):
+        return function
+    if not (found := _overflows(plain := cls(call, option, {}))):
         return plain
-    if function := attempt(exact, real) or attempt(
-        ranges, jax.dtypes.canonicalize_dtype(int)
-    ):
+    if function := attempt(exact, real) or attempt(ranges, widest):
         return function
     # Unsigned integers that can't be anything else are bits, and meant to wrap around.
     if all(dtype.kind == "u" for dtype in found):
@@ -136,30 +121,24 @@ def _overflows(function: Function) -> list[Any]:
     return found
 
 
-def _check_data(single: Traced, wide: Traced | None) -> None:
+def _checked(single: Traced, wide: Traced | None) -> Traced:
     """Refuse 64-bit data that lose their values in a trace in single precision."""
-    call = single.call
-    names = [
-        call.name(index)
-        for index, array in single.inputs.items()
-        if any(map(loses_values, array if index in call.mapped else [array]))
-    ]
-    # JAX has constants of its own that differ by mode, so ask if this one was narrowed.
-    names += [
-        f"An array {describe(a)} that the function reads"
-        for a in (_constants(wide) if wide else ())
-        if loses_values(a)
-        and any(
-            np.array_equal(a.astype(f"{a.dtype.kind}4"), b, True)
-            for b in _constants(single)
-        )
-    ]
+    call, names = single.call, []
+    for index, leaf in enumerate(call.leaves):
+        rows = single.inputs.get(index, ()) if index in call.mapped else [leaf]
+        if any(map(loses_values, rows)):
+            names.append(call.name(index))
+    for array in filter(loses_values, _constants(wide) if wide else ()):
+        # JAX has constants of its own that differ by mode, so ask if this one was narrowed.
+        narrowed = array.astype(f"{array.dtype.kind}4")
+        if any(np.array_equal(narrowed, a, equal_nan=True) for a in _constants(single)):
+            names.append(f"An array {describe(array)} that the function reads")
     if names:
         raise _LostError(
-            f"{names[0]} has values that 32 bits can't hold or keep apart, and this fit runs "
-            "in single precision. Subtract an offset or change the unit in NumPy first, or "
-            "pass x64=True."
+            f"{names[0]} has values that 32 bits can't hold or keep apart, and this fit runs in "
+            "single precision. Subtract an offset or change the unit in NumPy, or pass x64=True."
         )
+    return single
 
 
 def _constants(function: Traced) -> list[np.ndarray]:

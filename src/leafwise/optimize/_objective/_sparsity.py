@@ -47,11 +47,9 @@ class Sparsity:
 
     def check(self, function: Function, x: np.ndarray, scale: np.ndarray) -> None:
         """Refuse a pattern that misses an entry, by the slope in a random direction."""
-        jacobian, shares = (
-            self.jacobian(function, x),
-            np.random.default_rng(0).random(x.size),
-        )
-        direction = function.steps(x, scale) * (1 - shares / 2)
+        jacobian = self.jacobian(function, x)
+        shares = np.random.default_rng(0).uniform(0.5, 1, x.size)
+        direction = function.steps(x, scale) * shares
         exact = function.along(x, np.tile(direction, (self._width, 1)))[:, 0]
         size = function.slope_eps**0.4 * (abs(jacobian) @ abs(direction))
         if (wrong := np.abs(jacobian @ direction - exact) > size + size.mean()).any():

@@ -3,6 +3,7 @@
 import enum
 import functools
 import hashlib
+import itertools
 import types
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -51,11 +52,8 @@ class Survey:
         self.key = self._jaxpr(jaxpr, varying)
 
     def _jaxpr(self, jaxpr: Any, varying: Sequence[bool]) -> Hashable:
-        inputs = jaxpr.invars
-        if len(varying) != len(inputs):
-            varying = [any(varying)] * len(inputs)
-        moving = {var for var, varies in zip(inputs, varying, strict=True) if varies}
-        numbers = {var: n for n, var in enumerate((*jaxpr.constvars, *inputs))}
+        moving = set(itertools.compress(jaxpr.invars, itertools.cycle(varying)))
+        numbers = {var: n for n, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
         parts: list[Hashable] = [tuple(var.aval for var in numbers)]
 
         def name(atom: Any) -> Hashable:
@@ -68,6 +66,8 @@ class Survey:
             self._note(eqn, any(flags))
             if any(flags):
                 moving.update(eqn.outvars)
+                # In a loop, any part of the carry may come to vary.
+                flags = flags if eqn.primitive is core.primitives.jit_p else [True]
             # A rule does not run in this program. `hides_rules` covers its derivatives.
             is_custom = eqn.primitive.name.startswith("custom_")
             settings = [
@@ -115,9 +115,8 @@ class Survey:
         self.primitives.add(name := eqn.primitive.name)
         self.hides_rules |= eqn.primitive not in _KNOWN
         if name.startswith(("random_", "rng_")):
-            self.wide_draws |= eqn.params.get("bit_width") == 64 or any(
-                var.aval.dtype == np.float64 for var in eqn.outvars
-            )
+            is_double = any(var.aval.dtype == np.float64 for var in eqn.outvars)
+            self.wide_draws |= is_double or eqn.params.get("bit_width") == 64
         if varies and (name == "convert_element_type" or name.endswith("callback")):
             spacings = [spacing(getattr(var.aval, "dtype", bool)) for var in eqn.outvars]
             self.narrowest = max([self.narrowest, *spacings])

@@ -66,12 +66,7 @@ def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> 
         is_view = isinstance(atom.val, np.ndarray)
         return core.Literal(atom.val.copy(), atom.aval) if is_view else atom
 
-    eqns = [
-        eqn.replace(invars=list(map(lift, eqn.invars)))
-        if core.Literal in map(type, eqn.invars)
-        else eqn
-        for eqn in jaxpr.eqns
-    ]
+    eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
     outputs = list(map(lift, jaxpr.outvars))
     variables = [*lifted, *jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info.with_unknown_names()

@@ -1,16 +1,17 @@
 """A function that JAX traces, with compiled values and exact derivatives."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import is_array, is_enum, is_inexact, is_jax_array
+from leafwise._core.leaves import is_array, is_enum, is_inexact, is_jax_array, is_key
 from leafwise._vectors import Buffer, concatenate
-from leafwise.optimize._coordinates import Coordinates, Template
+from leafwise.optimize._coordinates import Template
 from leafwise.optimize._modes import x64_is_on
 from leafwise.optimize._objective._call import Call
 from leafwise.optimize._objective._compiled import compiled
@@ -26,6 +27,11 @@ UNSUPPORTED = (TypeError, ValueError, NotImplementedError)
 _CHEAP_JACOBIAN = 16
 # Each column that is mended costs two evaluations.
 _MAX_MENDED = 200
+_canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+
+
+def _as_real(array: jax.Array) -> jax.Array:
+    return jnp.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
 class Traced(Function):
@@ -39,23 +45,16 @@ class Traced(Function):
         modes: The programs that give the derivative, with the cheaper one first.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        coordinates: Coordinates,
-        is_double: bool,
-        dtypes: Mapping[int, Any],
-    ) -> None:
-        super().__init__(call, coordinates)
-        self.is_double, self.x64, free = is_double, x64_is_on(), coordinates.free
+    def __init__(self, call: Call, is_double: bool, dtypes: Mapping[int, Any]) -> None:
+        super().__init__(call)
+        self.is_double, self.x64, free = is_double, x64_is_on(), self.coordinates.free
         self._dtypes = {i: dtypes.get(i) or self._dtype(a) for i, a in self.inputs.items()}
         reals = [jnp.finfo(self._dtype(call.params.leaves[i])).dtype for i in free.indices]
         widest = max(np.dtype(np.float32), *reals, key=lambda dtype: dtype.itemsize)
         self._buffer = Buffer(free.real_shapes, tuple(reals), widest)
         pieces = map(jax.ShapeDtypeStruct, free.real_shapes, reals)
-        self.trace = Trace.of(
-            self._flat, [*map(self._abstract, self.inputs), *pieces], len(reals)
-        )
+        shapes = [*map(self._abstract, self.inputs), *pieces]
+        self.trace = Trace.of(self._flat, shapes, len(reals))
         self.eps = max(self.eps, self.trace.survey.narrowest, *map(spacing, reals))
         is_tall = not call.scalar and self._buffer.size <= self.size
         self.modes = (Programs.forward, Programs.reverse)[:: 1 if is_tall else -1]
@@ -64,12 +63,8 @@ class Traced(Function):
 
     def _dtype(self, leaf: Any) -> Any:
         if not is_array(leaf) or (self.is_double and is_inexact(leaf)):
-            return jax.dtypes.canonicalize_dtype(
-                complex if np.iscomplexobj(leaf) else float
-            )
-        if is_jax_array(leaf):
-            return leaf.dtype
-        return jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
+            return _canonical(complex if np.iscomplexobj(leaf) else float)
+        return _canonical(leaf.dtype if is_key(leaf) else leaf.dtype.newbyteorder("="))
 
     def _abstract(self, index: int) -> jax.ShapeDtypeStruct:
         array, is_mapped = self.inputs[index], index in self.call.mapped
@@ -81,22 +76,17 @@ class Traced(Function):
 
     def _flat(self, *traced: Any) -> list[Any]:
         """Call the user's function, from and to flat lists of real arrays."""
-        pairs = zip(
-            traced[len(self.inputs) :], self.coordinates.free.is_complex, strict=True
-        )
+        is_complex, count = self.coordinates.free.is_complex, len(self.inputs)
+        pairs = zip(traced[count:], is_complex, strict=True)
         pieces = [jax.lax.complex(a[..., 0], a[..., 1]) if both else a for a, both in pairs]
-        outputs, aux = self._call(pieces, traced, jnp)
-        self._learn(outputs)
+        result, aux = self._call(pieces, traced)
+        self._learn(outputs := self.call.outputs(result, jnp))
         aux = Template(aux)
         arrays = {n: a for n, a in enumerate(aux.leaves) if is_array(a) or is_enum(a)}
         # No tracer may outlive the trace.
         aux.leaves = [None if n in arrays else leaf for n, leaf in enumerate(aux.leaves)]
         self._aux = aux, jax.tree.structure(arrays)
-        parts = [
-            jnp.stack([a.real, a.imag], -1) if a.dtype.kind == "c" else a
-            for a in outputs.values()
-        ]
-        return parts + jax.tree.leaves(arrays)
+        return [*map(_as_real, outputs.values()), *jax.tree.leaves(arrays)]
 
     def keep_data(self) -> "Traced":
         """Copy the inputs, so that no later change reaches them, and move all to the device."""
@@ -126,13 +116,10 @@ class Traced(Function):
         mapped = () if lanes is None else self.call.mapped
         with jax.enable_x64(self.x64):
             inputs = [a[lanes] if i in mapped else a for i, a in self.inputs.items()]
-            arguments = self._constants, inputs, *arrays
+            arguments = self._constants, tuple(inputs), *arrays
             if (key := (programs, *map(np.shape, arrays))) not in self._executables:
-                axes = (
-                    None
-                    if lanes is None
-                    else tuple(0 if i in mapped else None for i in self.inputs)
-                )
+                rows = tuple(0 if index in mapped else None for index in self.inputs)
+                axes = () if lanes is None else (None, rows, 0, *[None] * len(arrays[1:]))
                 self._executables[key] = self._compile(programs, axes, arguments)
             if isinstance(executable := self._executables[key], Exception):
                 raise executable
@@ -151,9 +138,7 @@ class Traced(Function):
 
             return first(Programs(function, self._buffer), *vectors)
 
-        program: Callable[..., Any] = single
-        if axes is not None:
-            program = jax.vmap(single, (None, list(axes), 0, *[None] * len(arguments[3:])))
+        program = jax.vmap(single, axes) if axes else single
         try:
             return compiled(self.trace, (first, axes, count, is_scalar), program, arguments)
         except UNSUPPORTED as error:
@@ -191,22 +176,17 @@ class Traced(Function):
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Give the slope along each row of `directions`, on a last axis."""
+        if self.order:
+            return super().along(x, directions)
         with contextlib.suppress(*UNSUPPORTED):
             return self._numbers((Programs.along,), x, directions)[1]
-        # The function has no forward mode.
-        return (
-            super().along(x, directions)
-            if self.order
-            else self.derivative(x) @ directions.T
-        )
+        return self.derivative(x) @ directions.T  # The function has no forward mode.
 
     def hessp(self, x: np.ndarray, p: np.ndarray, weights: Any = 1.0) -> np.ndarray:
         """Multiply `p` by the Hessian of the outputs' weighted sum, exactly if JAX can."""
+        programs = Programs.mixed_hessp, Programs.forward_hessp
         with contextlib.suppress(*UNSUPPORTED):
-            [product] = self._numbers(
-                (Programs.mixed_hessp, Programs.forward_hessp), x, p, weights
-            )
-            if np.isfinite(product).all():
+            if np.isfinite(product := self._numbers(programs, x, p, weights)[0]).all():
                 return product.copy()
         return super().hessp(x, p, weights)
 
@@ -217,12 +197,8 @@ class Traced(Function):
     def aux_tree(self, arrays: Sequence[Any]) -> Any:
         """Give the auxiliary result with these arrays. Those that JAX would narrow are NumPy's."""
         template, treedef = self._aux
-        leaves = treedef.unflatten(
-            a
-            if jax.dtypes.canonicalize_dtype(a.dtype, True) == a.dtype
-            else np.array(a)[()]
-            for a in arrays
-        )
+        arrays = [a if _canonical(a.dtype) == a.dtype else np.array(a)[()] for a in arrays]
+        leaves = treedef.unflatten(arrays)
         return template.tree(leaves, leaves.values())
 
     def check_start(self, x: np.ndarray, *, needs_slope: bool) -> None:
@@ -234,9 +210,8 @@ class Traced(Function):
                 self.order = 2
         super().check_start(x, needs_slope=needs_slope)
         if needs_slope and "stop_gradient" in self.trace.survey.primitives:
-            self._refuse_hidden(
-                x, np.flatnonzero(self._is_flat(x) & self._is_flat(x + self.steps(x)))
-            )
+            is_flat = self._is_flat(x) & self._is_flat(x + self.steps(x))
+            self._refuse_hidden(x, np.flatnonzero(is_flat))
 
     def _is_flat(self, x: np.ndarray) -> np.ndarray:
         return ~np.atleast_2d(self.derivative(x)).any(axis=0)
@@ -246,10 +221,8 @@ class Traced(Function):
         move = np.bincount(entries, self.steps(x)[entries], x.size)
         values = np.array([self.value(x + n * move) for n in range(3)]).reshape(3, -1)
         # A kink or a jump on the way would change the value in one of the steps only.
-        if (
-            np.diff(values, axis=0).all(axis=0).any()
-            and self._is_flat(x + 2 * move)[entries].all()
-        ):
+        changes = np.diff(values, axis=0).all(axis=0).any()
+        if changes and self._is_flat(x + 2 * move)[entries].all():
             if entries.size == 1:
                 raise ValueError(
                     f"The function reads {self.coordinates.first_name(move != 0)} only through "

@@ -13,7 +13,7 @@ from leafwise.optimize._objective._call import Call
 from leafwise.optimize._objective._differenced import Differenced
 from leafwise.optimize._objective._function import Function
 from leafwise.optimize._objective._lanes import Vectorized, split_lanes
-from leafwise.optimize._objective._precision import functions_of
+from leafwise.optimize._objective._precision import function_of
 from leafwise.optimize._objective._traced import Traced
 
 
@@ -37,13 +37,13 @@ class Values:
             return [leaves[i] + 0j if both else leaves[i] for i, both in pairs]
 
         mapped = {index: leaf for index, leaf in main.call.mapped.items() if index < count}
-        call = Call(leaves_of, coordinates.template, mapped=mapped)
+        call = Call(leaves_of, coordinates, mapped=mapped)
         # Charts alone run in NumPy, which spares a compilation.
         if isinstance(main, Traced) and (coordinates.tie or main.call.mapped):
             with jax.enable_x64(main.x64):
-                self.function = Traced(call, coordinates, main.is_double, {}).keep_data()
+                self.function = Traced(call, main.is_double, {}).keep_data()
         else:
-            self.function = Differenced(call, coordinates, 2, {})
+            self.function = Differenced(call, 2, {})
             self.function.sizes = np.abs(coordinates.start)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
@@ -77,10 +77,8 @@ def linearize(
     if values.ndim > 1:
         [params], mapped, _ = split_lanes([params], [0], ["params"])
     coordinates = Coordinates.of_leaves(params, indices, values, is_double=is_double)
-    call = Call(
-        function, coordinates.template, args, names=names, floats=floats, mapped=mapped
-    )
-    [made] = functions_of([call], coordinates, jac and "3-point")
+    call = Call(function, coordinates, args, names=names, floats=floats, mapped=mapped)
+    made = function_of(call, jac and "3-point")
     if scale is not None:
         made.sizes = np.nan_to_num(np.atleast_2d(scale), posinf=0).min(axis=0)
     if mapped:
