@@ -25,6 +25,9 @@ _WATCHED_ENTRIES = 1024
 
 
 def _is_jump(old: np.ndarray, new: np.ndarray) -> bool:
+    # The first entry mostly settles it, and Python takes a tenth of NumPy's time for that.
+    if abs(new.item(0) - old.item(0)) > _JUMP * (1 + abs(old.item(0))):
+        return True
     with np.errstate(all="ignore"):
         return bool((abs(new - old) > _JUMP * (1 + abs(old))).any())
 
@@ -48,8 +51,11 @@ class DifferenceWatch:
         # A function may convert SciPy's vector first. Reading it back is free only on a CPU.
         if not is_numpy and (self.has_gradient or vector.committed or not on_cpu()):
             return
-        x = np.asarray(vector)[:_WATCHED_ENTRIES].copy()
+        # The buffer protocol is the quickest way to read a JAX array.
+        x = np.array(memoryview(vector)[:_WATCHED_ENTRIES])
         last, self._last = self._last, x
+        if not x.size or (last is not None and x.tobytes() == last.tobytes()):
+            return
         if last is None or _is_jump(last, x):
             self._first = x if self._first is None else self._first
             self._point, self._entry, self._step = x, -1, 0.0

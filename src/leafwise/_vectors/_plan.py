@@ -101,7 +101,7 @@ class Plan(Record):
         """What `unravel` remembers of the vectors that it was given."""
         return DifferenceWatch()
 
-    @property
+    @functools.cached_property
     def buffer(self) -> Buffer:
         """The shapes and dtypes in the vector."""
         try:

@@ -229,7 +229,7 @@ class Structure(Generic[T]):
                 )
         if vector.ndim > 1:
             held = [_repeated(leaf, vector.shape[:-1]) for leaf in held]
-        elif plain:
+        elif plain or vector.dtype in _PLAIN_DTYPES:
             self._plan.watch.see(vector, buffer, plan.name)
         leaves = buffer.split(vector, plan.name)
         if plan.layout.charts:
