@@ -8,7 +8,7 @@ import pytest
 
 import leafwise as lw
 from leafwise.testing import check_pytree
-from tests.support import COPIERS, Lazy, P, S, counted, paths, run_python
+from tests.support import COPIERS, Lazy, P, S, counted, paths
 
 identity = jax.jit(lambda x: x)
 
@@ -333,39 +333,3 @@ def test_a_flag_is_refused(bases):
 
         class F(*bases):
             A = 1
-
-
-def test_cloudpickle_takes_an_enum_from_main_to_a_fresh_process(tmp_path):
-    pytest.importorskip("cloudpickle")
-    write = """
-        import sys, cloudpickle, numpy as np, leafwise as lw
-
-        class Phase(lw.Enum):
-            A = 3
-            B = 5
-            FIRST = 3
-
-            def twice(self):
-                return 2 * self.value
-
-        class Mode(lw.Enum, resolve=False):
-            A = 0
-
-        stored = cloudpickle.dumps((Phase.B, Phase(np.array([5, 3])), Mode.A))
-        assert cloudpickle.loads(stored)[0] is Phase.B
-        open(sys.argv[1], "wb").write(stored)
-    """
-    read = """
-        import sys, pickle, jax, numpy as np
-
-        for _ in range(2):  # A worker gets the class again with each task.
-            member, batch, mode = pickle.load(open(sys.argv[1], "rb"))
-        Phase, identity = type(member), jax.jit(lambda x: x)
-        assert identity(member) is Phase.B and jax.jit(Phase.twice)(member) == 10
-        assert identity(batch).tolist() == [Phase.B, Phase.FIRST]
-        assert identity(mode) is not mode and identity(mode) == mode
-        assert type(mode == mode) is np.bool_
-    """
-    run_python(write, tmp_path / "enums")
-    run_python(read, tmp_path / "enums")
-    assert b"leafwise._" not in (tmp_path / "enums").read_bytes()

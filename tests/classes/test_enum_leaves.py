@@ -71,3 +71,8 @@ def test_a_placed_member_is_donated(advance):
         placed, kept = jax.device_put(cls.A), jax.device_put(cls.A)
         assert advance(placed) == cls.B
         assert kept == advance(advance(advance(cls.A))) == cls.A
+
+
+def test_a_member_flattens_while_jit_is_disabled():
+    with jax.disable_jit():
+        assert jax.tree.leaves([P.C] * 100) == [2] * 100

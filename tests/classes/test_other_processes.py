@@ -8,8 +8,8 @@ from tests.support import run_python
 cloudpickle = pytest.importorskip("cloudpickle")
 
 SEND = """
-import abc, dataclasses, functools, sys
-import attrs, cloudpickle, jax, jax.numpy as jnp, numpy as np
+import abc, dataclasses, functools
+import attrs, jax, jax.numpy as jnp, numpy as np
 import leafwise as lw
 
 @lw.frozen(cache_hash=True)
@@ -75,17 +75,28 @@ class Record:
 class Options:
     scale: float
 
-sent = dict(records=(Record, Options),
+class Phase(lw.Enum):
+    A = 3
+    B = 5
+    FIRST = 3
+
+    def twice(self):
+        return 2 * self.value
+
+class Mode(lw.Enum, resolve=False):
+    A = 0
+
+enums = Phase.B, Phase(np.array([5, 3])), Mode.A
+
+sent = dict(records=(Record, Options), enums=enums,
             Plain=Plain, Deep=Deep, Box=Box, Crate=Crate, Config=Config, Spring=Spring,
             damper=Damper(3.0, "a"), layer=Layer(1.0), axes=AXES,
             treedef=jax.tree.structure(Layer(1.0)))
-with open(sys.argv[1], "wb") as file:
-    cloudpickle.dump(sent, file)
 """
 
 RECEIVE = """
 import copy, pickle, sys
-import attrs, jax, jax.numpy as jnp, pytest
+import attrs, jax, jax.numpy as jnp, numpy as np, pytest
 import leafwise as lw
 from leafwise.testing import check_pytree
 
@@ -118,31 +129,37 @@ for _ in range(2):  # A worker gets the same classes with every task.
         pass
 
     assert leaves(Later(jnp.ones(1))) == [1]
+
+    member, batch, mode = enums
+    Phase, identity = type(member), jax.jit(lambda x: x)
+    assert identity(member) is Phase.B and jax.jit(Phase.twice)(member) == 10
+    assert identity(batch).tolist() == [Phase.B, Phase.FIRST]
+    assert identity(mode) is not mode and identity(mode) == mode
+    assert type(mode == mode) is np.bool_
+
+with open(sys.argv[2], "rb") as file, pytest.raises(TypeError, match="Opaque.*import"):
+    pickle.load(file)
 """
 
 
-def test_classes_work_in_a_fresh_process(tmp_path):
-    run_python(SEND, tmp_path / "sent")
-    run_python(RECEIVE, tmp_path / "sent")
-
-
-def test_a_class_that_cannot_stay_opaque_is_refused(tmp_path):
+def test_classes_and_enums_work_in_a_fresh_process(tmp_path):
     @lw.define
     class Base:
         x: float
 
     @lw.define(pytree="none")
-    class Opaque(Base):
+    class Opaque(Base):  # It can't stay opaque there, and so is refused.
         pass
 
-    (tmp_path / "sent").write_bytes(cloudpickle.dumps(Opaque))
+    script = {"__name__": "__main__"}
+    exec(SEND, script)
+    enums = cloudpickle.dumps(script["enums"])
+    assert b"leafwise._" not in enums
+    assert cloudpickle.loads(enums)[0] is script["Phase"].B
     assert cloudpickle.loads(cloudpickle.dumps(Opaque)) is Opaque
-    code = """
-        import pickle, sys, pytest
-        with open(sys.argv[1], "rb") as file, pytest.raises(TypeError, match="Opaque.*import"):
-            pickle.load(file)
-    """
-    run_python(code, tmp_path / "sent")
+    (tmp_path / "sent").write_bytes(cloudpickle.dumps(script["sent"]))
+    (tmp_path / "opaque").write_bytes(cloudpickle.dumps(Opaque))
+    run_python(RECEIVE, tmp_path / "sent", tmp_path / "opaque")
 
 
 def test_a_class_from_another_release_is_refused(monkeypatch):
@@ -213,6 +230,7 @@ assert len(jax.tree.leaves(State(1.0, extra=jnp.ones(1)))) == 3
 """
 
 
+@pytest.mark.exhaustive
 def test_joblib_workers_run_a_class_an_enum_and_a_jitted_function():
     pytest.importorskip("joblib")
     run_python(JOBLIB)

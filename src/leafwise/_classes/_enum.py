@@ -171,6 +171,8 @@ class Enum(enum.Enum, metaclass=EnumType):
         """Call the branch for this value with `operands`, or else `default`.
 
         Without `default`, every member needs a branch. For a batch, use it under `vmap`.
+        A branch works on copies of the operands, in and out of `jit`, so it must return
+        what it changes.
         """
         return switch(self, branches, operands, ABSENT if default is None else default)
 

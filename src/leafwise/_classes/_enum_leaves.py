@@ -72,7 +72,7 @@ def register_enum(cls: Any) -> None:
 
 def _new_arrays(value: int) -> list[Any]:
     # A compiled function gives concrete arrays even inside a trace.
-    with jax.transfer_guard_host_to_device("allow"):
+    with jax.transfer_guard_host_to_device("allow"), jax.disable_jit(False):
         return list(_compiled_copies()(np.int32(value)))
 
 

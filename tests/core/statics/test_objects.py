@@ -4,6 +4,7 @@ import array
 import dataclasses
 import datetime as dt
 import decimal
+import enum
 import functools
 import io
 import itertools
@@ -134,6 +135,7 @@ def test_jit_follows_a_change(jit, cls):
         (lambda: random.Random(0), lambda x: x.random()),
         (lambda: enumerate([1, 2]), next),
         (itertools.count, next),
+        (lambda: enum.Enum("Sizes", {"ALL": [1]}).ALL, lambda x: x.value.append(2)),
         (lambda: Plain(w=jnp.ones(2)), lambda x: setattr(x, "w", x.w + 1)),
         (lambda: (o := Plain(), weakref.ref(o))[::-1], lambda x: setattr(x[1], "a", 1)),
     ],

@@ -18,8 +18,6 @@ from leafwise._core.leaves._filters import Role as Role
 from leafwise._core.leaves._filters import is_data as is_data
 from leafwise._core.leaves._filters import is_leaf as is_leaf
 from leafwise._core.leaves._filters import role_of as role_of
-from leafwise._core.leaves._narrowing import check_exact as check_exact
-from leafwise._core.leaves._narrowing import check_narrowing as check_narrowing
 from leafwise._core.leaves._narrowing import refuse_lossy as refuse_lossy
 from leafwise._core.leaves._narrowing import refuse_wrapping as refuse_wrapping
 from leafwise._core.leaves._nodes import MAX_DEPTH as MAX_DEPTH

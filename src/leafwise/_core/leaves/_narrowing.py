@@ -14,7 +14,6 @@ from leafwise._core.leaves._arrays import (
     is_jax_array,
     is_key,
     is_numeric,
-    is_traced,
     why_unreadable,
 )
 
@@ -90,33 +89,3 @@ def _fits(values: Any, dtype: Any, xp: Any) -> bool:
         if to_float:
             kept &= xp.isfinite(cast) & (cast / 2 != (np.iinfo(values.dtype).max + 1) / 2)
         return bool(kept.all())
-
-
-def check_narrowing(leaf: Any, where: Callable[[], str]) -> None:
-    """Refuse a NumPy array whose integers JAX would wrap around."""
-    if is_array(leaf) and not is_jax_array(leaf):
-        check_exact(
-            leaf, [jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))], where
-        )
-
-
-def check_exact(leaf: Any, dtypes: Sequence[Any], where: Callable[[], str]) -> None:
-    """Refuse a concrete leaf that would lose more than precision in one of `dtypes`."""
-    if hasattr(leaf, "mask"):
-        raise TypeError(
-            f"{where()} is a masked array, and JAX has no masks. Use .filled()."
-        )
-    if (
-        is_traced(leaf)
-        or not is_array(leaf)
-        or leaf.dtype.kind not in "iu"
-        or not leaf.size
-    ):
-        return
-    xp: Any = jnp if is_jax_array(leaf) and leaf.committed else np
-    for dtype in dtypes:
-        if not _always_fits(leaf.dtype, dtype) and not _fits(xp.asarray(leaf), dtype, xp):
-            raise ValueError(
-                f"{where()} holds an integer that {dtype_name(dtype)} can't hold exactly. "
-                "Enable x64 and use wider dtypes, or keep it out, as ravel's free= does."
-            )

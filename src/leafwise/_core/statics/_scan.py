@@ -162,7 +162,7 @@ class Scan:
         if kind == "scalar":
             self.has_data = True
             return cls, value.dtype, self._atom_key(value.tobytes())
-        if kind == "enum" and (not is_node(value) or _is_member(value)):
+        if kind == "enum" and _is_constant_member(value):
             self.has_data |= is_node(value)
             return Identity(value)
         if traits.base is np.ndarray and not is_read_only(value):
@@ -215,9 +215,11 @@ class Scan:
             )
 
 
-def _is_member(value: Any) -> bool:
-    """Tell a member of an enum from a batch of members, or a traced one."""
-    return type(value).__members__.get(value._name_) is value
+def _is_constant_member(value: Any) -> bool:
+    """Tell a member of an enum from a batch, a traced one, or one whose value can change."""
+    if is_node(value):
+        return type(value).__members__.get(value._name_) is value
+    return type(value._value_).__hash__ is not None
 
 
 def _is_global(value: Any) -> bool:
