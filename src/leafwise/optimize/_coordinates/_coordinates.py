@@ -222,6 +222,8 @@ class Coordinates:
     @functools.cached_property
     def varying_names(self) -> list[str]:
         """A name for each value."""
+        if self.free is self.varying:
+            return self.names
         return self.varying.entry_names(map(self._plan.names, self.varying.indices))
 
     @functools.cached_property

@@ -52,7 +52,8 @@ class Trace(NamedTuple):
 
 def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> Trace:
     # The lambda is new, so JAX has no trace of it to reuse.
-    closed = jax.jit(lambda inputs: function(*inputs)).trace(list(inputs)).jaxpr
+    closed = jax.make_jaxpr(lambda inputs: function(*inputs))(list(inputs))
+    refuse_tracers(closed.consts)
     jaxpr, new_var = closed.jaxpr, core.gensym()
     lifted: dict[Any, float] = {}
 
@@ -71,7 +72,6 @@ def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> 
     variables = [*lifted, *jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr((), variables, outputs, eqns, jaxpr.effects, info)
-    refuse_tracers(closed.consts)
     narrow = [reference for c in closed.consts if (reference := forget_conversion(c))]
     copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
     numbers = np.array(list(lifted.values()), jax.dtypes.canonicalize_dtype(float))
