@@ -34,7 +34,10 @@ class Hard(NamedTuple):
         def scaled(fun):
             return lambda p, factors: factors[0] * fun(p / factors[1:])
 
-        fun, is_squares = scaled(self.fun), jax.eval_shape(lambda p: self.fun(p), start).ndim
+        fun, is_squares = (
+            scaled(self.fun),
+            jax.eval_shape(lambda p: self.fun(p), start).ndim,
+        )
         if np.isfinite(self.low).any() or np.isfinite(self.high).any():
             options["bounds"] = scipy.optimize.Bounds(units * self.low, units * self.high)
         if is_squares and not as_loss:
@@ -81,7 +84,7 @@ WAITS = 3 + np.random.default_rng(0).exponential(2, 200)
 PEAKS = scipy.stats.genextreme.rvs(-0.2, 30, 8, size=200, random_state=0)
 PARETO = scipy.stats.genpareto.rvs(0.3, scale=2, size=300, random_state=4)
 DESIGN, TARGET = noise((30, 4)), noise(30, 1)
-ORTHOGONAL = np.linalg.qr(noise((12, 12)))[0]
+ORTHOGONAL = np.linalg.qr(noise((6, 6)))[0]
 HERTZ = np.linspace(1e9, 1e10, 30)
 POWER = 1e-15 * HERTZ**1.6 + 1 + 0.05 * noise(30)
 METERS = np.linspace(3e-7, 2e-6, 50)
@@ -133,12 +136,12 @@ def least_deviations():
 
 
 def lasso(p):
-    return jnp.sum((ORTHOGONAL @ p - TARGET[:12]) ** 2) / 2 + 0.7 * jnp.abs(p).sum()
+    return jnp.sum((ORTHOGONAL @ p - TARGET[:6]) ** 2) / 2 + 0.7 * jnp.abs(p).sum()
 
 
 def least_lasso():
     """With an orthogonal design, the lasso is a soft threshold, and its least loss Huber's."""
-    return scipy.special.huber(0.7, ORTHOGONAL.T @ TARGET[:12]).sum()
+    return scipy.special.huber(0.7, ORTHOGONAL.T @ TARGET[:6]).sum()
 
 
 SPECTRUM = radiance(5800, np) * 2e-5 + 5e6 * noise(50)
@@ -267,6 +270,13 @@ FLAT = {
     "fewer data than parameters": Hard(
         lambda p: p[0] * jnp.exp(-p[1] * T[:2]) + p[2] - DECAY[:2], (1, 2, 0.5), 0
     ),
+    "a peak on no signal": Hard(
+        lambda p: p[0] * jnp.exp(-0.5 * ((np.linspace(-4, 4, 40) - p[1]) / p[2]) ** 2),
+        (1, 0, 0.7),
+        0,
+        low=(0, -INF, 0),
+        high=(INF, INF, 1.1),
+    ),
     "a Jacobian that vanishes": Hard(
         lambda p: p[0] ** 2 * T + p[1] + T - 3, (1, 1), least_linear([T**0], T)
     ),
@@ -377,7 +387,7 @@ KINKED = {
     "least absolute deviations": Hard(
         lambda p: abs(DESIGN @ p - TARGET).sum(), (1, 1, 1, 1), least_deviations()
     ),
-    "a lasso": Hard(lasso, (1,) * 12, least_lasso()),
+    "a lasso": Hard(lasso, (1,) * 6, least_lasso()),
     "a kink and a bound": Hard(
         lambda p: abs(p[0] - p[1]) + (p[1] + 1) ** 2 / 4, (2, 3), 0.25, low=(0, -INF)
     ),

@@ -22,9 +22,11 @@ _MAX_ROUNDS = 8
 @np.errstate(all="ignore")
 def judge(problem: Problem, x: np.ndarray) -> Verdict:
     """Judge the point `x` at which a solver ended. It need not be finite or feasible."""
-    first = problem.trial(problem.start)
-    found = given = lower(problem.trial(x), first) if np.isfinite(x).all() else first
-    problem = problem.but(first_loss=first[0])
+    problem = problem.but(first_loss=problem.loss(problem.clip(problem.start)))
+    found = given = problem.trial(x if np.isfinite(x).all() else problem.start)
+    # A start that breaks the constraints may well be lower.
+    if not found[0] < (np.inf if problem.constraints else problem.first_loss):
+        found = given = lower(found, problem.trial(problem.start))
     if np.isinf(found[0]):
         if problem.constraints and np.isfinite(problem.loss(x := found[1])):
             facts = problem.constraints.worst(x)
@@ -52,11 +54,12 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
         return _in_subspace(problem, descent)
     if confirmed := _by_curvature(problem, descent, np.sqrt(problem.eps)):
         return confirmed
-    prober = Prober(problem, descent)
+    prober, unit = Prober(problem, descent), problem.unit
     anchors = prober.along_axes()
     if np.all(problem.low == problem.high) and not point.gradient.any():
         return failure(problem, point.x, _messages.NO_EFFECT)
-    if not number:  # Gauss and Newton's Hessian, or the units, may be all that is wrong.
+    if not number or (problem.unit < unit / 16).any():
+        # Gauss and Newton's Hessian, or the units, may be all that is wrong.
         return prober.lowest
     prober.along_model()
     settled = settle(problem, descent)
@@ -87,6 +90,9 @@ def _by_curvature(problem: Problem, descent: Descent, share: float) -> Verdict |
         is_settled = is_slight or length <= np.sqrt(problem.eps)
 
     def rise(step: np.ndarray) -> float:
+        # After a long step, the way back onto a constraint may lead to another branch.
+        if problem.constraints and np.abs(step / point.scale).max() > 0.5:
+            return np.inf
         return problem.trial(point.x + step, point.binding)[0] - point.loss
 
     # A bent valley is quadratic only nearby, so try a lower level too.

@@ -35,7 +35,8 @@ def descend(problem: Problem, loss: float, x: np.ndarray, *, careful: bool) -> D
             model = dense_model(problem, point, careful)
         gain, step = model.gain(), np.abs(model.step(model.newton()))
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
-        vanishes = halvings >= 8 and np.all(step <= np.sqrt(problem.eps) * point.scale)
+        vanishes = halvings >= 8 and problem.pull is None
+        vanishes = vanishes and np.all(step <= np.sqrt(problem.eps) * point.scale)
         is_near = problem.tol and np.all(step <= min(problem.tol, 1e-3) * np.abs(point.x))
         if gain <= model.noise < np.inf or vanishes or is_near:
             return Descent(point, model, is_settled=True)

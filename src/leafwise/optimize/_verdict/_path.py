@@ -1,11 +1,11 @@
 """The evidence for a minimum that is flat: a path that converges.
 
 Minimize the loss plus a pull toward the start, and weaken the pull step by step (Tikhonov
-regularization). If the loss has a minimum, the moves shrink geometrically. If it only tends
-to a limit, they don't.
+regularization). If the loss has a minimum, the distance from the start grows by ever
+less. If the loss only tends to a limit, it does not.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Path(NamedTuple):
     end: Trial
     converges: bool
     runaway: np.ndarray
-    """The last move if the moves did not shrink, with 0 for the entries that hardly moved."""
+    """The last move if it did not shrink, with 0 for the entries that hardly moved."""
 
 
 def anchored(problem: Problem, point: Point, anchors: np.ndarray) -> Problem | None:
@@ -48,7 +48,7 @@ def follow(problem: Problem, descent: Descent) -> Path:
     # Each entry is pulled equally hard, whether it has moved far or not.
     unit = _distances(problem, point)
     path = _follow(problem, descent, problem.start, unit, problem.first_loss - point.loss)
-    if path.converges and (gap := path.end[0] - point.loss) > 64 * noise:
+    if not path.runaway.any() and (gap := path.end[0] - point.loss) > 64 * noise:
         # That was another basin, so begin in this one, with a pull too weak to leave it.
         path = _follow(problem, descent, point.x, unit, gap)
         if path.end[0] - point.loss > max(64 * noise, problem.eps * gap):
@@ -83,60 +83,52 @@ def _distances(problem: Problem, point: Point) -> np.ndarray:
 
 def _minimum(problem: Problem, loss: float, x: np.ndarray) -> Descent:
     reached = descend(problem, loss, x, careful=False)
+    problem.measure_noise(reached.point)
     if reached.is_settled:
         return reached
     return settle(problem, descend(problem, *reached.point[:2], careful=True))
 
 
-def _follow(
-    problem: Problem, descent: Descent, x: np.ndarray, unit: np.ndarray, height: float
-) -> Path:
+def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float) -> Path:
     """Weaken a pull that is at first nearly worth `height`, until it is lost in rounding."""
     eps, noise, goal = problem.eps, problem.noise, descent.point.loss
     # Where rounding leaves little range, smaller steps still give enough moves to compare.
-    factor = min(100.0, (height / noise) ** (1 / 6))
+    factor = min(100.0, min(height / noise, 1 / eps) ** (1 / 6))
     shrinkage = 0.75 ** np.log10(np.sqrt(factor))
-    loss, last, energy, resolved = problem.first_loss, problem.start, height, 0
-    # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
-    is_zero = abs(goal) <= max(1e4 * noise, 100 * descent.model.gain()) or descent.is_stuck
-    moves, lengths, converges = [], [], False
-    for _ in range(60):
-        energy /= factor
+    loss, least, error, distance, growth = problem.first_loss, np.nan, 0.0, 0.0, np.nan
+    runaway, shrinks, converges = 0 * x, False, False
+    for energy in height / factor ** np.arange(1, 60):
         pulled = problem.but(pull=energy / unit**2 / unit.size, noise=0.0)
-        begin = pulled.loss(x), x
-        if len(moves) > 1 and lengths[-1] > shrinkage * lengths[-2]:
-            # Begin one move ahead. If Newton's method then stalls, as it may far out in a
-            # narrow valley, that does not look like convergence.
-            reached = _minimum(pulled, *pulled.trial(x + moves[-1] * unit))
-            if not (
-                reached.is_settled and reached.point.loss <= begin[0] + reached.model.noise
-            ):
-                reached = _minimum(pulled, *begin)
-        else:
-            reached = _minimum(pulled, *begin)
-        x, error = reached.point.x, max(reached.model.noise, noise)
-        drop = loss - (loss := problem.loss(x))
-        moves.append((x - last) / unit * (drop > 2 * error))
-        lengths.append(np.abs(moves[-1]).max())
-        last = x
-        # A runaway's drops shrink no faster than the pull, so its next one would show too.
-        if drop > 64 * error:
-            resolved = len(moves) + (drop > 64 * factor * error)
-        vanishes = is_zero and drop > 10 * abs(loss) and abs(loss) <= eps * height
-        converges = reached.is_settled and (vanishes or energy <= error)
-        if (
-            not reached.is_settled
-            or converges
-            and (not vanishes or descent.is_settled or loss <= goal)
+        # A runaway begins one move ahead. If Newton's method then stalls, as it may far out
+        # in a narrow valley, that does not look like convergence.
+        reached = _minimum(pulled, *pulled.trial(x + runaway))
+        if runaway.any() and not (
+            reached.is_settled and reached.point.loss < pulled.loss(x)
         ):
+            reached = _minimum(pulled, *pulled.trial(x))
+        if not reached.is_settled:
             break
-    # Rounding cuts the last moves short, so compare from the last one that it did not.
-    resolved = min(resolved, len(moves))
-    for before in range(max(resolved - 2, 0), min(resolved, len(moves) - 1)):
-        longest = before + 1 + np.argmax(lengths[before + 1 :])
-        if lengths[longest] > shrinkage * lengths[before]:
-            move = moves[longest]
-            return Path((loss, x), False, move * (np.abs(move) > lengths[longest] / 10))
-    if is_zero and max(abs(loss), abs(goal)) <= eps * height:
-        loss, x = lower((loss, x), descent.point[:2])
-    return Path((loss, x), converges, 0 * x)
+        move, x = reached.point.x - x, reached.point.x
+        drop = loss - (loss := problem.loss(x))
+        # The least pulled loss falls with the pull in proportion to the squared distance
+        # (the envelope theorem). Unlike a move, this ignores drift in a flat direction.
+        fall, least = least - reached.point.loss, reached.point.loss
+        doubt = 2 * (error + (error := max(reached.model.noise, pulled.noise)))
+        if not np.isnan(fall):
+            last, before, distance = growth, distance, fall / (energy * (factor - 1))
+            growth = distance - before
+            doubt = doubt / (energy * (factor - 1)) + np.sqrt(eps) * distance
+            # The last comparison that rounding leaves beyond doubt decides.
+            if not np.isnan(last) and max(growth, shrinkage * last / 2) > doubt:
+                shrinks = growth < shrinkage * last
+                runaway = move * (not shrinks)
+        has_arrived = shrinks and descent.is_settled and abs(loss - goal) <= noise
+        # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
+        is_zero = descent.is_stuck or abs(goal) <= 100 * descent.model.gain()
+        is_zero = abs(goal) <= 1e4 * noise or (is_zero and drop > 10 * abs(loss))
+        if max(energy, abs(loss), abs(goal)) <= eps * height and is_zero:
+            loss, x, has_arrived = *lower((loss, x), descent.point[:2]), True
+        if converges := has_arrived or energy <= error:
+            break
+    lengths = np.abs(runaway / unit)
+    return Path((loss, x), converges and shrinks, runaway * (lengths > lengths.max() / 10))

@@ -14,12 +14,8 @@ class Prober:
     def __init__(self, problem: Problem, descent: Descent) -> None:
         self.problem, self.point, self.model = problem, descent.point, descent.model
         self.lowest: Trial = self.point[:2]
-        # Third differences measure the rounding error (Moré and Wild, 2011). Their median
-        # ignores a single jump or kink.
-        x, eps = self.point.x, problem.eps
-        way = np.random.default_rng(0).uniform(-1, 1, x.size) * self.point.movable
-        losses = [self._trial(k * eps**0.75 * way * x)[0] for k in range(10)]
-        problem.noise = np.nan_to_num(np.median(np.abs(np.diff(losses, 3))), posinf=0)
+        problem.measure_noise(self.point)
+        eps = problem.eps
         self.noise = max(self.model.noise, problem.noise)
         # From well below a parameter's size to far above any bad guess of it.
         self.ladder = np.r_[4.0 ** np.arange(np.log2(eps) // 6, 4), 1e3 ** np.arange(1, 11)]
@@ -80,11 +76,11 @@ class Prober:
         """
         point, problem, size = self.point, self.problem, self.point.x.size
         unit, fineness, anchors = problem.unit.copy(), np.ones(size), np.full(size, np.nan)
-        clear = max(self.noise * problem.eps**-0.25, 1e-4 * abs(point.loss))
+        clear = point.loss + max(problem.noise * problem.eps**-0.25, 1e-4 * abs(point.loss))
         for entry in np.flatnonzero(point.movable):
             axis, value, before = np.arange(size) == entry, point.x[entry], self.lowest
             # An entry far below its unit is small by nature if a zero would be worse.
-            if 0 < abs(value) < unit[entry] / 16 and self._rise(-value * axis) > clear:
+            if 0 < abs(value) < unit[entry] / 16 and self._trial(-value * axis)[0] > clear:
                 unit[entry] = abs(value)
             way = max(abs(value), unit[entry]) * axis
             up, down = (self.walk(s * way, cancels=np.any(point.binding)) for s in (1, -1))
@@ -98,7 +94,11 @@ class Prober:
             if point.gradient[entry] == 0 and reach < np.inf and self._jumps(entry, step):
                 anchors[entry], self.lowest = np.nan, before
                 problem.hold(axis, point.x)
-        problem.unit, problem.fineness = unit, fineness
+        # That an entry has little effect here says nothing about a lower point.
+        problem.unit = (
+            np.minimum(unit, problem.unit) if self.lowest[0] < point.loss else unit
+        )
+        problem.fineness = fineness
         return anchors
 
     def _fineness(self, way: np.ndarray) -> float:

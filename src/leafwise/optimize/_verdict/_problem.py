@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from leafwise.optimize._verdict._limits import Constraints
+from leafwise.optimize._verdict._limits import Constraints, finite
 
 MAX_DENSE = 200
 """Above this many parameters, the test works in a few directions and forms no Hessian."""
@@ -140,6 +140,14 @@ class Problem:
         bounds = self.low, self.high
         restored = self.constraints.restore(x, binding, bounds, self.scale(x), self.eps)
         return (np.inf, x) if restored is None else (self.loss(restored), restored)
+
+    def measure_noise(self, point: Point) -> None:
+        """Measure the rounding error by third differences (Moré and Wild, 2011)."""
+        way = np.sin(np.arange(1, point.x.size + 1) ** 2) * point.movable * point.x
+        steps = np.arange(10)[:, None] * self.eps**0.75 * way
+        losses = [self.trial(point.x + step, point.binding)[0] for step in steps]
+        # The median ignores a single jump or kink.
+        self.noise = float(finite(np.sort(np.abs(np.diff(losses, 3)))[3]))
 
     def point(self, loss: float, x: np.ndarray) -> Point:
         """Find the limits that hold `x`, and move it onto those that it all but touches.
