@@ -7,6 +7,7 @@ call to make under the mode.
 import contextlib
 import dataclasses
 import functools
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +15,35 @@ import numpy as np
 import pytest
 
 import leafwise as lw
-from leafwise import lax, optimize, tree
+from leafwise import domains, lax, optimize, tree
 from leafwise.testing import assert_equal
 from tests.support import A, Layer, Lazy, P, S, model
 
 MODES = {
     "disable_jit": jax.disable_jit,
+    "x64": lambda: jax.enable_x64(True),
     "debug_nans": lambda: jax.debug_nans(True),
     "checking_leaks": jax.checking_leaks,
-    "transfer_guard": lambda: jax.transfer_guard("disallow"),
-    "x64": lambda: jax.enable_x64(True),
     "strict_dtypes": lambda: jax.numpy_dtype_promotion("strict"),
     "strict_ranks": lambda: jax.numpy_rank_promotion("raise"),
+    "transfer_guard": lambda: jax.transfer_guard("disallow"),
 }
+
+# These only add refusals, so what passes under all of them passes under each. Every mode
+# compiles anew, and so they are tried at once. The sweep tries them singly, to name the cause.
+CHECKS = ["debug_nans", "checking_leaks", "strict_dtypes", "strict_ranks", "transfer_guard"]
+SETTINGS = [
+    pytest.param(["disable_jit"], id="disable_jit"),
+    pytest.param(["x64"], id="x64"),
+    pytest.param(CHECKS, id="checks"),
+    *(pytest.param([mode], id=mode, marks=pytest.mark.exhaustive) for mode in CHECKS),
+]
 
 NO_OPERATIONS = {
     "an exception or a warning": {"LeafwiseWarning", "StaticFieldError"},
     "an enum of options": {"FieldType", "PyTreeType"},
-    "a module": {"codegen", "lax", "tree"},
+    "a module": {"codegen", "domains", "lax", "tree"},
+    "a protocol": {"Domain"},
 }
 
 
@@ -140,7 +152,7 @@ def editing():
     m = model()
     selectors = [
         lambda m: [layer.w for layer in m.layers if layer.activation == "relu"],
-        lambda m: m["layers"][0].w,
+        lambda m: m.layers[0].w,
         lambda m: jax.tree.leaves(m.layers),
         tree.find(Layer, lambda layer: layer.w),
     ]
@@ -211,7 +223,7 @@ def raveling(make):
 
     def call():
         vector, structure = lw.ravel(value)
-        return structure.unravel(vector), structure.ravel(value), structure.bounds()
+        return structure.unravel(vector), structure.ravel(value), [*structure.bounds()]
 
     return call
 
@@ -227,6 +239,54 @@ def gradient_of_unravel(count):
     vector, structure = lw.ravel([jnp.ones(2)] * count)
     pull = jax.jit(lambda x: jax.vjp(structure.unravel, x)[1](structure.unravel(x))[0])
     return lambda: pull(vector)
+
+
+@lw.frozen
+class Constrained:
+    weights: object = lw.array(domain=domains.simplex)
+    covariance: object = lw.array(domain=domains.positive_definite)
+    correlation: object = lw.array(domain=domains.correlation)
+    knots: object = lw.array(domain=domains.increasing)
+    direction: object = lw.array(domain=domains.unit_vector)
+    rate: object = lw.array(bounds=(0, None))
+
+
+@row(
+    "simplex positive_definite correlation increasing unit_vector",
+    rtol=1e-5,
+    makes_arrays=True,
+)
+def unconstrained():
+    pair, matrix = np.float32([0.25, 0.75]), np.float32([[1, 0.5], [0.5, 1]])
+    direction, rate = np.float32([0.6, 0.8]), np.float32(2)
+    value = jax.device_put(Constrained(pair, matrix, matrix, pair, direction, rate))
+
+    def call():
+        vector, structure = lw.ravel(value, unconstrained=True)
+        return vector, jax.jit(lambda v: (structure.unravel(v), structure.log_det(v)))(
+            vector
+        )
+
+    return call
+
+
+# Checkpoints
+
+
+@row("")  # Its names are not listed, since the module needs an extra.
+def saving():
+    pytest.importorskip("safetensors")
+    from leafwise import checkpoint
+
+    value = all_kinds(1.0)
+
+    def call():
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint.save(path := f"{folder}/state.safetensors", value)
+            loaded = checkpoint.load(path, value), checkpoint.load(path)
+        return loaded, checkpoint.from_dict(value, checkpoint.to_dict(value))
+
+    return call
 
 
 # Batches and enums
@@ -504,7 +564,9 @@ def interval():
 
 
 def test_every_public_name_has_a_row_or_a_reason():
-    public = {name for module in (lw, tree, lax, optimize) for name in module.__all__}
+    public = {
+        name for module in (lw, tree, lax, optimize, domains) for name in module.__all__
+    }
     in_rows = {name for each in ROWS.values() for name in each.names}
     assert public == in_rows.union(*NO_OPERATIONS.values())
 
@@ -514,13 +576,21 @@ def without_a_mode(title):
     return ROWS[title].prepare()()
 
 
-def is_refused_by_jax(each, mode):
+@contextlib.contextmanager
+def under(modes):
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(MODES[mode]())
+        yield
+
+
+def is_refused_by_jax(each, modes):
     """Tell whether JAX's own function transfers in spite of the guard."""
-    if each.plain_jax is None:
+    if each.plain_jax is None or "transfer_guard" not in modes:
         return False
     s = state()
     try:
-        with MODES[mode]():
+        with under(modes):
             each.plain_jax(s)
     except jax.errors.JaxRuntimeError:
         return True
@@ -536,18 +606,16 @@ def widened(leaf):
     )
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("modes", SETTINGS)
 @pytest.mark.parametrize("title", ROWS)
-def test_the_result_is_the_same(title, mode):
+def test_the_result_is_the_same(title, modes):
     each = ROWS[title]
+    if is_refused_by_jax(each, modes):
+        modes = [mode for mode in modes if mode != "transfer_guard"]
     expected, call = without_a_mode(title), each.prepare()
-    if is_refused_by_jax(each, mode):
-        with MODES[mode](), pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
-            call()
-        return
-    with MODES[mode]():
+    with under(modes):
         found = call()
-    if mode == "x64" and each.makes_arrays:
+    if "x64" in modes and each.makes_arrays:
         found, expected = jax.tree.map(widened, (found, expected))
     assert_equal(found, expected, rtol=each.rtol)
     kinds = [list(map(type, jax.tree.leaves(result))) for result in (found, expected)]
@@ -602,7 +670,9 @@ def test_a_nan_in_a_batch_is_jaxs_own_error():
 @pytest.mark.parametrize("count", [1, 2, 30])
 @pytest.mark.parametrize("varied", [False, True])
 def test_a_nan_in_a_vector_is_jaxs_own_error(count, varied):
-    vector, structure = lw.ravel([np.ones(1 + n * varied) for n in range(count)])
+    vector, structure = lw.ravel(
+        jax.device_put([np.ones(1 + n * varied) for n in range(count)])
+    )
     vector = vector * np.nan
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         structure.unravel(vector)

@@ -56,6 +56,10 @@ def step(state: State, dt: float) -> State:
     return state
 
 
+def energy(state: State, mass: float) -> jax.Array:
+    return mass * state.x.sum()
+
+
 def accepted(x: jax.Array) -> None:
     state = State(x, "a", steps=2)
     state.label = "b"
@@ -69,6 +73,12 @@ def accepted(x: jax.Array) -> None:
     assert_type(checkpoint.load("state", state), State)
     assert_type(checkpoint.from_dict(state, {}), State)
     assert_type(step(state, 0.1), State)
+    assert_type(lw.filter_grad(energy)(state, 2.0), State)
+    assert_type(lw.filter_grad(energy, has_aux=True)(state, 2.0)[0], State)
+    assert_type(lw.filter_value_and_grad(energy)(state, 2.0)[1], State)
+    assert_type(lw.filter_grad(free=True)(energy)(state, 2.0), State)
+    assert_type(lw.filter_grad(lambda s: s.x.sum())(state), State)
+    assert_type(lw.filter_jit(lw.filter_grad(energy))(state, 2.0), State)
     assert_type(state.scaled(2.0), jax.Array)
     phase: Phase = Phase.where(jnp.ones(2) > 0, Phase.START, Phase(1))
     print(phase, Phase(x), Lazy.START)
@@ -86,6 +96,7 @@ def rejected(x: jax.Array, state: State) -> None:
     Config(1).size = 2  # rejected: frozen
     Plain(1).size = 2  # rejected: frozen
     step(state)  # rejected: filter_jit keeps the signature
+    lw.filter_grad(energy)(state)  # rejected: so does filter_grad
     state.scaled("a")  # rejected: also of a method
     lw.static(defualt=1)  # rejected: no option of attrs
     lw.define(pytree="leaf")  # rejected
