@@ -192,6 +192,19 @@ def test_statics_do_not_mix():
     together(work)
 
 
+def test_steps_in_place_each_change_their_own_objects():
+    @lw.filter_jit(mutate=True)
+    def step(s):
+        s.x = lw.lax.cond(s.x > 3, lambda x: x * s.s, lambda x: x + 1, s.x)
+
+    def work(n):
+        s = S(jnp.float32(n), 2 + n % 2)
+        step(s)
+        return s.x
+
+    assert together(work) == [1, 2, 3, 4, 8, 15, 12, 21]
+
+
 def test_one_jitted_function():
     step = jax.jit(lambda s: (s.x * s.s, P.where(s.x > 3, P.B, P.A)))
     results = together(lambda n: step(S(float(n), float(n % 2))))

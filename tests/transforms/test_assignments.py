@@ -482,6 +482,13 @@ def test_a_loop_refuses_a_memo_that_never_fills():
         lax.fori_loop(0, 2, body, Plain({}))
 
 
+def test_a_branch_may_not_count_in_an_owner_that_has_no_static_key():
+    plain = Plain(0)
+    plain.batches = (n for n in range(3))
+    with pytest.raises(TypeError, match=r"changes self\.x, which would happen once"):
+        lax.cond(False, plain.bump, lambda: 0)
+
+
 def test_a_private_flag_alone_is_no_cache():
     def finish(s):
         s._done = True

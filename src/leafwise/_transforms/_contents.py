@@ -6,6 +6,7 @@ import enum
 import functools
 import gc
 import types
+from collections.abc import ItemsView, ValuesView
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ COLLECTIONS = (list, tuple, dict, collections.deque)
 """The classes whose steps are indices or keys. Any other object's are attribute names."""
 
 _ATOMS = (str, bytes, int, float, complex, type, enum.Enum, types.ModuleType, np.generic)
-_VIEWS = (type({}.values()), type({}.items()), type(iter([])), map, filter, zip, enumerate)
+_VIEWS = (ValuesView, ItemsView, map, filter, zip, enumerate, reversed, BaseException)
 _KEPT_IN_C = {
     wrapt.ObjectProxy: ("__wrapped__",),
     types.MethodType: ("__self__", "__func__"),
@@ -45,7 +46,8 @@ def contents(holder: Any) -> dict[Any, Any]:
     for base, names in _KEPT_IN_C.items():
         if issubclass(cls, base):
             return {name: getattr(holder, name) for name in names}
-    if issubclass(cls, (*_VIEWS, BaseException)):  # The garbage collector sees into these.
+    # Only the garbage collector sees what a view, an iterator or an error keeps in C.
+    if issubclass(cls, _VIEWS) or cls is type(iter([])):
         return {f"<part {i}>": x for i, x in enumerate(gc.get_referents(holder))}
     found = dict(vars(holder)) if cls.__dictoffset__ else {}
     for base in cls.__mro__:

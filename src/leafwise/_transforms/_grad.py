@@ -2,7 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar, overload
+from typing import (
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +28,41 @@ from leafwise._vectors import Packed, zero_untrainable
 P = ParamSpec("P")
 T = TypeVar("T")
 Loss: TypeAlias = Callable[Concatenate[Any, P], Any]
+Yes: TypeAlias = Literal[True]
+No: TypeAlias = Literal[False]
+
+
+# Protocols, since mypy can't pass a generic `Callable` on to `filter_jit`.
+class _Function(Protocol):
+    def __get__(self, instance: Any, owner: Any = None, /) -> Any: ...
+
+
+class Grad(_Function, Protocol[P]):
+    """Gives a gradient, which has the class of the first argument."""
+
+    def __call__(self, tree: T, /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+
+class GradAndAux(_Function, Protocol[P]):
+    """Gives `(gradient, aux)`."""
+
+    def __call__(self, tree: T, /, *args: P.args, **kwargs: P.kwargs) -> tuple[T, Any]: ...
+
+
+class Both(_Function, Protocol[P]):
+    """Gives `(value, gradient)`."""
+
+    def __call__(self, tree: T, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, T]: ...
 
 
 @overload
 def filter_value_and_grad(
     fun: Loss[P], *, has_aux: bool = False, free: Any = None
-) -> Callable[Concatenate[T, P], tuple[Any, T]]: ...
+) -> Both[P]: ...
 @overload
 def filter_value_and_grad(
     *, has_aux: bool = False, free: Any = None
-) -> Callable[[Loss[P]], Callable[Concatenate[T, P], tuple[Any, T]]]: ...
+) -> Callable[[Loss[P]], Both[P]]: ...
 def filter_value_and_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, free: Any = None
 ) -> Any:
@@ -83,23 +117,19 @@ def filter_value_and_grad(
 
 
 @overload
-def filter_grad(
-    fun: Loss[P], *, has_aux: Literal[False] = False, free: Any = None
-) -> Callable[Concatenate[T, P], T]: ...
+def filter_grad(fun: Loss[P], *, has_aux: No = False, free: Any = None) -> Grad[P]: ...
+@overload
+def filter_grad(fun: Loss[P], *, has_aux: Yes, free: Any = None) -> GradAndAux[P]: ...
 @overload
 def filter_grad(
-    fun: Loss[P], *, has_aux: Literal[True], free: Any = None
-) -> Callable[Concatenate[T, P], tuple[T, Any]]: ...
+    *, has_aux: No = False, free: Any = None
+) -> Callable[[Loss[P]], Grad[P]]: ...
 @overload
 def filter_grad(
-    *, has_aux: Literal[False] = False, free: Any = None
-) -> Callable[[Loss[P]], Callable[Concatenate[T, P], T]]: ...
+    *, has_aux: Yes, free: Any = None
+) -> Callable[[Loss[P]], GradAndAux[P]]: ...
 @overload
-def filter_grad(
-    *, has_aux: Literal[True], free: Any = None
-) -> Callable[[Loss[P]], Callable[Concatenate[T, P], tuple[T, Any]]]: ...
-@overload
-def filter_grad(fun: Any = None, *, has_aux: bool = False, free: Any = None) -> Any: ...
+def filter_grad(fun: Any = None, *, has_aux: bool, free: Any = None) -> Any: ...
 def filter_grad(
     fun: Callable[..., Any] | None = None, *, has_aux: bool = False, free: Any = None
 ) -> Any:

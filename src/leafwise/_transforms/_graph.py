@@ -13,7 +13,7 @@ from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, endless, is_array, is_en
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import flatten
 
-Graph: TypeAlias = tuple[tuple[Any, ...], list[Any]]
+Graph: TypeAlias = tuple[tuple[Any, ...], Any]
 """A tree without its arrays, fit for a cache key: its tokens, and the aux data of its nodes.
 
 Children come before their parent. A token is `CHILD` for an array, a string or `None` for

@@ -223,12 +223,12 @@ class Lowered:
         variant, _, arrays, objects = self._function._prepare(args, kwargs)
         if variant.graph != self._call[1]:
             graphs = self._call[1], variant.graph
-            trees = [build(g, ["an array"] * g[0].count(CHILD))[0][1:] for g in graphs]
+            old, new = (build(g, ["an array"] * g[0].count(CHILD))[0][1:] for g in graphs)
             heading = (
                 "Lower again: (args, kwargs) have other statics, a dict in another order, or "
                 "other objects twice (lowered != given):"
             )
-            raise TypeError(listing(heading, diff(*trees)))
+            raise TypeError(listing(heading, diff(old, new)))
         outcome, outputs = opened(self._stage(*arrays))
         return outcome(objects, arrays, outputs)
 

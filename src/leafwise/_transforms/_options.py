@@ -33,7 +33,7 @@ class Options:
         self.donated = set().union(*donation.values())
         if rest or self.donated:
             # JAX refuses an unknown option or argument now, and not at the first call.
-            jax.jit(functools.partial(fun), **donation, **rest)
+            jax.jit(functools.partial(fun), **(rest | donation))
             # A call may give a donated argument by position or by name.
             pairs = [p for p in enumerate(parameter_names(fun)) if self.donated & set(p)]
             self.donated.update(*pairs)
@@ -44,7 +44,7 @@ class Options:
 
     def for_arrays(self, graph: Graph, arrays: list[Any]) -> dict[str, Any]:
         """Give the options of `jax.jit` for a function of a call's arrays."""
-        options = self._for_jax | {"donate_argnums": []}
+        options: dict[str, Any] = self._for_jax | {"donate_argnums": []}
         if self._outputs is not None:
             options["out_shardings"] = tuple(_flatten(self._outputs)[0]), None
         if not self.donated and self._inputs is None:

@@ -110,12 +110,13 @@ def _callers(watch: Watch, in_place: bool) -> dict[int, Spot]:
     """Find the objects in the arguments for which the caller's own must stand, by `id`."""
     arguments, found = set(map(id, watch.objects)), {}
     for spot in watch.before.spots.values():
-        if isinstance(spot.value, tuple | types.MethodType):
+        cls: Any = type(spot.value)
+        if issubclass(cls, tuple | types.MethodType):
             continue
         if not spot.shared and in_place:
             found[id(spot.value)] = spot
         # A later call has the same key only with the very same object, or an equal one.
-        elif spot.shared and spot.watched and type(spot.value).__eq__ is not object.__eq__:
+        elif spot.shared and spot.watched and cls.__eq__ is not object.__eq__:
             outermost = [each for each in spot.lineage() if each.shared][-1]
             if any(id(each.value) in arguments for each in outermost.lineage()):
                 found[id(outermost.value)] = outermost

@@ -109,11 +109,12 @@ class Watch:
             elif self._once or not is_bare:
                 leaks.append(change)
         self.changed_statics = [s for s, key in keys.items() if key_of(s.value) != key]
-        self.shared_changes = leaks + [c for c in others if self._once and self._counts(c)]
+        counted = [c for c in others if self._once and self._counts(c, keys)]
+        self.shared_changes = leaks + counted
 
-    def _counts(self, change: Change) -> bool:
+    def _counts(self, change: Change, keys: dict[Any, Any]) -> bool:
         # In a plain object, the key says what counts: a logger's own notes do not.
-        if plain := change.spot.outermost_plain():
+        if keys.get(plain := change.spot.outermost_plain()) is not None:
             return plain in self.changed_statics
         return change.matters() and not change.is_cache()
 
@@ -178,7 +179,7 @@ class Watch:
         is_computed = ends_with_this_trace if self._once else is_jax_array
 
         @functools.cache
-        def successors(cls: type) -> tuple[list[Spot], Container[int]]:
+        def successors(cls: Any) -> tuple[list[Spot], Container[int]]:
             found = [spot for spot in new if type(spot.value) is cls]
             return found, origins(leaves_of([spot.value for spot in found]))
 
