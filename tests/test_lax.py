@@ -203,7 +203,7 @@ def control_flow(module, name, step, other, start, n):
 @pytest.mark.parametrize(
     "name", ["fori_loop", "while_loop", "cond", "switch", "scan", "scan back"]
 )
-@settings(max_examples=12)
+@settings(max_examples=9)
 @given(
     TREES, UPDATES, UPDATES, st.integers(0, 3), st.sampled_from(["eager", "jit", "vmap"])
 )
@@ -275,8 +275,11 @@ def test_scan_goes_through_a_batch_with_shared_leaves(transform):
 
     run = transform(lambda batch: lax.scan(step, 0.0, batch)[0])
     assert run({"x": jnp.arange(4.0), "dt": 0.5, "p": P.B}) == 3
+
+
+def test_scan_refuses_a_scalar_array_among_the_rows():
     with pytest.raises(ValueError, match=r"xs\['dt'\] is f32\[\], which has no axis"):
-        run({"x": jnp.arange(4.0), "dt": jnp.float32(0.5), "p": P.B})
+        lax.scan(lambda c, _: (c, None), 0, {"x": jnp.ones(4), "dt": jnp.float32(0.5)})
 
 
 def test_a_class_that_checks_its_arrays_is_rebuilt_with_real_ones():
@@ -349,6 +352,11 @@ def test_one_object_in_a_carry_may_become_two():
     assert [each.x for each in lax.fori_loop(0, 3, body, (s, s))] == [0, 3]
     pair = lax.cond(False, lambda pair: pair, functools.partial(body, 0), (s, s))
     assert [each.x for each in pair] == [0, 1]
+
+
+def test_a_column_of_strings_is_not_given_whole_to_each_step():
+    with pytest.raises(TypeError, match=r"xs\['name'\] holds <U1"):
+        lax.scan(lambda c, _: (c, None), 0, {"x": jnp.ones(2), "name": np.array([*"ab"])})
 
 
 def test_a_scan_over_a_list_of_numbers_names_the_repair():

@@ -49,8 +49,7 @@ _ABSENT: Any = object()
 _TYPES = Comparison(leaves="types")
 _GIVE_THE_AXIS = (
     "\nA scalar can't get an axis inside a loop, so start it with its final shape. For a "
-    "batch from filter_vmap, make it an array in each row, as lw.array(default=0) and "
-    "jnp.asarray(0) do: Python numbers get no axis there."
+    "batch from filter_vmap, write jnp.asarray(0) for the int 0 in each row."
 )
 
 
@@ -132,11 +131,10 @@ def scan(
 
     Leaves of `xs` that are no arrays, and single enum members, go to every step.
     """
-    step = _adapted(f, _as_step)
-    carry, ys, objects = _loop(
-        lambda c: jax.lax.scan(step, c, _steps(xs, length), length, reverse, unroll), init
-    )
-    return carry, ys.outcome(objects + _pack([xs], _is_scanned)[1], (), ys.arrays)
+    step, (steps, constants) = _adapted(f, _as_step), _steps(xs, length)
+    loop = functools.partial(jax.lax.scan, step, reverse=reverse, unroll=unroll)
+    carry, ys, objects = _loop(lambda carry: loop(carry, steps, length), init)
+    return carry, ys.outcome(objects + constants, (), ys.arrays)
 
 
 def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
@@ -214,19 +212,24 @@ def _pack(
     return _Packed(graph, arrays), objects
 
 
-def _steps(xs: Any, length: int | None) -> _Packed:
+def _steps(xs: Any, length: int | None) -> tuple[_Packed, list[Any]]:
     """Pack the inputs of `scan`, with the scalars that a batch shares repeated per step."""
-    inputs = _pack([xs], _is_scanned)[0]
+    inputs, objects = _pack([xs], _is_scanned)
+    for column in (x for x in objects if isinstance(x, np.ndarray) and x.ndim):
+        raise TypeError(
+            f"{path_to(column, [('xs', xs)])} holds {column.dtype}, which JAX can't scan "
+            "over. Scan over codes or an enum, or make it a tuple to give it to every step."
+        )
     if length is None and not inputs.arrays:
         raise ValueError(
             "xs holds no array to scan over. A list is a tree, so make an array of it, or "
             "a batch with tree.stack. Or else give length=."
         )
-    if all(leaf.ndim for leaf in inputs.arrays):
-        return inputs
-    batch = Batch(xs, 0, "xs")
-    size = batch.size if length is None else length
-    return _Packed(inputs.graph, [with_axis(leaf, size, 0) for leaf in inputs.arrays])
+    if not all(leaf.ndim for leaf in inputs.arrays):
+        batch = Batch(xs, 0, "xs")  # It refuses a scalar that the rows can't share.
+        size = batch.size if length is None else length
+        inputs.arrays = [with_axis(leaf, size, 0) for leaf in inputs.arrays]
+    return inputs, objects
 
 
 def _with_plain_ints(tree: Any) -> Any:
@@ -289,11 +292,11 @@ def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
     """Give a function for JAX to trace, which its errors take for the user's."""
 
     def traced(*arrays: Any) -> Any:
+        # Only the index of `fori_loop` is not packed.
+        parts = [x if type(x) is _Packed else _pack([x])[0] for x in arrays]
+
         def copy() -> Any:
-            built = [
-                build(x.graph, x.arrays) if type(x) is _Packed else ([x], [])
-                for x in arrays
-            ]
+            built = [build(each.graph, each.arrays) for each in parts]
             args, objects = ([x for each in built for x in each[i]] for i in (0, 1))
             return (None, args, None), objects
 

@@ -42,6 +42,14 @@ def closure(data):
     return lambda x: x + data.sum()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Hide all older objects from `gc.collect`, which would go through them each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def survivors(use, count):
     references = []
     for _ in range(count):

@@ -251,6 +251,15 @@ def test_nothing_is_changed_by_a_refused_call(change, message):
     assert vars(plain) == {"n": 0, "items": []}
 
 
+def test_a_step_that_returns_its_argument_copies_no_unchanged_array():
+    step, b = (
+        mutating(lambda b: setattr(b, "x", b.x + 1) or b),
+        Body(jnp.ones(2), jnp.ones(7)),
+    )
+    assert "7xf32" not in step.lower(b).as_text()
+    assert step(b) is b
+
+
 def test_a_converter_runs_once():
     @lw.define
     class Doubling:

@@ -129,7 +129,7 @@ def _recorded(
         watch.inspect("returns", named)
         watch.inspect("stores", watch.arguments)
         outcome, outputs = record(
-            watch, watch.result, watch.changes, inputs, variant.donated
+            watch, watch.result, watch.changes, inputs, variant.donated, options.places
         )
     else:
         memos = watch.refuse_lost(memos=True, or_else="use filter_jit(mutate=True), ")

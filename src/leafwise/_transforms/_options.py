@@ -30,6 +30,7 @@ class Options:
         self.explain, self.mutate = rest.pop("explain"), rest.pop("mutate")
         self._inputs = rest.pop("in_shardings", None)
         self._outputs = rest.pop("out_shardings", None)
+        self.places = self._outputs is not None
         self.donated = set().union(*donation.values())
         if rest or self.donated:
             # JAX refuses an unknown option or argument now, and not at the first call.
@@ -45,7 +46,7 @@ class Options:
     def for_arrays(self, graph: Graph, arrays: list[Any]) -> dict[str, Any]:
         """Give the options of `jax.jit` for a function of a call's arrays."""
         options: dict[str, Any] = self._for_jax | {"donate_argnums": []}
-        if self._outputs is not None:
+        if self.places:
             options["out_shardings"] = tuple(_flatten(self._outputs)[0]), None
         if not self.donated and self._inputs is None:
             return options
@@ -63,7 +64,7 @@ class Options:
 
     def placed_outputs(self, result: Any) -> list[list[int]]:
         """Give the positions of the arrays of `result` that each of `out_shardings` covers."""
-        if self._outputs is None:
+        if not self.places:
             return []
         arrays, _, graph = split([result])
         (tree,), positions = _located(graph, arrays)

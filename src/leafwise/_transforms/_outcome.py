@@ -45,12 +45,14 @@ def record(
     changes: Sequence[Change] = (),
     inputs: Sequence[Any] = (),
     donated: Collection[int] | None = None,
+    placed: bool = False,
     **how: Any,
 ) -> tuple[Outcome, list[Any]]:
     """Give the outcome that makes `changes` and gives `result`, and the outputs that it needs.
 
     The outputs start with the leaves of `split([result], **how)`. For a step in place,
-    `inputs` are its arrays, and `donated` the positions of those that the call deletes.
+    `inputs` are its arrays, and `donated` the positions of those that the call deletes. There,
+    an argument that is returned needs no outputs, unless they are `placed` by `out_shardings`.
     """
     in_place = donated is not None
     given = {id(x): i for i, x in enumerate(inputs)}
@@ -65,7 +67,8 @@ def record(
         whole = {i for i, spot in callers.items() if not _has_leaves(spot.value)}
     leaves, made, graph = split(trees, whole=whole, **how)
 
-    outputs = split([result], **how)[0]
+    returned = split([result], whole=() if placed else whole, **how)[0]
+    outputs = [leaf for leaf in returned if id(leaf) not in whole]
     count, computed = len(outputs), {id(x): i for i, x in enumerate(outputs)}
     for leaf in filter(is_jax_array, leaves) if in_place else ():
         if id(leaf) not in computed and (id(leaf) in deleted or id(leaf) not in given):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import itertools
 import operator
 import types
@@ -166,8 +167,10 @@ class Snapshot:
             watched = not is_function and (
                 watched or id(value) in also or has_fields(value)
             )
+            # The garbage collector tracks nothing that holds only numbers and strings.
+            is_wanted = watched or is_function or (deep and gc.is_tracked(value))
             known = self.spots.get(id(value))
-            if (known and known.watched >= watched) or not (watched or deep or is_function):
+            if not is_wanted or (known and known.watched >= watched):
                 continue
             parts = variables(value) if is_function else contents(value)
             spot = self.spots[id(value)] = Spot(value, twin, holder, step, parts, watched)

@@ -252,7 +252,7 @@ def key_of(value: Any) -> Any:
 
 
 def _plain(snapshot: Snapshot) -> list[Spot]:
-    return [s for s in snapshot.spots.values() if s.shared and s.outermost_plain() is s]
+    return [s for s in snapshot.spots.values() if s.watched and s.outermost_plain() is s]
 
 
 def _listed(paths: Sequence[str]) -> str:
