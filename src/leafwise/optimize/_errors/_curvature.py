@@ -28,6 +28,8 @@ def from_curvature(solution: Solution, errordef: float) -> Dense:
     inward = np.where(x - objective.low < objective.high - x, 1, -1)
     # Beyond the edge of a domain there is no model, so its curvature there means nothing.
     held = (room <= 0) & ~np.isin(np.arange(x.size), solution.coordinates.sources)
+    # A loss may be undefined on its bound, and then ends within rounding of it.
+    touches = room <= np.sqrt(objective.eps) * solution.scale
     while True:
         directions, curvatures, blocked = model.diagonalized(held)
         # A negative curvature counts by its size here, so that the loss can refute it.
@@ -35,8 +37,8 @@ def from_curvature(solution: Solution, errordef: float) -> Dense:
         covariance = directions * variances @ directions.T
         errors = np.sqrt(covariance.diagonal())
         # A bound may also hold an entry along which the loss has no curvature at all.
-        doubted = (room <= 0) & ~held & (errors == 0) & (model.gradient * inward > 0)
-        for entry in np.flatnonzero((room < errors) & ~held):
+        doubted = touches & ~held & (errors == 0) & (model.gradient != 0)
+        for entry in np.flatnonzero((touches | (room < errors)) & ~held & (errors > 0)):
             # Along the entry's profile, a tenth of an error away from the bound.
             step = 0.1 * inward[entry] * covariance[entry] / errors[entry]
             doubted[entry] = not 0.5 < model.bend(step) / (0.1**2 * errordef) < 2
@@ -100,7 +102,7 @@ class _Lagrangian:
         curvatures, vectors = np.linalg.eigh(face.T @ hessian @ face)
         # Off the exact floor of a curved valley, the slope that is left feigns a curvature.
         feigned = (
-            np.abs(np.nan_to_num(self.gradient) * units**2 / self._scale) @ self._inner
+            np.abs(np.nan_to_num(self.gradient) * units**2 / self._scale) @ (self._inner & ~held)
         )
         rounding = max(eps**0.75, 16 * eps) * np.abs(curvatures).max(initial=0)
         least = rounding + (0 if len(self._normals) else 10 * feigned)

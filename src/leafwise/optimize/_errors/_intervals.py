@@ -1,9 +1,11 @@
 """Confidence intervals by the profile likelihood, as MINOS finds them."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.optimize
 import scipy.special
 
 from leafwise._core.support import warn
@@ -12,12 +14,12 @@ from leafwise._select import select_groups
 from leafwise.optimize._coordinates import Template
 from leafwise.optimize._errors._spread import Spread
 from leafwise.optimize._modes import solver_modes
+from leafwise.optimize._objective import Values
 from leafwise.optimize._solution import Solution
 
 _LISTED_REMARKS = 6
 _MAX_POINTS = 120
 _PRECISION = 1e-5
-_AT_BOUND = "is its bound: the data would allow more"
 
 
 @solver_modes()
@@ -128,57 +130,69 @@ class _Profile:
     def end(self, entry: int, side: int, error: float, scale: float) -> tuple[float, str]:
         """Give the low (0) or high (1) end of a value, and a remark if it is no ordinary one."""
         center, goal, sign = self._fit.values[self._lane][entry], self._goal, 2 * side - 1
-        bounds = [each[entry] for each in self._fit.coordinates.varying_bounds]
-        room = abs(bounds[side] - center)
+        bound = self._fit.coordinates.varying_bounds[side][entry]
         if not error or (self._is_exact and np.isfinite(error)):
-            return center + sign * min(goal * error, room), ""
-        # A value that is computed from x may miss its bound by rounding.
-        is_held = np.isnan(error) and room < min(
-            abs(bounds[1 - side] - center), _PRECISION * scale
-        )
+            return center + sign * min(goal * error, abs(bound - center)), ""
         if not np.isfinite(self._errordef):
-            return bounds[side], "is open: no data are left over to tell the noise"
-        if is_held or not room:
-            return bounds[side], _AT_BOUND
+            return bound, "is open: no data are left over to tell the noise"
         size = error if np.isfinite(error) else 0.1 * scale
-        path, beyond, distance = [_Point(0.0, 0.0, self._x)], None, min(goal * size, room)
+        path, beyond, distance = [_Point(0.0, 0.0, self._x)], None, goal * size
         for count in range(_MAX_POINTS):
-            value, last = (
-                bounds[side] if distance == room else center + sign * distance,
-                path[-1],
-            )
-            here = self._point(path, distance, entry, value)
+            last, room = path[-1], sign * (bound - center)
+            if room <= last.distance * (1 + _PRECISION):
+                return bound, "is its bound: the data would allow more"
+            value = center + sign * distance if distance < room else bound
+            distance = min(distance, room)
+            start, reached = self._start(path, distance, entry, value)
+            if sign * (value - reached) > _PRECISION * distance and value != bound:
+                bound = reached  # The value can't get any further, as at the edge of a domain.
+                continue
+            here = self._point(start, distance, entry, value)
             if here.sigmas == np.inf:  # The other entries may keep up with a shorter step.
                 distance = last.distance + (distance - last.distance) / 4
                 if distance - last.distance <= _PRECISION * max(distance, 1e-6 * size):
                     remark = "is where the function ends: the data would allow more"
                     return center + sign * last.distance, remark
                 continue
-            if here.sigmas > goal:
-                beyond = here
-            elif distance == room:
-                return value, _AT_BOUND
-            else:
-                path.append(here)
+            path, beyond = (path, here) if here.sigmas > goal else ([*path, here], beyond)
             width = 1 - path[-1].distance / beyond.distance if beyond else np.inf
             if min(width, abs(here.sigmas / goal - 1)) <= _PRECISION:
                 return value, ""
-            distance = min(_next_distance(path, beyond, goal, count), room)
+            distance = _next_distance(path, beyond, goal, count)
             if distance > 1e9 * (scale + size):
                 break
-        return bounds[side], "was not found: the loss does not rise that far"
+        return bound, "was not found: the loss does not rise that far"
 
-    def _point(
-        self, path: list[_Point], distance: float, entry: int, value: float
-    ) -> _Point:
-        """Fit again with one value held."""
-        objective, last, start = self._objective, path[-1], path[-1].x
-        if path[1:] and (source := self._fit.coordinates.sources[entry]) >= 0:
-            # Start where the profile's secant leads, if the loss is less there.
-            share = (distance - last.distance) / (last.distance - path[-2].distance)
-            starts = np.array([start, start + share * (start - path[-2].x)])
+    def _start(self, path: list[_Point], distance: float, entry: int, value: float) -> Any:
+        """Give a point at which an entry is as near to `value` as it can be, and its value."""
+        objective, last, scale = self._objective, path[-1], self._fit.scale[self._lane]
+        box = np.array([objective.low, objective.high])
+        if (source := self._fit.coordinates.sources[entry]) >= 0:
+            # Follow the profile's secant, if the loss is less there.
+            before = path[-2:][0]
+            share = (distance - last.distance) / (last.distance - before.distance or 1)
+            starts = np.array([last.x, last.x + share * (last.x - before.x)])
             starts[:, source] = value
-            start = min(np.clip(starts, objective.low, objective.high), key=objective.value)
+            return min(np.clip(starts, *box), key=objective.value), value
+
+        def miss(u: np.ndarray) -> tuple[float, np.ndarray]:
+            slope = self._mapping.derivative(u * scale)[entry] * scale / distance
+            gap = (self._mapping.value(u * scale)[entry] - value) / distance
+            return gap**2, 2 * gap * slope
+
+        # On an edge of the box, a value may have no slope, so this starts a little inside.
+        u = np.clip(last.x / scale, *(box / scale + [[1e-3], [-1e-3]]))
+        limits = box.T / scale[:, None]
+        u = scipy.optimize.minimize(miss, u, jac=True, bounds=limits, tol=1e-15).x
+        return (x := np.clip(u * scale, *box)), self._mapping.value(x)[entry]
+
+    @functools.cached_property
+    def _mapping(self) -> Any:
+        mapping: Any = Values(self._objective.function).function
+        return mapping.lane(*self._lane) if self._lane else mapping
+
+    def _point(self, start: Any, distance: float, entry: int, value: float) -> _Point:
+        """Fit again with one value held."""
         loss, x = self._fit.refit(self._lane, entry, value, start)
         if self._best - loss > self._rounding and not self._is_exact:
             raise _NotLeastError(
