@@ -17,7 +17,7 @@ from leafwise.optimize._solution import Solution
 T = TypeVar("T")
 _Scheme = Literal["2-point", "3-point"]
 
-# Beyond this many parameters, errors are computed when they are read.
+# Beyond this many parameters, names and errors are computed when they are read.
 _MAX_EAGER = 500
 _NO_ERRORS = (
     "This fit has no errors. With minimize, pass errordef=0.5 if the loss is a negative "
@@ -28,7 +28,8 @@ _NOT_LIVE = (
     "Fit again, starting from its `params`."
 )
 _NO_NDATA = "It needs the number of data points. With minimize, pass errordef= and ndata=."
-_MISSING = dict.fromkeys(("cov", "stderr", "corr", "aic"), _NO_ERRORS) | {"bic": _NO_NDATA}
+_ERRORS = "cov", "stderr", "corr"
+_MISSING = dict.fromkeys((*_ERRORS, "aic"), _NO_ERRORS) | {"bic": _NO_NDATA}
 
 
 class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
@@ -81,9 +82,9 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
     names: list[str]
     cov: np.ndarray
     corr: np.ndarray
-    # These are no fields. A pickle keeps only the first, since the others hold functions.
-    _spread: Any = None
+    # These are no fields. They hold the user's functions, so a pickle has `_spread` instead.
     _solution: Any = None
+    _noise: Any = None
     _curve: Any = None
 
     def summary(self) -> str:
@@ -155,6 +156,10 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
         self._check_errors(needs_solution=True)
         return _errors.intervals(self._solution, self._spread, self.params, selector, level)
 
+    @functools.cached_property
+    def _spread(self) -> Any:
+        return self._solution and _errors.Spread.of(self._solution, **self._noise)
+
     def _check_errors(self, *, needs_solution: bool) -> None:
         if not ("cov" in self or (self._spread and self._spread.covariance)):
             raise ValueError(_NO_ERRORS)
@@ -162,7 +167,9 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
             raise ValueError(_NOT_LIVE)
 
     def _computed(self, key: str) -> Any:
-        solution, covariance = self._solution, self._spread and self._spread.covariance
+        if (solution := self._solution) and key == "names":
+            return solution.coordinates.names
+        covariance = key in _ERRORS and self._spread and self._spread.covariance
         if key == "corr" and ("cov" in self or covariance):
             errors = np.sqrt(self["cov"].diagonal(0, -2, -1))
             return self["cov"] / errors[..., None] / errors[..., None, :]
@@ -188,8 +195,8 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
             raise AttributeError(name + hint) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._solution and self._spread.covariance:
-            self["stderr"]  # Only the live fit can compute this.
+        for key in ("names", "stderr"):  # Only the live fit can compute these.
+            getattr(self, key, None)
         return {"spread": self._spread.as_plain()} if self._spread else {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -224,7 +231,6 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
 
 def result_of(
     solution: Solution,
-    *,
     errordef: float | None = None,
     absolute_sigma: bool = False,
     points: Any = None,
@@ -238,9 +244,8 @@ def result_of(
     space, result = solution.coordinates, FitResult(solution.fields)
     objective = solution.objective((0,) * (result.x.ndim - 1))
     result.params = space.tree(solution.values, solution.others)
-    result.names, result.bounds = space.names, (space.low, space.high)
-    result.fixed = space.fixed(solution.others)
-    noise: dict[str, Any] = {"covariance": None, "is_absolute": True}
+    result.update(bounds=(space.low, space.high), fixed=space.fixed(solution.others))
+    noise: dict[str, Any] = {"covariance": None}
     if solution.is_squares:
         noise, fields = _errors.from_residuals(solution, objective, points, absolute_sigma)
         ndata = fields["ndata"]
@@ -253,22 +258,9 @@ def result_of(
         result.update(_criteria(result.fun / errordef, objective, points))
         if errordef == 1:
             result.chi2 = result.fun
-    spread = _errors.Spread(
-        space.varying.indices,
-        space.varying_names,
-        space.sources,
-        solution.values,
-        solution.slopes() if noise["covariance"] else None,
-        is_double=solution.is_double,
-        is_tied=space.is_tied,
-        is_held=space.is_held,
-        edges=tuple(space.at_edge(result.x)) if result.x.ndim == 1 else (),
-        jac=solution.jac,
-        **noise,
-    )
-    vars(result).update(_spread=spread, _solution=solution, _curve=curve)
-    if spread.covariance is not None and result.x.shape[-1] <= _MAX_EAGER:
-        for key in ("cov", "stderr", "corr"):
+    vars(result).update(_solution=solution, _noise=noise, _curve=curve)
+    if result.x.shape[-1] <= _MAX_EAGER:
+        for key in ("names", *(_ERRORS if noise["covariance"] else ())):
             result[key] = result._computed(key)
     return result
 

@@ -8,7 +8,7 @@ import scipy.sparse
 import scipy.stats
 
 import leafwise as lw
-from leafwise.optimize import curve_fit, minimize
+from leafwise.optimize import curve_fit, least_squares, minimize
 from tests.optimize.errors.decay import (
     START,
     T,
@@ -86,8 +86,19 @@ class TestInterval:
 
     def test_a_better_minimum(self):
         found = minimize(lambda x: (x**2 - 1) ** 2 + 0.3 * x, 1.0, errordef=2)
-        with pytest.warns(lw.LeafwiseWarning, match="better minimum at -"):
-            assert np.isnan(found.interval(True)[0])
+        with pytest.raises(ValueError, match="better minimum: with the parameter at -"):
+            found.interval(True)
+
+    def test_a_better_minimum_spoils_only_its_lane(self):
+        fits = least_squares(
+            lambda x: jnp.array([x**2 - 1, 0.3 * (x + 1)]) / 1.5,
+            np.array([1.0, -1.0]),
+            in_axes=0,
+            absolute_sigma=True,
+        )
+        with pytest.warns(lw.LeafwiseWarning, match="better minimum in lane 0"):
+            ends = fits.interval(True)
+        assert np.isnan(ends).tolist() == [[True, False]] * 2
 
     def test_constraints_hold_along_the_profile(self):
         constraint = {"type": "eq", "fun": lambda p: p[0] + p[1] - 1}

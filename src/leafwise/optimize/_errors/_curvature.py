@@ -101,18 +101,14 @@ class _Lagrangian:
         face = _face(is_free & ~held, units, self._normals)
         curvatures, vectors = np.linalg.eigh(face.T @ hessian @ face)
         # Off the exact floor of a curved valley, the slope that is left feigns a curvature.
-        feigned = (
-            np.abs(np.nan_to_num(self.gradient) * units**2 / self._scale) @ (self._inner & ~held)
-        )
+        slopes = np.where(self._inner & ~held, np.nan_to_num(self.gradient), 0)
+        feigned = np.abs(slopes) @ (units**2 / self._scale)
         rounding = max(eps**0.75, 16 * eps) * np.abs(curvatures).max(initial=0)
         least = rounding + (0 if len(self._normals) else 10 * feigned)
         curvatures[np.abs(curvatures) <= least] = 0
         is_blocked = held.any() or len(self._normals) > len(self._equalities)
-        return (
-            face @ vectors,
-            curvatures,
-            _face(is_free & is_blocked, units, self._equalities),
-        )
+        blocked = _face(is_free & is_blocked, units, self._equalities)
+        return face @ vectors, curvatures, blocked
 
 
 def _face(moves: np.ndarray, units: np.ndarray, normals: np.ndarray) -> np.ndarray:
