@@ -1,0 +1,181 @@
+"""One end of a confidence interval, by the profile likelihood, as MINOS finds it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from leafwise.optimize._objective import Objective, Squares, Values
+from leafwise.optimize._solvers import LossSearch, SquaresSearch
+
+_MAX_POINTS = 120
+_PRECISION = 1e-5
+# A penalty of this many times `errordef`, for a miss as large as the step, holds a value to
+# within the precision.
+_STIFFNESS = 1e6
+
+
+class NotLeastError(Exception):
+    """The fit is a local minimum only, so no rise above it marks an interval."""
+
+
+class _Point(NamedTuple):
+    """A point of a profile. `sigmas`, the root of the loss's rise, grows about linearly."""
+
+    distance: float
+    sigmas: float
+    x: np.ndarray
+
+
+class Profile:
+    """One finished fit, which can be repeated with one value held."""
+
+    def __init__(self, fit: Any, spread: Any, lane: tuple[int, ...], level: float) -> None:
+        self._objective, self._x = objective, x = fit.objective(lane), fit.fields.x[lane]
+        self._space, self._values = fit.coordinates, fit.values[lane]
+        self._scale, self._mapping = fit.scale[lane], Values(objective.function).function
+        if self._mapping and lane:
+            self._mapping = self._mapping.lane(*lane)
+        noise = spread.errordef, spread.dof, fit.fields["cost" if fit.is_squares else "fun"]
+        self._errordef, dof, self._best = (np.asarray(each)[lane] for each in noise)
+        # Student's t makes this the F-test where the noise is an estimate.
+        self._goal = scipy.special.stdtrit(dof, (1 + level) / 2)
+        # Data without noise leave only rounding, which has no profile.
+        terms = abs(objective.jacobian(x)) @ np.abs(x) if dof < np.inf else 0
+        floor = np.sum((10 * objective.eps * terms) ** 2)
+        self._is_exact = self._errordef <= floor
+        self._rounding = max(self._errordef / 1e3, 1e3 * objective.eps * abs(self._best))
+        self._rounding += floor * dof if floor else 0
+        # The loss at `x` itself is remembered, so ask for that at a neighbouring double.
+        near = np.nextafter(x, np.where(x > objective.low, objective.low, objective.high))
+        if abs((now := objective.value(near)) - self._best) > self._rounding:
+            raise ValueError(
+                f"The loss at `params` was {self._best:.6g} in the fit, and is {now:.6g} now, "
+                "so a variable that the function reads has changed. Fit again."
+            )
+
+    def end(self, entry: int, side: int, error: float, scale: float) -> tuple[float, str]:
+        """Give the low (0) or high (1) end of a value, and a remark if it is no ordinary one."""
+        center, goal, sign = self._values[entry], self._goal, 2 * side - 1
+        bound = self._space.varying_bounds[side][entry]
+        if not error or (self._is_exact and np.isfinite(error)):
+            return center + sign * min(goal * error, abs(bound - center)), ""
+        if not np.isfinite(self._errordef):
+            return bound, "is open: no data are left over to tell the noise"
+        size = error if np.isfinite(error) else 0.1 * (scale or 1)
+        path, beyond, distance = [_Point(0.0, 0.0, self._x)], None, goal * size
+        for count in range(_MAX_POINTS):
+            last, room = path[-1], sign * (bound - center)
+            if room <= last.distance * (1 + _PRECISION):
+                return bound, "is its bound: the data would allow more"
+            value = center + sign * distance if distance < room else bound
+            distance = min(distance, room)
+            if (source := self._space.sources[entry]) >= 0:
+                loss, x = self._held(source, value, distance, path)
+            else:
+                pulled = _Pulled(self._objective, self._mapping, entry, value, distance)
+                start, reached = pulled.nearest(last.x, self._scale)
+                if sign * (value - reached) > _PRECISION * distance and value != bound:
+                    bound = reached  # It can't get any further, as at the edge of a domain.
+                    continue
+                pulled.weight = _STIFFNESS * self._errordef
+                loss, x = _least(pulled, start, self._scale)
+            if self._best - loss > self._rounding:
+                raise NotLeastError(
+                    f"{value:.6g}, the loss is {loss:.6g} for {self._best:.6g}. Fit from there."
+                )
+            if loss == np.inf:  # The other entries may keep up with a shorter step.
+                distance = last.distance + (distance - last.distance) / 4
+                if distance - last.distance <= _PRECISION * max(distance, 1e-6 * size):
+                    remark = "is where the function ends: the data would allow more"
+                    return center + sign * last.distance, remark
+                continue
+            here = _Point(distance, np.sqrt(max(loss - self._best, 0) / self._errordef), x)
+            path, beyond = (path, here) if here.sigmas > goal else ([*path, here], beyond)
+            width = 1 - path[-1].distance / beyond.distance if beyond else np.inf
+            if min(width, abs(here.sigmas / goal - 1)) <= _PRECISION:
+                return value if source >= 0 else self._mapping.value(x)[entry], ""
+            distance = _next_distance(path, beyond, goal, count)
+            if distance > 1e9 * (scale + size):
+                break
+        return bound, "was not found: the loss does not rise that far"
+
+    def _held(self, source: int, value: float, distance: float, path: list[_Point]) -> Any:
+        """Fit with an entry of `x` held, from the last point or the profile's secant."""
+        objective, last, before = (
+            self._objective.holding(source, value),
+            path[-1],
+            path[-2:][0],
+        )
+        share = (distance - last.distance) / (last.distance - before.distance or 1)
+        starts = [last.x, last.x + share * (last.x - before.x)]
+        start = min(np.clip(starts, objective.low, objective.high), key=objective.value)
+        return _least(objective, start, self._scale)
+
+
+class _Pulled(Objective):
+    """A loss plus a quadratic penalty, which holds a value that is computed from `x`."""
+
+    weight = 1.0
+
+    def __init__(
+        self, base: Any, mapping: Any, entry: int, target: float, unit: float
+    ) -> None:
+        super().__init__(base.function, base.constraints)
+        self._base, self._mapping, self._entry = base, mapping, entry
+        self._target, self._unit = target, unit
+
+    def _miss(self, x: np.ndarray) -> float:
+        return (self._mapping.value(x)[self._entry] - self._target) / self._unit
+
+    def _pull(self, x: np.ndarray) -> np.ndarray:
+        return 2 * self._miss(x) * self._mapping.derivative(x)[self._entry] / self._unit
+
+    def value(self, x: np.ndarray) -> float:
+        return np.fmin(self._base.value(x) + self.weight * self._miss(x) ** 2, np.inf)
+
+    def gradient(self, x: np.ndarray) -> np.ndarray:
+        return self._base.gradient(x) + self.weight * self._pull(x)
+
+    def nearest(self, x: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, float]:
+        """Give a point of the box that comes nearest to the target, and its value."""
+        box = np.transpose([self.low / scale, self.high / scale])
+        found = scipy.optimize.minimize(
+            lambda u: (self._miss(u * scale) ** 2, self._pull(u * scale) * scale),
+            # On an edge of the box, a value may have no slope, so this starts a little inside.
+            np.clip(x / scale, *(box + np.array([1e-3, -1e-3])).T),
+            jac=True,
+            bounds=box,
+            tol=1e-15,
+        )
+        x = np.clip(found.x * scale, self.low, self.high)
+        return x, self._mapping.value(x)[self._entry]
+
+
+class _LossSearch(LossSearch):
+    def state(self, x: np.ndarray) -> dict[str, Any]:
+        return {}  # The function may give residuals, and not the loss.
+
+
+def _least(objective: Objective, x: np.ndarray, scale: np.ndarray) -> tuple[float, Any]:
+    """Give the least loss and where it is. It is infinite if the constraints can't be met."""
+    if objective.value(x) < np.inf and (objective.low < objective.high).any():
+        kind = SquaresSearch if isinstance(objective, Squares) else _LossSearch
+        x = kind(objective, None, {}).solve(x, scale).x
+    for rule in objective.constraints:
+        reached, slack = rule.value(x), objective.eps**0.4 * (abs(rule.jacobian(x)) @ scale)
+        if not np.all((rule.low - slack <= reached) & (reached <= rule.high + slack)):
+            return np.inf, x
+    return objective.value(x), x
+
+
+def _next_distance(path: list[_Point], beyond: Any, goal: float, count: int) -> float:
+    """Extrapolate until the end is bracketed. Then use false position, with some bisection."""
+    last = path[-1]
+    if beyond is None:
+        growth = (goal / last.sigmas) ** (1 + count) if last.sigmas else np.inf
+        # After a short step, as near the edge of the function, the next is not much longer.
+        return min(last.distance * growth, 5 * last.distance - 4 * path[-2].distance)
+    share = 0.5 if count % 4 == 3 else (goal - last.sigmas) / (beyond.sigmas - last.sigmas)
+    return last.distance + share * (beyond.distance - last.distance)
