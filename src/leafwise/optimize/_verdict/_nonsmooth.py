@@ -14,7 +14,7 @@ import scipy.optimize
 
 from leafwise.optimize._verdict._limits import inverse
 from leafwise.optimize._verdict._newton import Descent
-from leafwise.optimize._verdict._problem import Point, Problem, Trial, lower
+from leafwise.optimize._verdict._problem import Point, Problem, Trial
 
 Sample = tuple[np.ndarray, float, np.ndarray]
 """A point in units of the scale, its loss and its gradient."""
@@ -60,7 +60,8 @@ def _descend(problem: Problem, point: Point) -> tuple[Trial, float | None]:
             if mark - here[1] <= eps**0.75 * np.abs(here[2]).sum():
                 break
             mark = here[1]
-    best = lower(point[:2], problem.trial(min(samples, key=_loss)[0] * point.scale))
+    best = problem.trial(min(samples, key=_loss)[0] * point.scale)
+    best = best if problem.gains(best, point) else point[:2]
     # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
     extent = max(abs(point.loss), abs(problem.first_loss - point.loss))
     steepness = np.abs(here[2]) @ np.abs(here[0]) + min(np.abs(here[2]).sum(), abs(best[0]))

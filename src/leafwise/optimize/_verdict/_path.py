@@ -77,8 +77,8 @@ def _distances(problem: Problem, point: Point) -> np.ndarray:
     # An entry that ends near its start must still be free to move on the way. One that has
     # reached a plateau keeps its distance, however short that is beside its size.
     on_plateau = [_is_level(problem, point, x + (x - start) * axis) for axis in axes]
-    least = np.where(on_plateau & (x != start), np.sqrt(problem.eps), 0.1)
-    return np.maximum(np.abs(x - start), least * problem.scale(start))
+    least = np.where(on_plateau & (x != start), 0, problem.scale(start) / 10)
+    return np.maximum(np.abs(x - start), least + np.sqrt(problem.eps) * np.abs(start))
 
 
 def _minimum(problem: Problem, loss: float, x: np.ndarray) -> Descent:
@@ -122,7 +122,8 @@ def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float
             if not np.isnan(last) and max(growth, shrinkage * last / 2) > doubt:
                 shrinks = growth < shrinkage * last
                 runaway = move * (not shrinks)
-        has_arrived = shrinks and descent.is_settled and abs(loss - goal) <= noise
+        has_arrived = shrinks and abs(loss - goal) <= noise
+        has_arrived &= descent.is_settled or abs(goal) <= noise
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         is_zero = descent.is_stuck or abs(goal) <= 100 * descent.model.gain()
         is_zero = abs(goal) <= 1e4 * noise or (is_zero and drop > 10 * abs(loss))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from leafwise.optimize._verdict._newton import Descent, extend
-from leafwise.optimize._verdict._problem import Problem, Trial, lower
+from leafwise.optimize._verdict._problem import Problem, Trial
 
 
 class Prober:
@@ -29,7 +29,9 @@ class Prober:
         if abs(rise := trial[0] - self.point.loss) <= 16 * self.noise * max(growth, 1):
             return 0.0
         if rise < 0:
-            self.lowest = lower(self.lowest, extend(self.problem, self.point, step, trial))
+            trial = extend(self.problem, self.point, step, trial)
+            if trial[0] < self.lowest[0] and self.problem.gains(trial, self.point):
+                self.lowest = trial
         return rise
 
     def walk(self, way: np.ndarray, *, cancels: bool = False) -> float:
@@ -86,12 +88,13 @@ class Prober:
             up, down = (self.walk(s * way, cancels=np.any(point.binding)) for s in (1, -1))
             if (reach := min(up, down)) < 1:
                 fineness[entry] = self._fineness(way)
-            elif 1 < reach < np.inf:
+            elif reach > 1 and max(up, down) < np.inf:
                 unit[entry] = 4 * reach * way[entry]
             if max(up, down) > 1:
                 anchors[entry] = value + self._to_effect(axis, value, way[entry])
             step = np.copysign(reach, down - up) * way
-            if point.gradient[entry] == 0 and reach < np.inf and self._jumps(entry, step):
+            is_blind = point.gradient[entry] == 0 and reach < np.inf
+            if is_blind and not problem.constraints and self._jumps(entry, step):
                 anchors[entry], self.lowest = np.nan, before
                 problem.hold(axis, point.x)
         # That an entry has little effect here says nothing about a lower point.

@@ -141,6 +141,15 @@ class Problem:
         restored = self.constraints.restore(x, binding, bounds, self.scale(x), self.eps)
         return (np.inf, x) if restored is None else (self.loss(restored), restored)
 
+    def gains(self, trial: Trial, on: Point) -> bool:
+        """Tell whether a `trial` is lower by more than its own rounding.
+
+        Where a formula cancels, as `gammaln(1 / d)` does, the lowest losses are only noise.
+        """
+        loss, x = trial
+        beside = [self.loss(self.clip(x * (1 + k * self.eps))) for k in (-7, -3, 2, 5)]
+        return bool(loss + 4 * finite(np.abs(np.array(beside) - loss)).max() < on.loss)
+
     def measure_noise(self, point: Point) -> None:
         """Measure the rounding error by third differences (Moré and Wild, 2011)."""
         way = np.sin(np.arange(1, point.x.size + 1) ** 2) * point.movable * point.x
