@@ -25,6 +25,9 @@ class Hard(NamedTuple):
     equal: object = None
     positive: object = None
 
+    def is_squares(self):
+        return jax.eval_shape(lambda p: self.fun(p), np.array(self.start, float)).ndim > 0
+
     def fit(self, seed=0, *, as_loss=False, **options):
         """Give the fit, and its loss in the problem's own units. A seed picks other units."""
         powers = np.random.default_rng(seed).integers(-12, 12, len(self.start) + 1)
@@ -34,10 +37,7 @@ class Hard(NamedTuple):
         def scaled(fun):
             return lambda p, factors: factors[0] * fun(p / factors[1:])
 
-        fun, is_squares = (
-            scaled(self.fun),
-            jax.eval_shape(lambda p: self.fun(p), start).ndim,
-        )
+        fun, is_squares = scaled(self.fun), self.is_squares()
         if np.isfinite(self.low).any() or np.isfinite(self.high).any():
             options["bounds"] = scipy.optimize.Bounds(units * self.low, units * self.high)
         if is_squares and not as_loss:
@@ -148,6 +148,9 @@ SPECTRUM = radiance(5800, np) * 2e-5 + 5e6 * noise(50)
 ON_LINE = least_linear([X], LINE)
 ON_DECAY = least_separable(lambda k: [np.exp(-k * T)], DECAY, (0.5, 2))
 ON_EXTREME = scipy.stats.genextreme.nnlf(scipy.stats.genextreme.fit(PEAKS), PEAKS)
+ON_MIXTURE = -np.log(0.1 * scipy.stats.norm.pdf(0, 0, 0.1) * 0.9**30) + scipy.stats.norm.nnlf(
+    scipy.stats.norm.fit(SAMPLE[:30]), SAMPLE[:30]
+)
 AWAY, POLE, STUCK = "run.* away", "pole|no step does|still falls|not finite", "no step does"
 
 NO_MINIMUM = {
@@ -173,6 +176,7 @@ NO_MINIMUM = {
     "exp(-x) where it has underflowed": Hard(
         lambda p: jnp.exp(-p[0]), (900,), says="plateau"
     ),
+    "exp(-x**2)": Hard(lambda p: jnp.exp(-p @ p), (0.5, 0.25), says=AWAY),
     "1 + exp(-x**2)": Hard(lambda p: 1 + jnp.exp(-p @ p), (0.5, 0.25), says=AWAY),
     "1 + 1 / x**2": Hard(lambda p: 1 + 1 / p[0] ** 2, (1,), says=AWAY),
     "a runaway beside a kink": Hard(
@@ -309,7 +313,10 @@ CURVED = {
         lambda p: p[0] * jnp.exp(-p[1] * T) - DECAY, (1e-8, 1e-8), ON_DECAY
     ),
     "a tiny start on a bound": Hard(
-        lambda p: p[0] * T + p[1] - 1e12 * (3 * T + 2), (0, 1e-8), 0, low=(0, -INF)
+        lambda p: p[0] * X + p[1] - 1e12 * LINE,
+        (0, 1e-8),
+        1e24 * least_linear([X, X**0], LINE),
+        low=(0, -INF),
     ),
     "a start where the formula cancels": Hard(extreme, (1e-12, 30, 8), ON_EXTREME),
     "a start where the formula nearly cancels": Hard(extreme, (-1e-9, 30, 8), ON_EXTREME),
@@ -317,6 +324,19 @@ CURVED = {
         lambda p: p[0] * HERTZ ** p[1] + p[2] - POWER,
         (1, 3, 0),
         least_separable(lambda b: (HERTZ**b, HERTZ**0), POWER, (1, 2)),
+    ),
+    "an amplitude that shrinks by more orders": Hard(
+        lambda p: p[0] * HERTZ ** p[1] + p[2] - POWER,
+        (1, 4, 1),
+        least_separable(lambda b: (HERTZ**b, HERTZ**0), POWER, (1, 2)),
+    ),
+    "a decay and an offset from a tiny start": Hard(
+        lambda p: p[0] * jnp.exp(-p[1] * T) + p[2] - 2.5 * np.exp(-1.3 * T) - 0.5,
+        (1e-8, 1e-8, 1e-8),
+        0,
+    ),
+    "a rate whose logarithm is undefined beyond zero": Hard(
+        lambda p: 1000 * (0.2 / p[0] + jnp.log(p[0])), (1,), 1000 * (1 + np.log(0.2))
     ),
     "a spectrum that has died out": Hard(
         lambda p: p[0] * radiance(p[1]) - SPECTRUM,
@@ -342,6 +362,18 @@ LIMITED = {
         -(50 * np.log(0.05) + 950 * np.log(0.95)),
         low=0,
         high=1,
+    ),
+    "a rate": Hard(
+        lambda p: 1000 * (0.2 / p[0] + jnp.log(p[0])), (1,), 1000 * (1 + np.log(0.2)), low=0
+    ),
+    "a pulse in seconds": Hard(
+        lambda p: p[0] * jnp.exp(-((1e-13 * (T - 2) / p[1]) ** 2)) - np.exp(-((T - 2) ** 2)),
+        (0.8, 6e-14),
+        0,
+        low=0,
+    ),
+    "a peak that a bound keeps wide": Hard(
+        mixture, (0, 1, 8, 1), ON_MIXTURE, low=(-9, 0.1, -9, 0.1)
     ),
     "an infinite slope on a bound": Hard(lambda p: jnp.sqrt(p[0]) + p[0], (1,), 0, low=0),
     "a corner": Hard(lambda p: p[0] * p[1], (0, 0), 0, low=0, high=1),
@@ -400,3 +432,11 @@ KINKED = {
 }
 
 MINIMUM = FLAT | CURVED | LIMITED | KINKED
+SLOW = {
+    "-x",
+    "x**3",
+    "log(x) on a bound",
+    "a Weibull origin on the first datum",
+    "a broken inequality",
+}
+"""These take long to give up, so only the exhaustive tests have them."""
