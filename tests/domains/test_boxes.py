@@ -47,3 +47,13 @@ def test_jax_agrees_with_numpy_and_no_coordinate_is_idle(name):
     value, slopes = jax.jit(lambda x: (chart.value(x), jax.jacfwd(chart.value)(x)))(x)
     np.testing.assert_allclose(value, member, 1e-5, 1e-6)
     assert np.linalg.matrix_rank(np.reshape(slopes, (-1, x.size)), 1e-3) == x.size
+
+
+@pytest.mark.parametrize("name", ["positive_definite", "correlation"])
+def test_a_singular_matrix_is_on_the_edge_wherever_its_pivot_vanishes(name):
+    chart = chart_of(name, (3, 3))
+    for pair in ([0, 1], [0, 2], [1, 2]):
+        for strength in (1, 0.999999):
+            matrix = np.eye(3)
+            matrix[pair, pair[::-1]] = strength
+            assert chart.is_on_edge(chart.coordinates(matrix).ravel()) == (strength == 1)

@@ -132,7 +132,7 @@ def test_the_smallest_members(domain, shape, size):
         ("positive_definite", [[1, 0], [0, -1e-9]], " has a negative eigenvalue"),
         ("positive_definite", [[2, 2], [2, 2]], " is on the edge"),
         ("positive_definite", np.ones((2, 3)), r" has the shape \(2, 3\).*\(n, n\)"),
-        ("correlation", [[2, 0], [0, 1]], " does not have ones"),
+        ("correlation", [[2, 0], [0, 1]], " lacks ones"),
         ("correlation", [[1, -1], [-1, 1]], " is on the edge"),
         ("correlation", [[1, 1, 0], [1, 1, 0], [0, 0, 1]], " is on the edge"),
         ("increasing", [0, 2, 1], " has an entry below"),

@@ -68,7 +68,9 @@ class TestFiniteDifferences:
         for solve in (
             lambda: so.minimize(loss, start + 2, options={"eps": 1e-10}),
             lambda: so.minimize(lambda x: loss(jnp.asarray(x)), start),
-            lambda: so.curve_fit(lambda _, *x: [float(loss(x))] * 2, start, start, start + 1),
+            lambda: so.curve_fit(
+                lambda _, *x: [float(loss(x))] * 2, start, start, start + 1
+            ),
             lambda: so.minimize(loss, start, bounds=[(0, 0), (0, 1)]),
             lambda: so.differential_evolution(loss, [(0, 1)] * 2, maxiter=1, rng=0),
         ):

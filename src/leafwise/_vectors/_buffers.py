@@ -39,7 +39,7 @@ class Buffer:
         """Where each array starts, and then where the last one ends."""
         return (0, *itertools.accumulate(map(math.prod, self.shapes)))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The length of the vector."""
         return self.offsets[-1]

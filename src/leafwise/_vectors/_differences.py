@@ -4,6 +4,7 @@ A solver without a gradient evaluates a point, and then moves one entry at a tim
 fixed step. So the vectors alone show it.
 """
 
+import array
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,12 +25,8 @@ _JUMP = 1e-3
 _WATCHED_ENTRIES = 1024
 
 
-def _is_jump(old: np.ndarray, new: np.ndarray) -> bool:
-    # The first entry mostly settles it, and Python takes a tenth of NumPy's time for that.
-    if abs(new.item(0) - old.item(0)) > _JUMP * (1 + abs(old.item(0))):
-        return True
-    with np.errstate(all="ignore"):
-        return bool((abs(new - old) > _JUMP * (1 + abs(old))).any())
+def _is_jump(old: Any, new: Any) -> Any:
+    return abs(new - old) > _JUMP * (1 + abs(old))
 
 
 class DifferenceWatch:
@@ -41,6 +38,8 @@ class DifferenceWatch:
         self._point: Any = None
         """The vector after the last jump, while those since have probed it entry by entry."""
         self._entry, self._step = -1, 0.0
+        self._reads_left = 1 + _WATCHED_ENTRIES
+        """How many more JAX vectors to look at: enough for a point, and a probe per entry."""
         self.has_gradient = False
         """Whether a gradient may have been taken since the last vector."""
 
@@ -48,17 +47,31 @@ class DifferenceWatch:
         """Look at a vector that `buffer` is about to split. `name` spells a leaf's path."""
         has_gradient, self.has_gradient = self.has_gradient, is_traced(vector)
         is_numpy = type(vector) is np.ndarray
-        # A function may convert SciPy's vector first. Reading it back is free only on a CPU.
-        if not is_numpy and (self.has_gradient or vector.committed or not on_cpu()):
-            return
-        # The buffer protocol is the quickest way to read a JAX array.
-        x = np.array(memoryview(vector)[:_WATCHED_ENTRIES])
-        last, self._last = self._last, x
-        if not x.size or (last is not None and x.tobytes() == last.tobytes()):
-            return
-        if last is None or _is_jump(last, x):
-            self._first = x if self._first is None else self._first
-            self._point, self._entry, self._step = x, -1, 0.0
+        if not is_numpy:
+            # A function may convert SciPy's vector first. Reading it back is cheap only on a
+            # CPU, and even there a loop in JAX should not pay for it for ever.
+            if (
+                not self._reads_left
+                or self.has_gradient
+                or vector.committed
+                or not on_cpu()
+            ):
+                return
+            self._reads_left -= 1
+        # Most calls end at the first entry. NumPy would add a third to a small `unravel`.
+        view = memoryview(vector)[:_WATCHED_ENTRIES]
+        seen = array.array(view.format[-1], view.tobytes())
+        last, self._last = self._last, seen
+        is_jump = not last or _is_jump(last[0], seen[0])
+        if not is_jump:
+            if last.tobytes() == seen.tobytes():
+                return
+            x = np.asarray(seen)
+            with np.errstate(all="ignore"):
+                is_jump = _is_jump(np.asarray(last), x).any()
+        if is_jump:
+            self._first = self._first or seen
+            self._point, self._entry, self._step = seen, -1, 0.0
             return
         moved = [] if self._point is None else np.flatnonzero(x != self._point)
         if len(moved) == 1 and moved[0] > self._entry:
@@ -87,7 +100,7 @@ class DifferenceWatch:
         # Rounding alone moves an entry by a few units in its last place. So such a step
         # counts only in a NumPy vector, at the first point.
         if step < 1024 * np.spacing(abs(x[entry])):
-            if not is_numpy or not np.array_equal(self._point, self._first):
+            if not is_numpy or self._point != self._first:
                 return False
         # The caller's own step shows by coming twice. At zero, the loss rounds it away.
         is_lost = step <= 2 * float(jnp.finfo(dtype).eps) * (abs(start) or 1)

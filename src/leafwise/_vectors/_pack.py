@@ -92,6 +92,11 @@ def pack(tree: T) -> "Packed[T]":
 
     Arrays, Python floats, enums and keys go into the buffers. As in `ravel`, Python ints
     and bools, strings and other objects are static.
+
+    JAX arrays come back bit for bit, but never weakly typed, and without their shardings.
+    NumPy arrays and Python floats come back as JAX arrays, so in 32 bits unless x64 is on. A
+    number that would be lost in 32 bits is refused. That also holds for a pickle of a `Packed`
+    that was made under x64, and is loaded without it.
     """
     flattened = Flattened.of(tree, enums=False).refuse_abstract()
     leaves, form, found, statics, concrete = flattened

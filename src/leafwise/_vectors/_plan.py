@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from leafwise._core.leaves import (
     dtype_name,
     is_array,
+    is_inexact,
     is_jax_array,
     is_traced,
     path_text,
@@ -40,7 +41,7 @@ class VectorLayout:
     """The position and the mask of each leaf of which only some entries are free."""
     unconstrained: bool = False
     charts: dict[int, Chart] = dataclasses.field(default_factory=dict, compare=False)
-    """The chart of each leaf that is not in the vector as it is, by its position."""
+    """The chart of each leaf that is not in the vector as it is, by its place there."""
 
     @functools.cached_property
     def held(self) -> tuple[int, ...]:
@@ -69,7 +70,7 @@ class VectorLayout:
         """The shapes and dtypes in the vector."""
         dtypes = tuple(slot.dtype for slot in self.free_slots)
         common = _common_dtype(*set(dtypes)) if dtypes else np.dtype(np.float32)
-        shapes = tuple(self.charts.get(i, self.slots[i]).shape for i in self.free)
+        shapes = tuple(self.charts.get(n, x).shape for n, x in enumerate(self.free_slots))
         return Buffer(shapes, dtypes, common)
 
 
@@ -130,14 +131,18 @@ class Plan(Record):
         setting, free = self.settings[index], self.layout.free_entries(index)
         return Chart(setting.path, free, self.bounds(index, bounds), setting.domain)
 
+    def vector_charts(self) -> Iterator[Chart]:
+        """Yield a chart for each leaf in the vector, even if it is there as it is."""
+        for n, index in enumerate(self.free):
+            path, free = self.settings[index].path, self.layout.free_entries(index)
+            yield self.layout.charts.get(n) or Chart(path, free, self.bounds(index))
+
     def leaves(self, pieces: list[Any], held: Sequence[Any]) -> list[Any]:
         """Turn the pieces of a vector into the free leaves, in place."""
-        charts, starts = self.layout.charts, dict(zip(self.layout.held, held, strict=True))
-        for n, index in enumerate(self.free):
-            if index in charts:
-                chart, piece = charts[index], pieces[n]
-                value = chart.compiled_value if is_jax_array(piece) else chart.value
-                pieces[n] = value(piece, starts.get(index))
+        starts = dict(zip(self.layout.held, held, strict=True))
+        for n, chart in self.layout.charts.items():
+            value = chart.compiled_value if is_jax_array(pieces[n]) else chart.value
+            pieces[n] = value(pieces[n], starts.get(self.free[n]))
         return pieces
 
     def placed(self, leaves: list[Any], batch_axes: int) -> list[Any]:
@@ -164,7 +169,7 @@ class Plan(Record):
         same = tree.concrete and buffer.is_uniform and slots == layout.free_slots
         if same and not layout.charts and not is_narrowed(buffer.dtype):
             return buffer.join(arrays, placed=bool(layout.shardings), uniform=True)
-        return self._checked_vector(arrays, slots)
+        return self._checked_vector(list(arrays), slots)
 
     @unguarded
     def _checked_vector(self, arrays: list[Any], slots: Sequence[Slot]) -> Any:
@@ -179,17 +184,10 @@ class Plan(Record):
                 refuse_lossy(array, where, common)
                 if not is_double(own) and (own != common or is_narrowed(own)):
                     refuse_lossy(array, where)
-        if charts := self.layout.charts:
-            arrays = list(arrays)
-            for n, index in enumerate(self.free):
-                if index in charts:
-                    # A Python float is judged as the array that it comes back as.
-                    leaf = (
-                        arrays[n]
-                        if is_array(arrays[n])
-                        else np.array(arrays[n], buffer.dtypes[n])
-                    )
-                    arrays[n] = charts[index].coordinates(leaf)
+        for n, chart in self.layout.charts.items():
+            # A Python float is judged as the array that it comes back as.
+            leaf = arrays[n] if is_array(arrays[n]) else buffer.dtypes[n].type(arrays[n])
+            arrays[n] = chart.coordinates(leaf)
         if on_host:
             return buffer.join_on_host(arrays)
         return buffer.join(arrays, placed=placed, uniform=False)
@@ -211,19 +209,16 @@ class Plan(Record):
 
 
 def plan_for(
-    tree: Flattened,
-    selected: Hashable,
-    *,
-    inexact_only: bool = False,
-    unconstrained: bool = False,
+    tree: Flattened, selected: Any, inexact_only: bool = False, unconstrained: bool = False
 ) -> Plan:
     """Give the plan that ravels the `selected` leaves, or by default the trainable ones."""
     # Inside a trace, a static field may hold a closure over a tracer, which must not be kept.
     traced = not tree.concrete and any(map(is_traced, tree.leaves))
     find = _layout if traced else _recent_layout
-    layout = find(
-        tree.form, tree.slots, selected, tree.counters(), inexact_only, unconstrained
-    )
+    left_out = tree.counters()
+    if inexact_only:
+        left_out |= {i for i, leaf in enumerate(tree.leaves) if not is_inexact(leaf)}
+    layout = find(tree.form, tree.slots, selected, left_out, unconstrained)
     return Plan(tree.form, tree.statics, layout)
 
 
@@ -249,22 +244,16 @@ def _bounds(setting: Setting, shape: Shape, given: Pair | None = None) -> Pair:
 def _with_charts(layout: VectorLayout, settings: list[Setting]) -> VectorLayout:
     """Give a new layout its charts."""
     masks, unconstrained = dict(layout.masks), layout.unconstrained
-    for index in layout.free if unconstrained else masks:
+    for n, index in enumerate(layout.free):
         setting, slot = settings[index], layout.slots[index]
         domain = setting.domain if unconstrained else None
-        if index in masks or setting.bounds or domain is not None:
-            bounds = _bounds(setting, slot.shape)
+        if index in masks or domain is not None or (unconstrained and setting.bounds):
+            free, bounds = layout.free_entries(index), _bounds(setting, slot.shape)
             if unconstrained and jnp.issubdtype(slot.dtype, jnp.floating):
                 # A leaf that was written as its bound has been rounded, and is on the edge.
                 with np.errstate(over="ignore"):
                     bounds = tuple(x.astype(slot.dtype).astype(float) for x in bounds)
-            layout.charts[index] = Chart(
-                setting.path,
-                layout.free_entries(index),
-                bounds,
-                domain,
-                unconstrained=unconstrained,
-            )
+            layout.charts[n] = Chart(setting.path, free, bounds, domain, unconstrained)
     return layout
 
 
@@ -276,31 +265,21 @@ def _common_dtype(*dtypes: Any) -> Any:
 
 
 def _layout(
-    form: Form,
-    slots: Any,
-    selected: Any,
-    counters: frozenset[int],
-    inexact_only: bool,
-    unconstrained: bool,
+    form: Form, slots: Any, selected: Any, left_out: frozenset[int], unconstrained: bool
 ) -> VectorLayout:
     settings = settings_of(form, selected)
     free, masks, kept = [], [], list(slots)
     for index, (slot, setting) in enumerate(zip(slots, settings, strict=True)):
         if type(slot) is not ArraySlot:
             continue
-        mask = setting.entries
-        is_free = setting.free and index not in counters and (mask is None or mask.any())
+        mask = np.True_ if setting.entries is None else setting.entries
         is_key = jnp.issubdtype(slot.dtype, jax.dtypes.extended)
-        if (
-            not is_free
-            or is_key
-            or (inexact_only and not jnp.issubdtype(slot.dtype, jnp.inexact))
-        ):
+        if not setting.free or index in left_out or is_key or not mask.any():
             # Only the shape of a left-out array is fixed: its dtype and place may change.
             kept[index] = ArraySlot(slot.shape)
             continue
         free.append(index)
-        if mask is not None and not mask.all():
+        if not mask.all():
             masks.append((index, mask.tobytes()))
     layout = VectorLayout(tuple(kept), tuple(free), tuple(masks), unconstrained)
     return _with_charts(layout, settings)

@@ -149,9 +149,7 @@ class Structure(Generic[T]):
 
         The coordinates of a domain are numbered in angle brackets: `".weights<0>"`.
         """
-        plan, charts = self._plan, self._plan.layout.charts
-        names = (charts[i].names if i in charts else plan.names(i) for i in plan.free)
-        return list(itertools.chain.from_iterable(names))
+        return [name for chart in self._plan.vector_charts() for name in chart.names]
 
     def bounds(self) -> "Bounds":
         """Give the bounds that the fields declare, as a `scipy.optimize.Bounds`.
@@ -164,8 +162,7 @@ class Structure(Generic[T]):
         """
         from leafwise._vectors._bounds import Bounds
 
-        plan, charts = self._plan, self._plan.layout.charts
-        limits = [charts[i].bounds if i in charts else plan.bounds(i) for i in plan.free]
+        limits = [chart.bounds for chart in self._plan.vector_charts()]
         low, high = ([np.empty(0), *(pair[side] for pair in limits)] for side in (0, 1))
         return Bounds(np.concatenate(low, axis=None), np.concatenate(high, axis=None))
 
@@ -227,9 +224,9 @@ class Structure(Generic[T]):
                     f"The vector is {describe(vector)}, but the leaves are real. "
                     "Pass its real part, or dtype=complex."
                 )
-        if vector.ndim > 1:
-            held = [_repeated(leaf, vector.shape[:-1]) for leaf in held]
-        elif plain or vector.dtype in _PLAIN_DTYPES:
+            if vector.ndim > 1:
+                held = [_repeated(leaf, vector.shape[:-1]) for leaf in held]
+        if plain or (vector.ndim == 1 and vector.dtype in _PLAIN_DTYPES):
             self._plan.watch.see(vector, buffer, plan.name)
         leaves = buffer.split(vector, plan.name)
         if plan.layout.charts:
@@ -246,9 +243,9 @@ class Structure(Generic[T]):
         unless the structure is unconstrained.
         """
         plan, vector = self._plan, self._checked_vector(vector, batches=True)
-        pieces = dict(zip(plan.free, plan.buffer.split(vector, plan.name), strict=True))
-        terms = [chart.log_det(pieces[i]) for i, chart in plan.layout.charts.items()]
-        return sum(terms, namespace(*pieces.values()).zeros(vector.shape[:-1], "f4"))
+        pieces = plan.buffer.split(vector, plan.name)
+        terms = [chart.log_det(pieces[n]) for n, chart in plan.layout.charts.items()]
+        return sum(terms, namespace(*pieces).zeros(vector.shape[:-1], "f4"))
 
     def _is_own_leaf(self, array: Any) -> bool:
         own = self._plan.layout.slots[0] if self.is_leaf else None

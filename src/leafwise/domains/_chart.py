@@ -13,6 +13,7 @@ from leafwise._core.leaves import is_traced, path_text, replicated
 from leafwise._core.traversal import Path
 from leafwise.domains._domain import BuiltIn, Domain, namespace
 from leafwise.domains._interval import Interval
+from leafwise.domains._matrices import least_eigenvalue
 
 Shape = tuple[int, ...]
 
@@ -43,7 +44,6 @@ class Chart:
         free: np.ndarray,
         bounds: Sequence[np.ndarray],
         domain: Any = None,
-        *,
         unconstrained: bool = False,
     ) -> None:
         self._path, self.free, self.domain = path, free, domain
@@ -160,6 +160,16 @@ class Chart:
             return 0
         terms = self._map.log_det(x)
         return terms.sum(axis=tuple(range(x.ndim - len(self.shape), terms.ndim)))
+
+    def is_on_edge(self, x: np.ndarray) -> bool:
+        """Tell whether a flat point of the box gives a value on the edge of the domain."""
+        x = x.reshape(self.shape)
+        if isinstance(self.domain, BuiltIn) and self._ndim == 2:
+            # A matrix that lacks two or more ranks may lie on no face. Fits work in doubles,
+            # and find the factor to half their digits.
+            if (least_eigenvalue(self._map.constrain(x)) < 1e-12).any():
+                return True
+        return self.domain is not None and bool(((x <= self.low) | (x >= self.high)).any())
 
     def equivalents(self, x: np.ndarray) -> Iterator[np.ndarray]:
         """Yield other flat points of the box with the same value, if `x` is on the edge."""

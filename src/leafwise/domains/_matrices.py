@@ -53,16 +53,16 @@ def _cholesky(matrix: Any) -> Any:
     return factor
 
 
-def _faults(value: np.ndarray, tolerance: float) -> dict[str, Any]:
-    # On the scale of a correlation matrix, the units of the rows don't matter.
+def _scaled(value: np.ndarray) -> np.ndarray:
+    """Scale a matrix to a diagonal of ones, so that the units of its rows don't matter."""
     scale = np.sqrt(abs(value.diagonal(0, -2, -1)))
     scale = np.where(scale > 0, scale, 1)
-    scaled = value / scale[..., None] / scale[..., None, :]
-    skew = abs(scaled - scaled.swapaxes(-1, -2)).max(axis=(-2, -1))
-    return {
-        "is not symmetric": skew > tolerance,
-        "has a negative eigenvalue": np.linalg.eigvalsh(scaled)[..., 0] < -tolerance,
-    }
+    return value / scale[..., None] / scale[..., None, :]
+
+
+def least_eigenvalue(value: np.ndarray) -> np.ndarray:
+    """Give the least eigenvalue of each matrix, relative to its diagonal."""
+    return np.linalg.eigvalsh(_scaled(value))[..., 0]
 
 
 class _Factor(Box):
@@ -88,7 +88,8 @@ class _Factor(Box):
 class PositiveDefinite(BuiltIn):
     """The log-Cholesky transform (Pinheiro and Bates, 1996)."""
 
-    ndim, box = 2, _Factor()
+    ndim = 2
+    box: Box = _Factor()
 
     def _on_diagonal(self, function: Any, x: Any) -> Any:
         xp, is_diagonal = namespace(x), _entries(np.eye(_side(x), dtype=bool))
@@ -107,7 +108,11 @@ class PositiveDefinite(BuiltIn):
         return (powers * x).sum(axis=-1) + n * math.log(2)
 
     def faults(self, value: np.ndarray, tolerance: float) -> dict[str, Any]:
-        return _faults(value, tolerance)
+        skew = abs(_scaled(value) - _scaled(value).swapaxes(-1, -2))
+        return {
+            "is not symmetric": skew > tolerance,
+            "has a negative eigenvalue": least_eigenvalue(value) < -tolerance,
+        }
 
 
 def _correlations(sines: Any, cosines: Any) -> Any:
@@ -151,10 +156,10 @@ class _PartialAngles(Box):
         return np.where(self._is_last(angles.shape[-1]), np.sin(angles), angles)
 
 
-class Correlation(BuiltIn):
+class Correlation(PositiveDefinite):
     """Canonical partial correlations (Lewandowski, Kurowicka and Joe, 2009)."""
 
-    ndim, box = 2, _PartialAngles()
+    box = _PartialAngles()
 
     def _log_sech(self, x: Any) -> Any:
         # Unlike `1 - tanh(x)**2`, this keeps its digits for a large `x`.
@@ -173,5 +178,5 @@ class Correlation(BuiltIn):
         return (_side(x) + 1 - columns).astype(x.dtype) * self._log_sech(x)
 
     def faults(self, value: np.ndarray, tolerance: float) -> dict[str, Any]:
-        is_off = abs(value.diagonal(0, -2, -1) - 1).max(axis=-1) > tolerance
-        return {"does not have ones on its diagonal": is_off} | _faults(value, tolerance)
+        is_off = abs(value.diagonal(0, -2, -1) - 1) > tolerance
+        return {"lacks ones on its diagonal": is_off} | super().faults(value, tolerance)

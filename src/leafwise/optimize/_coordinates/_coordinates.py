@@ -253,10 +253,10 @@ class Coordinates:
 
     def at_edge(self, x: np.ndarray) -> list[str]:
         """Give the paths of the leaves that lie on the edge of their domain."""
-        is_active = (x <= self.low) | (x >= self.high)
-        indices = filter(self._has_domain, self.charts)
         return [
-            path_text(self.paths[i]) for i in indices if is_active[self.free.spans[i]].any()
+            path_text(self.paths[index])
+            for index, chart in self.charts.items()
+            if chart.is_on_edge(x[self.free.spans[index]])
         ]
 
     @functools.cached_property
