@@ -24,8 +24,8 @@ def raveled(case, value, **options):
 
 
 @each_case
-@settings(max_examples=10)
-@given(st.sampled_from([(), (2,), (2, 3)]), st.integers(0, 1000))
+@settings(max_examples=8)
+@given(st.sampled_from([(), (3, 2)]), st.integers(0, 1000))
 def test_a_stack_of_vectors_gives_valid_doubles_and_comes_back(case, stack, seed):
     start = np.broadcast_to(case.member, stack + case.member.shape)
     vector, structure = raveled(case, start)

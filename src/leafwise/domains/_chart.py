@@ -57,30 +57,29 @@ class Chart:
             )
         whole = (slice(None),) * self._ndim
         self._index = None if members.all() else (..., *members.nonzero(), *whole)
-        low, high = map(self._free_members, bounds)
-        self.shape: Shape = low.shape
-        stack, member = low.shape[: low.ndim - self._ndim], free.shape[members.ndim :]
+        limits: Any = [self._free_members(side) for side in bounds]
+        self.shape: Shape = limits[0].shape
+        split = len(self.shape) - self._ndim
+        stack, member = self.shape[:split], self.shape[split:]
         # `_map` gives the members at some coordinates, and `_set` knows which are valid.
         self._map: Any = domain
         self._set: Any = domain
-        if unconstrained and np.isfinite([low, high]).any():
+        if unconstrained and np.isfinite(limits).any():
             if domain is not None:
                 raise ValueError(
                     f"{path_text(path)} has a domain, and a field above it has bounds. No "
                     "map keeps to both. Declare the bounds on the fields that need them."
                 )
-            self._map = self._set = Interval(low, high)
+            self._map = self._set = Interval(*limits)
+            limits = -np.inf, np.inf
         elif isinstance(domain, BuiltIn) and not unconstrained:
-            self._map, (low, high) = domain.box, domain.box.limits(member[-1])
-            self.shape = stack + low.shape
+            self._map, limits = domain.box, domain.box.limits(member[-1])
+            self.shape = stack + limits[0].shape
         elif domain is not None:
             own = jax.eval_shape(lambda: domain.unconstrain(jnp.zeros(member))).shape
-            self.shape = stack + own
+            self.shape, limits = stack + own, (-np.inf, np.inf)
             if not isinstance(domain, BuiltIn):
                 self._map = self._set = _Stacked(domain, member, own)
-        limits = (
-            (-np.inf, np.inf) if isinstance(self._map, Domain | _Stacked) else (low, high)
-        )
         self.low, self.high = self.bounds = [np.broadcast_to(x, self.shape) for x in limits]
 
     def _free_members(self, leaf: Any) -> Any:
