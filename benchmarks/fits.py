@@ -22,6 +22,7 @@ from tests.optimize.classics import CONSTRAINED, UNCONSTRAINED
 
 LMFIT = "lmfit"
 SCIPY = "SciPy"
+CONVERGED = "SciPy, with gtol=0"
 SAMPLE = "SciPy, on the first 100"
 
 CLASSICS = UNCONSTRAINED | CONSTRAINED
@@ -47,12 +48,12 @@ def _spectra(count: int, floor: float = 0.5) -> np.ndarray:
 
 def _fitter(contender: str, *, fresh: bool = False, jac: str | None = None) -> Any:
     """Give a function from a spectrum, or for leafwise several, to values and errors."""
-    model = lmfit.Model(_numpy_peak)
+    model, scheme = lmfit.Model(_numpy_peak), {"jac": jac} if jac else {}
 
     def ours(y: np.ndarray, **options: Any) -> list[Any]:
         function = (lambda p, x: _peak(p, x)) if fresh else _peak
         function = (lambda p, x: _peak(p, x, np)) if jac else function
-        fit = optimize.curve_fit(function, _START, _X, y, jac=jac, **options)
+        fit = optimize.curve_fit(function, _START, _X, y, **scheme, **options)
         if not np.all(fit.success):
             raise RuntimeError("A fit failed.")
         return [[each[name] for name in _START] for each in (fit.params, fit.stderr)]
@@ -238,6 +239,8 @@ def network_fit(contender: str, width: int) -> Job:
             np.asarray(vector, float),
             jac=True,
             method="L-BFGS-B",
+            # By default it stops half a percent above the loss that leafwise reaches.
+            options={"gtol": 0} if contender == CONVERGED else {},
         )
 
     def ours() -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from leafwise._batch import is_axis
-from leafwise.optimize import _objective, _solvers
+from leafwise.optimize import _objective
 from leafwise.optimize._coordinates import Coordinates, Template
 from leafwise.optimize._modes import solver_modes
+from leafwise.optimize._objective import Call
 from leafwise.optimize._result import FitResult, result_of
 from leafwise.optimize._solution import Solution
+from leafwise.optimize._solvers import SquaresSearch, solve, solve_batch
 
 T = TypeVar("T")
 
@@ -106,15 +108,11 @@ def solve_squares(residuals: Any, params: Any, args: Any, /, **options: Any) -> 
         args = tuple(rest)
     coordinates = Coordinates(params, free, bounds, tie, x64, traces=jac is None)
     coordinates.check_pairs(bounds)
-    call = _objective.Call(
-        residuals, coordinates, args, False, bool(has_aux), names, floats, mapped
-    )
-    function = _objective.function_of(call, jac)
-    objective = _solvers.squares_of(function, method, options)
-    search = _solvers.SquaresSearch(objective, method, options)
+    call = Call(residuals, coordinates, args, False, bool(has_aux), names, floats, mapped)
+    search = SquaresSearch.of(_objective.function_of(call, jac), method, options)
     if count:
-        return _solvers.solve_batch(search, count, progress, jac)
-    return _solvers.solve(search, callback, progress, jac)
+        return solve_batch(search, count, progress, jac)
+    return solve(search, callback, progress, jac)
 
 
 def _lanes(params: Any, args: Any, in_axes: Any, names: Any) -> tuple[Any, Any, int]:

@@ -54,9 +54,8 @@ def _together(search: Search, batch: Vectorized, lanes: Any, starts: Any) -> dic
     objective, robust = search.objective, search.objective.robust
     low, high = bounds = np.array([objective.low, objective.high])
     modes = () if callable(robust.loss) or objective.is_sparse else batch.modes
-    loops = [
-        Marquardt(mode, robust.loss, bool(np.isfinite(bounds).any())) for mode in modes
-    ]
+    is_bounded = bool(np.isfinite(bounds).any())
+    loops = [Marquardt(mode, robust.loss, is_bounded) for mode in modes]
     limits = [robust.scale, min(search.options.get("max_nfev") or np.inf, _MAX_EVALUATIONS)]
     success = np.all((low <= starts) & (starts <= high), axis=1)
     if arrays := batch.first(loops, lanes, starts, bounds, limits):
@@ -98,9 +97,8 @@ def _solution(objective: Squares, batch: Vectorized, fields: Any, jac: Any) -> S
     if mapping := Values(function).function:
         mapped = Vectorized(mapping, len(x))
         values, slopes = mapped.joined(mapped.derivatives, x)
-        for lane in np.flatnonzero(
-            fields.success & coordinates.outside(values).any(axis=1)
-        ):
+        is_outside = coordinates.outside(values).any(axis=1)
+        for lane in np.flatnonzero(fields.success & is_outside):
             for key, value in broken_bounds(coordinates, values[lane]).items():
                 fields[key][lane] = value
     if function.call.has_aux:

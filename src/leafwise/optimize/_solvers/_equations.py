@@ -1,13 +1,11 @@
 """One search for a zero by `scipy.optimize.root`."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import scipy.optimize
 import scipy.sparse.linalg
-from scipy.optimize import OptimizeResult
+from scipy.optimize import OptimizeResult, root
 
 from leafwise.optimize import _verdict
 from leafwise.optimize._coordinates import MAX_DENSE
@@ -120,15 +118,12 @@ class RootSearch(Search):
             options |= {"xtol": xtol} if self.needs_slope else {"fatol": eps**0.8 * size}
         if method == "krylov":
             options["jac_options"] = _exact(options.get("jac_options") or {}, slope, x.size)
+        most = 200 if method == "krylov" else min(200 * x.size, 5000)
         if method not in ("hybr", "lm", "df-sane") and "nit" not in options:
-            options.setdefault(
-                "maxiter", 200 if method == "krylov" else min(200 * x.size, 5000)
-            )
+            options.setdefault("maxiter", most)
         hook = {"jac": jacobian} if self.needs_slope else {"callback": on_iteration}
         try:
-            found = scipy.optimize.root(
-                residuals, x / unit, (), method, **hook, options=options
-            )
+            found = root(residuals, x / unit, method=method, options=options, **hook)
         except _SolvedError:
             return OptimizeResult(state, success=True, status=1)
         except (OverflowError, ValueError) as error:
@@ -139,7 +134,7 @@ class RootSearch(Search):
         return OptimizeResult(kept, x=np.ravel(found.x) * unit)
 
 
-def _exact(options: Mapping[str, Any], slope: Any, size: int) -> dict[str, Any]:
+def _exact(options: Any, slope: Any, size: int) -> dict[str, Any]:
     """Give the inner solver of `krylov` JAX's products in place of finite differences."""
     inner = options.get("method", "lgmres")
     solver = inner if callable(inner) else getattr(scipy.sparse.linalg, inner)

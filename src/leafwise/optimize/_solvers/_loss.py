@@ -3,8 +3,7 @@
 from typing import Any
 
 import numpy as np
-import scipy.optimize
-from scipy.optimize import Bounds, OptimizeResult
+from scipy.optimize import Bounds, OptimizeResult, minimize
 
 from leafwise.optimize._solvers._methods import choose, default_options
 from leafwise.optimize._solvers._scaled_loss import ScaledLoss
@@ -32,10 +31,8 @@ class LossSearch(Search):
         """Give the loss, and how far `x` breaks its bounds and constraints."""
         objective = self.objective
         limited = [(x, objective), *((c.value(x), c) for c in objective.constraints)]
-        excess = max(
-            np.maximum(by.low - v, v - by.high).max(initial=0) for v, by in limited
-        )
-        return {"fun": float(objective.function.value(x)), "constr_violation": excess}
+        excess = [np.maximum(by.low - v, v - by.high).max(initial=0) for v, by in limited]
+        return {"fun": objective.value(x), "constr_violation": float(max(excess))}
 
     def solve(self, start: np.ndarray, unit: np.ndarray | None = None) -> OptimizeResult:
         """Also give SciPy's other fields their values where the verdict ended."""
@@ -43,9 +40,8 @@ class LossSearch(Search):
         if "maxcv" in found:
             found.maxcv = found.constr_violation
         if self.needs_slope:  # In trust-constr, `jac` is that of the constraints.
-            found["grad" if "grad" in found else "jac"] = (
-                self.objective.gradient(found.x) + 0
-            )
+            key = "grad" if "grad" in found else "jac"
+            found[key] = self.objective.gradient(found.x).copy()
         return found
 
     def run(self, x: np.ndarray, unit: Any, options: dict[str, Any]) -> OptimizeResult:
@@ -66,5 +62,4 @@ class LossSearch(Search):
         else:
             options = default_options(name, objective.eps, x.size, self.tol) | options
         given |= {"constraints": scaled.constraints(is_interior), "options": options}
-        found = scipy.optimize.minimize(scaled.fun, x / scaled.unit, method=name, **given)
-        return scaled.unscaled(found)
+        return scaled.unscaled(minimize(scaled.fun, x / scaled.unit, method=name, **given))

@@ -43,14 +43,13 @@ class Marquardt:
     loss: str
     is_bounded: bool
 
-    def __call__(
-        self, programs: Programs, start: jax.Array, bounds: jax.Array, limits: jax.Array
-    ) -> tuple[jax.Array, ...]:
+    def __call__(self, programs: Programs, start: Any, bounds: Any, limits: Any) -> Any:
         """Give the end point, its residuals and Jacobian, the units and the evaluations.
 
         `limits` holds `f_scale` and the most evaluations.
         """
         eps = jnp.finfo(start.dtype).eps
+        margin = 1e3 if eps < 1e-10 else 4
 
         def advance(state: _State) -> _State:
             best, new = state.best, self._local(programs, state.trial, limits[0])
@@ -63,27 +62,20 @@ class Marquardt:
             gain, noise = best.cost - new.cost, 8 * eps * best.cost
             # Below the rounding of the cost, only the model can tell that a step is good.
             terms = best.hessian.diagonal() @ best.x**2
-            rounding = noise * (1e3 if eps < 1e-10 else 4) + eps * jnp.sqrt(
-                best.cost * terms
-            )
+            rounding = noise * margin + eps * (best.cost * terms) ** 0.5
             is_tiny = (abs(promised) <= rounding) & (gain >= -rounding)
             reach = jnp.where(is_tiny & (state.damping <= 8 * eps), eps**0.45, eps)
             is_last = (abs(promised) <= noise) | (abs(step) <= reach * abs(best.x)).all()
             is_finite = jnp.isfinite(new.cost + new.hessian.sum())
-            is_better = is_finite & ((gain > 0) | is_tiny)
-            best = jax.tree.map(
-                lambda a, b: jnp.where(is_first | is_better, a, b), new, best
-            )
+            is_better = is_first | (is_finite & ((gain > 0) | is_tiny))
+            best = jax.tree.map(lambda a, b: jnp.where(is_better, a, b), new, best)
             # Marquardt's rule: damp less after a step that gained as the model promised.
-            damping = jnp.where(
-                is_first | (is_better & (is_tiny | (gain > 0.25 * promised))),
-                jnp.maximum(
-                    state.damping / jnp.where(is_tiny & ~is_first, jnp.inf, 10), 8 * eps
-                ),
-                jnp.maximum(state.damping * 10, 1e-3),
-            )
+            is_good = is_first | (is_better & (is_tiny | (gain > 0.25 * promised)))
+            less = jnp.where(is_tiny & ~is_first, 0, state.damping / 10).clip(8 * eps)
+            damping = jnp.where(is_good, less, jnp.maximum(state.damping * 10, 1e-3))
             is_done = jnp.where(is_first, ~is_finite, is_last | ~(damping < 1e12))
             trial = self._trial(best, damping, jnp.maximum(abs(best.x), unit), bounds)
+            is_done |= state.evaluations + 1 >= limits[1]
             return _State(best, trial, unit, damping, state.evaluations + 1, is_done)
 
         # The first evaluation is in the loop too, so that the function is compiled once.
@@ -91,21 +83,16 @@ class Marquardt:
         blank = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
         damping = jnp.asarray(1e-2, start.dtype)
         first = _State(blank, start, abs(start), damping, jnp.int32(0), jnp.bool_(False))
-        last = jax.lax.while_loop(
-            lambda s: ~s.is_done & (s.evaluations < limits[1]), advance, first
-        )
+        last = jax.lax.while_loop(lambda state: ~state.is_done, advance, first)
         return *last.best[:3], last.unit, last.evaluations
 
     def _local(self, programs: Programs, x: jax.Array, f_scale: jax.Array) -> _Local:
-        residuals, jacobian = (
-            each.astype(x.dtype) for each in self.mode(programs, x)
-        )
+        residuals, jacobian = (each.astype(x.dtype) for each in self.mode(programs, x))
         terms = Robust(self.loss, f_scale).reweighted(residuals, jacobian, jnp)
         return _Local(x, residuals, jacobian, *terms)
 
-    def _trial(
-        self, here: _Local, damping: jax.Array, scale: jax.Array, bounds: jax.Array
-    ) -> jax.Array:
+    def _trial(self, here: _Local, damping: Any, scale: Any, bounds: Any) -> jax.Array:
+        """Give the next point: a damped step in the entries that no bound holds."""
         x, (low, high) = here.x, bounds
         held = ((x <= low) & (here.gradient > 0)) | ((x >= high) & (here.gradient < 0))
         step = _damped_step(here.hessian, here.gradient, damping, held)
@@ -121,9 +108,7 @@ class Marquardt:
         return jnp.clip(x + step, low, high)
 
 
-def _damped_step(
-    hessian: jax.Array, gradient: jax.Array, damping: jax.Array, held: jax.Array
-) -> jax.Array:
+def _damped_step(hessian: Any, gradient: Any, damping: Any, held: Any) -> jax.Array:
     still = held | (hessian.diagonal() == 0)
     # Marquardt's scaling gives the matrix a diagonal of ones, and Cholesky solves it.
     units = jnp.where(still, 0, jax.lax.rsqrt(hessian.diagonal()))

@@ -75,9 +75,7 @@ class ScaledLoss:
 
         def scaled(given: Constraint, rows: np.ndarray) -> NonlinearConstraint:
             low, high = given.low / rows, given.high / rows
-            broken = np.where(
-                low > -np.inf, low - 10, np.where(high < np.inf, high + 10, 0)
-            )
+            broken = np.select([low > -np.inf, high < np.inf], [low - 10, high + 10])
 
             def value(z: np.ndarray) -> np.ndarray:
                 values = given.value(self.to_user(z)) / rows
@@ -104,14 +102,10 @@ class ScaledLoss:
         """Put SciPy's result into the user's units."""
         unit, size = self.unit, self.size
         found.x = self.to_user(np.ravel(found.x))
-        for key, factor in [
-            ("lagrangian_grad", size / unit),
-            ("optimality", size / unit.min()),
-        ]:
-            if key in found:
-                found[key] = found[key] * factor
-        for key in found.keys() & {"allvecs", "direc"}:
-            found[key] = np.multiply(found[key], unit)
+        factors = {"allvecs": unit, "direc": unit, "lagrangian_grad": size / unit}
+        factors["optimality"] = size / unit.min()
+        for key in factors.keys() & found.keys():
+            found[key] = np.multiply(found[key], factors[key])
         if found.get("hess") is not None:
             found.hess = found.hess * size / np.outer(unit, unit)
         if simplex := found.get("final_simplex"):

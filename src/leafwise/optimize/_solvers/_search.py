@@ -52,9 +52,9 @@ class Search:
     needs_slope: bool
 
     def __init__(self, objective: Any, method: Any, options: Any, tol: Any = None) -> None:
-        self.objective, self.method, self.watch = objective, method, Watch()
-        self.options, self.tol = options or {}, tol
-        self.used = collections.Counter[str]()
+        self.objective, self.method, self.options = objective, method, options or {}
+        self.tol, self.used = tol, collections.Counter[str]()
+        self.watch = Watch(None, None, self.state, method)
 
     def run(self, x: np.ndarray, unit: Any, options: dict[str, Any]) -> OptimizeResult:
         """Run the solver from `x`, on `x / unit`. With no `unit`, nothing is scaled."""

@@ -30,9 +30,7 @@ def solve(search: Search, callback: Any, progress: bool, jac: Any = None) -> Sol
     """Do a single fit, from the user's start."""
     objective, function = search.objective, search.objective.function
     coordinates, values, linearized = function.coordinates, Values(function), []
-    search.watch = Watch(
-        callback, lambda x: search.state(x) | {"params": values.tree(x)}, search.method
-    )
+    search.watch = Watch(callback, values.tree, search.state, search.method)
     with search.watch.counting(function, progress):
         found = search.solve(coordinates.checked_start(coordinates.start))
     x, mapping = found.x, values.function

@@ -1,13 +1,11 @@
 """One least-squares fit by SciPy, from its options to SciPy's fields in the user's units."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import scipy.optimize
 import scipy.sparse
-from scipy.optimize import OptimizeResult
+from scipy.optimize import OptimizeResult, least_squares, leastsq
 
 from leafwise._core.traversal import suggestion
 from leafwise.optimize._objective import Function, Robust, Sparsity, Squares
@@ -15,12 +13,12 @@ from leafwise.optimize._solvers._search import Search
 
 _EPS = float(np.finfo(float).eps)
 _METHODS = ("trf", "dogbox", "lm")
-_OPTIONS = frozenset(inspect.signature(scipy.optimize.least_squares).parameters)
+_OPTIONS = frozenset(inspect.signature(least_squares).parameters)
 _OPTIONS -= {"fun", "x0", "jac", "args", "kwargs", "workers"}
 _OF_MINPACK = {"ftol", "xtol", "max_nfev", "diff_step", "loss", "f_scale"}
 
 
-def squares_of(function: Function, method: Any, options: Mapping[str, Any]) -> Squares:
+def _squares_of(function: Function, method: Any, options: Any) -> Squares:
     """Give the cost that the options define. Refuse those that SciPy would ignore."""
     coordinates, pattern = function.coordinates, options.get("jac_sparsity")
     for name in options.keys() - _OPTIONS:
@@ -63,6 +61,11 @@ class SquaresSearch(Search):
         super().__init__(objective, method, options)
         self.budgets, self.converged = {"max_nfev": "nfev"}, 2
         self.needs_slope = not objective.is_sparse
+
+    @classmethod
+    def of(cls, function: Function, method: Any, options: Any) -> "SquaresSearch":
+        """Give the search for the least cost of `function`."""
+        return cls(_squares_of(function, method, options), method, options)
 
     def state(self, x: np.ndarray) -> dict[str, Any]:
         """Give the residuals and their cost."""
@@ -108,7 +111,7 @@ class SquaresSearch(Search):
             options["x_scale"] = (options["x_scale"] * np.ones(x.size))[free] / unit
         options |= {"loss": objective.robust.loss, "jac_sparsity": None}
         options |= {"method": self.method or "trf", "bounds": bounds}
-        solver = _minpack if by_minpack else scipy.optimize.least_squares
+        solver = _minpack if by_minpack else least_squares
         found = solver(residuals, x[free] / unit, jacobian, **options)
         found.x = to_user(found.x)
         return found
@@ -134,12 +137,10 @@ class SquaresSearch(Search):
 
 def _minpack(residuals: Any, z: Any, jacobian: Any, **options: Any) -> OptimizeResult:
     """Run Moré's Levenberg-Marquardt method, and report as `least_squares` does."""
-    given = {key: options[key] or 0 for key in ("ftol", "xtol")}
+    given = {key: options[key] or 0 for key in ("ftol", "xtol")} | {"gtol": 2 * _EPS}
     # As in trf, the first step is no longer than the start. Longer ones leap away.
     given |= {"factor": 1.0, "diag": np.ones(z.size), "maxfev": options["max_nfev"] or 0}
-    z, _, counts, _, info = scipy.optimize.leastsq(
-        residuals, z, Dfun=jacobian, full_output=True, gtol=2 * _EPS, **given
-    )
+    z, _, counts, _, info = leastsq(residuals, z, Dfun=jacobian, full_output=True, **given)
     status = {1: 2, 2: 3, 3: 4, 4: 1, 5: 0}.get(info, 2)
     counts = {key: counts[key] for key in ("nfev", "njev")}
     return OptimizeResult(counts, x=z, success=status > 0, status=status)

@@ -1,5 +1,7 @@
 """The units in which a solver sees the parameters, so that the user's don't matter."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse.linalg
 
@@ -14,30 +16,22 @@ def sizes(objective: Objective, x: np.ndarray) -> np.ndarray:
     """Give each entry's size, or 0. Like entries of a large leaf share one."""
     unit = np.abs(x)
     for span in objective.function.coordinates.free.spans.values():
-        if (
-            span.stop - span.start >= _POPULATION
-            and (part := unit[span][unit[span] > 0]).size
-        ):
+        if unit[span].size >= _POPULATION and (part := unit[span][unit[span] > 0]).size:
             small, large = np.quantile(part[:: 1 + part.size // 1000], [0.1, 0.9])
             if large < 300 * small and part.max() < 100 * large:
                 unit[span] = np.mean(part)
     return unit
 
 
-def units_at(
-    objective: Objective, x: np.ndarray, known: np.ndarray | None = None
-) -> np.ndarray:
+def units_at(objective: Objective, x: np.ndarray, known: Any = None) -> np.ndarray:
     """Give each entry's size. A zero takes a `known` one, or a step that changes the loss."""
-    unit, is_large = (
-        sizes(objective, x),
-        x.size > MAX_DENSE and not isinstance(objective, Squares),
-    )
+    unit = sizes(objective, x)
+    is_large = x.size > MAX_DENSE and not isinstance(objective, Squares)
     if not unit.all():
-        if known is None and is_large:
-            known = np.median(unit[unit > 0]) if unit.any() else np.ones(x.size)
-        unit = (
-            _of_zeros(objective, x, unit) if known is None else np.where(unit, unit, known)
-        )
+        if known is None and is_large:  # One gradient for each zero would cost too much.
+            known = np.median(unit[unit > 0]) if unit.any() else 1.0
+        known = _of_zeros(objective, x, unit) if known is None else known
+        unit = np.where(unit, unit, known)
     return _balanced(objective, x, unit) if is_large and not objective.constraints else unit
 
 
@@ -49,10 +43,8 @@ def _of_zeros(objective: Objective, x: np.ndarray, unit: np.ndarray) -> np.ndarr
 
     def bend(entry: int, step: float) -> float:
         """Give the second derivative, by a difference of gradients within the bounds."""
-        other = x.copy()
-        other[entry] = (
-            step if objective.high[entry] >= step else max(-step, objective.low[entry])
-        )
+        other, low, high = x.copy(), objective.low[entry], objective.high[entry]
+        other[entry] = step if high >= step else max(-step, low)
         return abs((objective.gradient(other)[entry] - gradient[entry]) / other[entry])
 
     if isinstance(objective, Squares):  # The Gauss-Newton Hessian has this diagonal.
@@ -65,10 +57,8 @@ def _of_zeros(objective: Objective, x: np.ndarray, unit: np.ndarray) -> np.ndarr
         changes = np.where(bends > 0, slopes**2 / bends, slopes * unit)
         size = np.fmax.reduce(changes) or loss
         found = np.where(bends > 0, np.sqrt(size / bends), size / slopes)
-    found = np.where(
-        np.isfinite(found) & (found * width > 0), np.minimum(found, width), guess
-    )
-    found = np.where(unit, unit, found)
+    is_found = np.isfinite(found) & (found * width > 0) & (unit == 0)
+    found = np.where(is_found, np.minimum(found, width), guess)
     # A vast unit may come from a slope that only happens to be near zero here.
     size = loss + np.abs(gradient * found).max()
     for entry in np.flatnonzero(found > 1e3 * guess)[:20]:

@@ -20,12 +20,13 @@ class Watch:
 
     Args:
         callback: A function of the tree, or of SciPy's `intermediate_result`.
+        tree: Gives the user's tree at a vector.
         state: Gives the fields of an intermediate result at a vector.
         method: SciPy's method, on which the forms of a callback depend.
     """
 
-    def __init__(self, callback: Any = None, state: Any = None, method: Any = None) -> None:
-        self.callback, self._state, self._method = callback, state, method
+    def __init__(self, callback: Any, tree: Any, state: Any, method: Any) -> None:
+        self.callback, self._tree, self._state, self._method = callback, tree, state, method
         self.counts = {"nit": 0, "nfev": 0}
         self.last: Any = None
 
@@ -37,7 +38,8 @@ class Watch:
     def step(self, x: np.ndarray) -> None:
         """Report an iteration."""
         self.counts["nit"] += 1
-        self.last, state = x, OptimizeResult(self._state(x), x=x.copy(), **self.counts)
+        self.last, state = x, OptimizeResult(self._state(x), **self.counts)
+        state.update(x=x.copy(), params=self._tree(x))
         try:
             if self._call(state) and self._method == "trust-constr":
                 raise StopIteration
