@@ -63,7 +63,8 @@ def _together(search: Search, batch: Vectorized, lanes: Any, starts: Any) -> dic
         for bound in bounds if objective.eps > 1e-10 else ():  # The loop has rounded them.
             x = np.where(x == bound.astype(np.float32), bound, x)
         squares = for_verdict(objective)._replace(
-            residuals=lambda x: batch.values(lanes, x)[0], jacobian=lambda _: jac
+            residuals=lambda at: fun if at is x else batch.values(lanes, at)[0],
+            jacobian=lambda _: jac,
         )
         success &= _verdict.confirm_batch(squares, x, low, high)
     else:

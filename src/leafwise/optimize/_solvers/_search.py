@@ -132,7 +132,8 @@ class Search:
         tolerances = [v or 0 for key, v in self.options.items() if key.endswith("tol")]
         problem = _verdict.Problem(for_verdict(objective), self.start, self.unit, names)
         problem.tol = max([self.tol or 0, *tolerances])
-        for _ in range(1 if callable(self.method) else _MAX_RUNS):
+        least = np.inf
+        for number in range(1 if callable(self.method) else _MAX_RUNS):
             found = self._run(x)
             spent = [f"{k}={self.options[k]}" for k, n in self._left().items() if n <= 0]
             # A quasi-Newton estimate can be wrong by any factor. The verdict measures it.
@@ -146,8 +147,10 @@ class Search:
             self.watch.moved(verdict.x)
             if spent or not verdict.retry:
                 break
-            before, x = x, verdict.x.copy()
-            if objective.constraints and np.array_equal(x, before):
+            x, loss = verdict.x.copy(), problem.trial(verdict.x)[0]
+            if number and not loss < least:
+                break
+            if (least := loss) == np.inf:
                 # A constraint may have no slope here, as a circle has none at its center.
                 nudge = self.unit * np.random.default_rng(0).uniform(0.05, 0.1, x.size)
                 x = np.clip(x + nudge, objective.low, objective.high)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.linalg.lapack import dpotrf
 from scipy.optimize import OptimizeResult, least_squares, leastsq
 
 from leafwise._core.traversal import suggestion
@@ -80,10 +81,13 @@ class SquaresSearch(Search):
         unit = np.ones(free.size) if unit is None else unit[free]
         bounds = low[free] / unit, high[free] / unit
         is_bounded = np.isfinite(bounds).any()
-        # MINPACK's iterations cost far less than trf's. If it fails, trf goes on.
-        is_plain = objective.robust.loss == "linear" and options.keys() <= _OF_MINPACK
-        is_plain &= not (is_bounded or objective.is_sparse or self.method or self.used)
-        by_minpack = is_plain and objective.function.size >= free.size
+        # The first run gets the cheap form of the problem. If it fails, trf goes on with the
+        # whole Jacobian. MINPACK's iterations cost far less than trf's.
+        is_tall = objective.function.size >= free.size and not objective.is_sparse
+        is_first = not self.used or self.method == "lm"
+        rotates = is_tall and is_first and objective.robust.loss == "linear"
+        needs_more = is_bounded or self.method or options.keys() - _OF_MINPACK
+        first = np.eye(1, free.size + 1)[0]
 
         def to_user(z: np.ndarray) -> np.ndarray:
             point = x.copy()
@@ -92,10 +96,8 @@ class SquaresSearch(Search):
 
         def residuals(z: np.ndarray) -> np.ndarray:
             value = objective.residuals(to_user(z)) / size
-            # This makes MINPACK shorten a step into NaN, as the others do by themselves.
-            if (by_minpack or self.method == "lm") and not np.isfinite(value.sum()):
-                return np.full(value.size, 1e50)
-            return value
+            # A vast length makes MINPACK shorten a step into NaN, as the others do anyway.
+            return first * np.fmin(np.sqrt(value @ value), 1e100) if rotates else value
 
         def jacobian(z: np.ndarray) -> Any:
             matrix = objective.jacobian(point := to_user(z))
@@ -104,6 +106,8 @@ class SquaresSearch(Search):
             matrix = (matrix if z.size == x.size else matrix[:, free]) * (unit / size)
             entries = matrix.data if objective.is_sparse else matrix
             entries[~np.isfinite(entries)] = 0
+            if rotates:
+                return _rotated(objective.residuals(point) / size, matrix)
             return scipy.sparse.csr_matrix(matrix) if objective.is_sparse else matrix
 
         options = self._defaults() | options | {"f_scale": objective.robust.scale / size}
@@ -111,7 +115,7 @@ class SquaresSearch(Search):
             options["x_scale"] = (options["x_scale"] * np.ones(x.size))[free] / unit
         options |= {"loss": objective.robust.loss, "jac_sparsity": None}
         options |= {"method": self.method or "trf", "bounds": bounds}
-        solver = _minpack if by_minpack else least_squares
+        solver = _minpack if rotates and not needs_more else least_squares
         found = solver(residuals, x[free] / unit, jacobian, **options)
         found.x = to_user(found.x)
         return found
@@ -133,6 +137,19 @@ class SquaresSearch(Search):
             for at in (self.start, x):
                 sparsity.check(self.objective.function, at, np.maximum(abs(at), self.unit))
         return super().judge(problem, x)
+
+
+def _rotated(residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+    """Give the Jacobian in a basis of which the residuals are the first axis.
+
+    A rotation changes no step, and leaves only one more row than there are parameters.
+    Cholesky's factor of the normal matrix gives it ten times as quickly as QR would.
+    """
+    both = np.column_stack([residuals, jacobian])
+    normal = both.T @ both
+    # A shift as large as the rounding keeps a singular matrix positive definite.
+    shift = 8 * len(normal) * _EPS * normal.diagonal() + np.finfo(float).tiny
+    return dpotrf(normal + np.diag(shift))[0][:, 1:]
 
 
 def _minpack(residuals: Any, z: Any, jacobian: Any, **options: Any) -> OptimizeResult:
