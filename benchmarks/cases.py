@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import calls, fits, harness, rules, saving, steps
-from benchmarks.fits import LMFIT, SAMPLE, SCIPY
+from benchmarks.fits import CONVERGED, LMFIT, SAMPLE, SCIPY
 from benchmarks.libraries import JARP, NNX, OURS, jarp
 from benchmarks.models import NETWORKS
 from benchmarks.rules import INT32, STRING, TENTH
@@ -17,6 +17,7 @@ class Table(enum.Enum):
     """The tables of the report, by their captions."""
 
     JOBS = "Whole jobs"
+    CLASSICS = "Classic problems"
     MEMORY = "Large fits"
     GROWTH = "Ten times as many leaves"
     SMALL = "Small trees"
@@ -100,16 +101,31 @@ CASES = [
         partial(fits.one_fit, fresh=True),
         (LMFIT,),
     ),
-    Case(Table.JOBS, "a global fit of {size} data sets", fits.global_fit, (LMFIT,), 20, 2),
-    Case(Table.JOBS, "{size} small fits", fits.many_fits, (SCIPY, LMFIT), 1000, 5),
+    Case(Table.JOBS, "one small fit, with JAX's cache on disk", fits.cached_fit, (LMFIT,)),
     Case(
         Table.JOBS,
-        "`minimize` of a float32 network, {size} units wide",
-        fits.network_fit,
-        (SCIPY,),
-        300,
-        8,
-        tolerance=0.02,
+        'one small fit with `jac="2-point"`',
+        partial(fits.one_fit, jac="2-point"),
+        (LMFIT,),
+    ),
+    Case(Table.JOBS, "a global fit of {size} data sets", fits.global_fit, (LMFIT,), 20, 2),
+    Case(Table.JOBS, "{size} small fits", fits.many_fits, (SCIPY, LMFIT), 1000, 5),
+    *(
+        Case(
+            Table.JOBS,
+            "`minimize` of a float32 network, {size} units wide",
+            fits.network_fit,
+            peers,
+            width,
+            8,
+            tolerance=0.02,
+        )
+        # These have 10,062 and 99,932 parameters.
+        for width, peers in ((85, (SCIPY, CONVERGED)), (300, (SCIPY,)))
+    ),
+    *(
+        Case(Table.CLASSICS, name, partial(fits.classic_fit, name=name), (SCIPY,), rounds=5)
+        for name in fits.CLASSICS
     ),
     Case(
         Table.JOBS,

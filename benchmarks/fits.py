@@ -216,10 +216,7 @@ def classic_fit(contender: str, _: int, *, name: str) -> Job:
 
 
 def network_fit(contender: str, width: int) -> Job:
-    """Train one hidden layer in float32 until L-BFGS-B stops. The answer is the loss.
-
-    A width of 85 makes 10,062 parameters.
-    """
+    """Train one hidden layer in float32 until L-BFGS-B stops. The answer is the loss."""
     rng = np.random.default_rng(0)
     shapes = [(width, width), (width,), (width, 32), (32,), (128, width), (width, 32)]
     *start, x, truth = (np.float32(rng.normal(0, width**-0.5, shape)) for shape in shapes)

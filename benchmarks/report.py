@@ -22,6 +22,10 @@ _CAPTIONS = {
         "Below 1, leafwise is faster. The first call includes compiling; a warm call is "
         "any later one."
     ),
+    Table.CLASSICS: (
+        "`minimize` beside SciPy's, with the same jitted functions and exact gradients. Each "
+        "cell gives the time of leafwise over that of SciPy."
+    ),
     Table.MEMORY: "The memory is the peak during the first call.",
     Table.GROWTH: "How the cost grows with the depth of the residual network.",
     Table.SMALL: "The residual network with only two layers. The cells are as for whole jobs.",
@@ -101,6 +105,15 @@ def _comparison(results: Results) -> str:
     return _table(["job", "peer", "first call", "warm call"], rows)
 
 
+def _spread(results: Results) -> str:
+    ratios = [_ratios(ours, theirs) for *_, ours, theirs in _pairs(results)]
+    rows = [
+        [name, *(_ratio(pick(column)) for column in zip(*ratios, strict=True))]
+        for name, pick in (("median", statistics.median), ("least", min), ("greatest", max))
+    ]
+    return _table([f"of {len(ratios)} problems", "first call", "warm call"], rows)
+
+
 def _warm_comparison(results: Results) -> str:
     rows = [
         [
@@ -164,6 +177,7 @@ def _of(results: Results, table: Table) -> Results:
 def markdown(results: Results) -> str:
     writers = {Table.MEMORY: _memory, Table.GROWTH: _growth, Table.SAVING: _saving}
     writers |= dict.fromkeys((Table.CALLS, Table.RULES), _warm_comparison)
+    writers[Table.CLASSICS] = _spread
     parts = []
     for table in Table:
         if rows := _of(results, table):
