@@ -41,17 +41,27 @@ def minimize(
     assert fit.success and abs(fit.params["x"] - 3) < 1e-6 and fit.stderr["x"] == 1
     ```
 
+    A fit uses whichever mode of differentiation the function has: a `while_loop` has only the
+    forward one, and a `custom_vjp` only the reverse one. A function with neither works with the
+    methods that need no derivatives. Where JAX's derivative is NaN although the function is
+    smooth, as for `(t / tau) ** 0.5` at `t = 0`, a difference takes its place.
+
+    Above 200 parameters, the test for a minimum forms no Hessian. It works in a few directions
+    that it finds from gradients, and asks for fewer digits. The result has `hess_inv` only if
+    the method has one and the test measured it.
+
     Args:
         loss: A function that JAX can trace, with a real scalar result.
         params: The start: any pytree.
         args: More arguments for `loss`. Arrays in them are traced, and Python numbers are not.
+            A Series arrives as an array if JAX can't trace the function with the Series itself.
         method: Any method of SciPy's. The default is SLSQP with constraints, L-BFGS-B with
             bounds or more than 200 parameters, and otherwise BFGS.
         bounds: A prefix tree of `(low, high)` pairs, which replace the fields' own bounds.
             A dict may stand for a class, and may leave parts out.
         constraints: SciPy's dicts or `NonlinearConstraint`s, with functions of the tree, or
             `LinearConstraint`s on the vector.
-        tol: A tolerance that may spare the last steps. It never makes a far point a success.
+        tol: A tolerance. A loose one spares the last steps, but never makes a far point a success.
         callback: Called after each iteration with the tree. If its parameter is named
             `intermediate_result`, it gets a result with `params`, `x`, `fun`, `nit`, `nfev`
             and `constr_violation`. It may raise `StopIteration`.

@@ -41,7 +41,8 @@ def root(
     No method of SciPy's `root` keeps to bounds, so a root outside them is a failure. With
     more equations than unknowns, `"lm"` gives the solution in the sense of least squares.
     The arguments are those of [`minimize`][leafwise.optimize.minimize]; a callback with a
-    second parameter also gets the residuals as a vector.
+    second parameter also gets the residuals as a vector. The result lacks MINPACK's factors,
+    such as `fjac` and `cov_x`.
     """
     coordinates = Coordinates(params, free, bounds, tie, x64)
     args = args if type(args) is tuple else (args,)

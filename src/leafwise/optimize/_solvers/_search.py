@@ -17,7 +17,7 @@ _COUNTERS = {"nfev", "njev", "nhev", "nit"}
 # What solvers say of their own difficulties. The verdict says what matters.
 _DIFFICULTIES = (
     "Singular Jacobian|delta_grad|Values in x were outside|Setting `gtol` below|Diagonal number"
-    "|(An i|I)ll-conditioned|(overflow|invalid value|divide by zero) encountered"
+    "|Equality and inequality|(An i|I)ll-conditioned|(overflow|invalid value|divide by zero) enc"
 )
 
 
