@@ -51,7 +51,7 @@ class Problem(Generic[T]):
         args = args if type(args) is tuple else (args,)
         call = Call(loss, coordinates, args, scalar=True, has_aux=has_aux)
         self._function = function_of(call)
-        self._function.check_start(self._start, needs_slope=False)
+        self._function.check_start(self._start, needs_slope=False, fits=False)
         self._values = Values(self._function)
 
     def __getstate__(self) -> tuple[Any, ...]:

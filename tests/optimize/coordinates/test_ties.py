@@ -77,6 +77,13 @@ def test_shares_that_sum_to_one(start, tie):
     np.testing.assert_allclose(fit.stderr, np.sqrt(shares * (1 - shares) / 100), rtol=1e-4)
 
 
+def test_a_leaf_that_the_tie_reads_stays_a_parameter():
+    def clipped(a):
+        return jnp.where(a > 0, a, 0)
+
+    assert minimize(lambda a: (a - 3) ** 2, 1.0, tie=clipped).params == pytest.approx(3)
+
+
 def test_a_derived_field():
     @lw.define
     class Decay:

@@ -59,6 +59,7 @@ def test_an_array_with_arithmetic_of_its_own():
     ("function", "start", "args", "message"),
     [
         (lambda a: np.exp(a) - X, 1.0, (), 'jnp.exp for np.exp.*jac="2-point"'),
+        (lambda a: np.zeros(2).__setitem__(0, a), 1.0, (), 'jac="2-point"'),
         (lambda a: a if a > 0 else -a, 1.0, (), "jnp.where for `if`"),
         (lambda a, x: (a - x)[x > 2], 1.0, (X,), "closes over"),
         (lambda a: a - pd.Series(X), 1.0, (), r"\.to_numpy\(\)"),
@@ -115,5 +116,7 @@ def test_a_parameter_behind_stop_gradient_is_refused(read):
 
     with pytest.raises(ValueError, match=r"\[1\] only through stop_gradient.*free="):
         minimize(loss, np.ones(3))
+    with pytest.raises(ValueError, match="only through stop_gradient"):
+        minimize(loss, np.ones(3), method="Nelder-Mead")
     held = minimize(loss, np.ones(3), free=np.array([True, False, True]))
     assert held.params[:2] == pytest.approx([2, 1])

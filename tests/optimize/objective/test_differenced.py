@@ -74,6 +74,19 @@ def test_a_step_at_which_the_function_raises_is_shortened():
         least_squares(math.log, -1.0, jac="2-point")
 
 
+def test_residuals_that_change_in_number_are_refused():
+    with pytest.raises(ValueError, match=r"gave 8 residuals at the start.*np\.where"):
+        least_squares(lambda a: (a - 3) * np.ones(30)[a > T], 1.0, jac="2-point")
+
+
+def test_a_pattern_with_entries_on_opposite_bounds():
+    target, pattern = np.array([-1.0, 0.5, 2]), scipy.sparse.eye_array(3)
+    options = {"jac": "2-point", "jac_sparsity": pattern, "bounds": (0, 1)}
+    fit = least_squares(lambda u: 2 * (u - target), np.array([0.0, 1, 1]), **options)
+    np.testing.assert_allclose(fit.x, [0, 0.5, 1], atol=1e-7)
+    np.testing.assert_allclose(fit.jac.diagonal(), 2, rtol=1e-6)
+
+
 def test_a_sparse_pattern_spares_calls():
     calls, target = [], np.linspace(1, 2, 300)
 

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise.optimize import Problem, curve_fit, least_squares, minimize
@@ -32,14 +34,47 @@ def test_a_quadratic_over_calendar_years():
     np.testing.assert_allclose(fit.cov, covariance, rtol=1e-3)
 
 
-@pytest.mark.parametrize("x64", [None, False])
-@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint16])
-@pytest.mark.parametrize("cube", [lambda t: t**3, jax.jit(lambda t: t * t * t)])
-def test_integer_data_do_not_overflow(x64, dtype, cube):
+CUBES = [
+    lambda t: t**3,
+    lambda t: t * t * t,
+    lambda t: jnp.stack([t, t, t]).prod(axis=0),
+    lambda t: jnp.maximum(0, t) ** 3,
+    lambda t: jnp.where(t > 0, t, 0) * t**2,
+]
+PLACES = [
+    lambda f: f,
+    jax.jit,
+    jax.checkpoint,
+    lambda f: lambda t: jax.lax.map(f, t),
+    lambda f: lambda t: jax.lax.cond(t[0] < 1, f, lambda t: t, t),
+]
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(CUBES),
+    st.sampled_from(PLACES),
+    st.sampled_from([np.int64, np.int32, np.uint16]),
+    st.sampled_from([None, False]),
+)
+def test_integer_data_do_not_overflow(cube, place, dtype, x64):
     t = np.arange(0, 2000, 50)
-    y, args = 2e-9 * t**3 + 1, (t.astype(dtype),)
-    fit = least_squares(lambda p, t: p[0] * cube(t) + p[1] - y, [1e-9, 0.0], args, x64=x64)
-    assert fit.x == pytest.approx([2e-9, 1], rel=1e-5, abs=0)
+    problem = Problem(
+        lambda a, t: jnp.sum(a * place(cube)(t)), 1.0, (t.astype(dtype),), x64=x64
+    )
+    assert problem.fun([1.0]) == pytest.approx(np.sum(t**3), rel=1e-6)
+
+
+def test_indices_are_not_taken_for_an_overflow():
+    labels, key = np.array([2, 0, 1, 2]), jax.random.PRNGKey(0)
+
+    def loss(p, n, key):
+        picked = jnp.take_along_axis(p[n], jnp.argsort(n), 0) + jax.nn.one_hot(n, 3) @ p
+        found = jnp.searchsorted(jnp.sort(n), n) + jax.random.randint(key, (), 0, n.max())
+        return jax.ops.segment_sum(picked * found, n % 3, 3) @ jnp.bincount(n, length=3)
+
+    problem = Problem(loss, jnp.arange(3.0), (labels, key), x64=False)
+    assert problem.fun(problem.x0) == jax.jit(loss)(jnp.arange(3.0), labels, key)
 
 
 def test_an_index_that_overflows_is_widened_or_refused():
@@ -102,6 +137,21 @@ def test_the_users_arrays_are_unaffected_afterwards(route, used_before):
         helper(jnp.ones(5))
     fit = least_squares(lambda a: helper(a * X), 1.0)
     assert fit.x == pytest.approx(np.pi, rel=1e-14)
+    assert (jnp.ones(5) - y).dtype == helper(jnp.ones(5)).dtype == np.float32
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+@pytest.mark.parametrize("works_in_double", [False, True])
+def test_a_jitted_helper_works_before_and_after(jac, works_in_double):
+    y = np.pi * X
+    helper, zeros = jax.jit(lambda model: model - y), jnp.zeros(5)
+
+    def residuals(a):
+        found = helper(a * X)
+        return found if works_in_double else jax.lax.add(found, zeros)
+
+    fit = least_squares(residuals, 1.0, jac=jac)
+    assert fit.x == pytest.approx(np.pi, rel=1e-12 if works_in_double else 1e-6)
     assert (jnp.ones(5) - y).dtype == helper(jnp.ones(5)).dtype == np.float32
 
 
@@ -196,6 +246,16 @@ def test_data_that_32_bits_lose_are_kept_in_double_or_refused(times, unit, close
     np.testing.assert_allclose(fit.params, np.arange(201), atol=1e-4)
     with pytest.raises(ValueError, match="x64=True"):
         minimize(loss, jnp.zeros(201), args, x64=False)
+
+
+def test_a_number_that_32_bits_would_wrap_is_refused():
+    time = np.int64(1_700_000_000 * 10**9)
+    for function, args in [
+        (lambda a: a * (jnp.arange(2) + time), ()),
+        (jnp.subtract, (time,)),
+    ]:
+        with pytest.raises(ValueError, match="x64=True"):
+            least_squares(function, 1.0, args, x64=False)
 
 
 def test_data_that_32_bits_hold_are_not_refused():

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import wrapt
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise.optimize import Problem, curve_fit, least_squares, minimize
@@ -28,6 +30,43 @@ def test_a_second_fit_sees_what_has_changed(name):
         assert (fit.jac[0, 0] if name.endswith("rule") else fit.x[0]) == pytest.approx(
             target
         )
+
+
+STEPS = [
+    lambda a, c, xp: a * c,
+    lambda a, c, xp: c - a,
+    lambda a, c, xp: a ** int(c),
+    lambda a, c, xp: xp.roll(a, int(c)) * X,
+    lambda a, c, xp: xp.where(c < X, a, c * X),
+]
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(STEPS), st.sampled_from([2.0, 3.0]), st.booleans()),
+        min_size=1,
+        max_size=2,
+    )
+)
+def test_similar_programs_each_give_what_numpy_gives(steps):
+    def loss(a, xp=jnp):
+        for step, number, is_jitted in steps:
+            function = functools.partial(step, c=number, xp=xp)
+            a = (jax.jit(function) if is_jitted and xp is jnp else function)(a)
+        return a @ X
+
+    problem = Problem(loss, X)
+    # A complex step gives the exact gradient.
+    slopes = [loss(X + 1e-30j * row, np).imag * 1e30 for row in np.eye(5)]
+    assert problem.fun(X) == pytest.approx(loss(X, np), rel=1e-13)
+    assert problem.jac(X) == pytest.approx(slopes, rel=1e-13)
+
+
+def test_data_in_args_and_in_a_closure_are_told_apart():
+    y = 2 * X
+    assert least_squares(lambda a, x, y: a * x - y, 1.0, (X, y)).x == pytest.approx(2)
+    assert least_squares(lambda a: a * X - y, 1.0).x == pytest.approx(2)
 
 
 def test_a_loop_over_groups_fits_each_and_compiles_once():
@@ -135,7 +174,7 @@ def test_a_function_is_called_with_its_decorators():
 
     assert minimize(ridge(jax.jit(lambda a: (a - 3) ** 2)), 0.0).x == pytest.approx(1.5)
     static = jax.jit(lambda a, k: (a - (k if k > 1 else 0)) ** 2, static_argnums=1)
-    for target in (2, 3.5):
+    for target in (2, 3.5, np.float64(4), np.int64(5)):
         assert minimize(static, 0.0, (target,)).x == pytest.approx(target)
 
 

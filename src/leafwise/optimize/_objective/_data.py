@@ -18,15 +18,16 @@ _UNTRACED = (
     'To call the function with NumPy values instead, pass jac="2-point" to curve_fit or '
     "least_squares. Data are not traced either if the function closes over them."
 )
-_CAUSES: dict[type[Exception], str] = {
+_CAUSES: dict[type, str] = {
     jax.errors.TracerArrayConversionError: (
         "The function hands a parameter, or an array from `args`, to NumPy, SciPy or pandas. "
         "Write jnp.exp for np.exp, use jax.scipy for SciPy, and call .to_numpy() on a Series."
     ),
     jax.errors.ConcretizationTypeError: (
         "The function needs the value of a parameter, or of an array from `args`. Write "
-        "jnp.where for `if`, and jnp.sqrt for math.sqrt."
+        "jnp.sqrt for math.sqrt, and jnp.stack to make an array."
     ),
+    jax.errors.TracerBoolConversionError: "Write jnp.where for `if`, on a traced value.",
     jax.errors.TracerIntegerConversionError: "The function needs a traced integer's value.",
     jax.errors.NonConcreteBooleanIndexError: "Write jnp.where in place of a traced mask.",
 }
@@ -113,15 +114,14 @@ def explained() -> Iterator[None]:
     """Add the cause and the repair to JAX's errors about NumPy, pandas, `if` and masks."""
     try:
         yield
-    except tuple(_CAUSES) as error:
-        cause = next(text for cls, text in _CAUSES.items() if isinstance(error, cls))
-        error.args = (f"{cause} {_UNTRACED}\n\nJAX said: {error}",)
+    except (TypeError, ValueError, IndexError, np.ma.MaskError) as error:
+        if "masked array" in str(error) and _MASKED not in str(error):
+            message = f"The function reads a masked array, and JAX has no masks. {_MASKED}"
+            raise ValueError(message) from None
+        # NumPy raises its own error from JAX's when a tracer is stored in an array.
+        if cause := _CAUSES.get(type(error)) or _CAUSES.get(type(error.__cause__)):
+            error.args = (f"{cause} {_UNTRACED}\n\nThe error was: {error}",)
         raise
-    except (ValueError, np.ma.MaskError) as error:
-        if "masked array" not in str(error) or _MASKED in str(error):
-            raise
-        message = f"The function reads a masked array, and JAX has no masks. {_MASKED}"
-        raise ValueError(message) from None
 
 
 def first_not_finite(array: Any) -> str | None:

@@ -1,5 +1,6 @@
 """A function that is called with NumPy leaves, so that nothing is traced or compiled."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,10 @@ import jax
 import numpy as np
 
 from leafwise._core.leaves import is_key
+from leafwise.optimize._modes import x64_is_on
 from leafwise.optimize._objective._call import Call
 from leafwise.optimize._objective._function import Function
+from leafwise.optimize._objective._internals import forget_all_conversions
 
 
 class Differenced(Function):
@@ -21,15 +24,31 @@ class Differenced(Function):
         for index, array in self.inputs.items():
             if not is_key(array):
                 self.inputs[index] = np.array(array, dtypes.get(index), subok=True)[()]
-        self._learn(call.outputs(self.lane(0)._at(self.coordinates.start)[0], np))
+        self._learn(call.outputs(self._first_result(), np))
         self._is_real = self._outputs.is_complex == (False,)
+
+    def _first_result(self) -> Any:
+        """Call the function at the start, and choose JAX's mode in case that it uses JAX."""
+        self._x64, start = x64_is_on(), self.coordinates.start
+        # Whatever JAX computes from the parameters begins with a transfer.
+        with contextlib.suppress(Exception), jax.transfer_guard("disallow_explicit"):
+            return self.lane(0)._at(start)[0]
+        # Single precision inside the function could swallow the steps, unseen.
+        forget_all_conversions()
+        try:
+            self._x64 = True
+            return self.lane(0)._at(start)[0]
+        except Exception:  # Any other cause than doubles comes again.
+            self._x64 = x64_is_on()
+        finally:
+            forget_all_conversions()
+        return self.lane(0)._at(start)[0]
 
     def _at(self, x: np.ndarray) -> tuple[Any, Any]:
         pieces = (
             x if self._has_scalars else [a[()] for a in self.coordinates.free.arrays(x)]
         )
-        # If the function does use JAX, single precision would swallow the steps.
-        with jax.enable_x64(True):
+        with jax.enable_x64(self._x64):
             return self._call(pieces, self.inputs.values())
 
     def _compute(self, x: np.ndarray, _: bool) -> tuple[np.ndarray, Any]:

@@ -192,7 +192,7 @@ class Function:
         columns = np.array([self.hessp(x, p, weights) for p in np.eye(x.size)])
         return (columns + columns.T) / 2
 
-    def check_start(self, x: np.ndarray, *, needs_slope: bool) -> None:
+    def check_start(self, x: np.ndarray, *, needs_slope: bool, fits: bool = True) -> None:
         """Refuse a start at which the function, or a derivative that is needed, is not finite."""
         is_bad = ~np.isfinite(np.atleast_2d(self.derivative(x) if needs_slope else 0.0))
         if not np.isfinite(value := self.value(x)).all():

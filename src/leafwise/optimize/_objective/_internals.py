@@ -1,11 +1,13 @@
 """All that fits know of JAX beyond its public interface."""
 
 import contextlib
+import gc
 import logging
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 
@@ -27,6 +29,14 @@ def forget_conversion(constant: Any) -> weakref.ref[Any] | None:
         if constant.dtype.name in ("float32", "complex64", "int32", "uint32"):
             return weakref.ref(constant)
     return None
+
+
+def forget_all_conversions() -> None:
+    """Do so where there is no trace to read the constants from. It takes tens of milliseconds."""
+    converted = type(jax.make_jaxpr(lambda: np.ones(2))().consts[0])
+    for each in gc.get_referrers(converted):
+        if type(each) is converted:
+            forget_conversion(each)
 
 
 @contextlib.contextmanager

@@ -35,11 +35,14 @@ def _is_crowded(low: float, high: float) -> bool:
     return bool(1e-13 * size < high - low < 1e5 * np.spacing(size))
 
 
+def _is_integer(array: Any) -> bool:
+    return getattr(getattr(array, "dtype", None), "kind", None) in ("i", "u")
+
+
 def range_of(array: Any) -> Range:
     """Give the least and the greatest of an array of integers, and `None` for any other."""
-    kind = getattr(getattr(array, "dtype", None), "kind", None)
     if not (
-        isinstance(array, int) or (kind in ("i", "u") and is_array(array) and array.size)
+        isinstance(array, int) or (_is_integer(array) and is_array(array) and array.size)
     ):
         return None
     return float(np.min(np.asarray(array))), float(np.max(np.asarray(array)))
@@ -52,20 +55,24 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
     """
     # An input that arrives as a float has no range.
     pairs = zip(jaxpr.invars, ranges, strict=False)
-    known = {var: each for var, each in pairs if each and var.aval.dtype.kind in "iu"}
+    known = {var: each for var, each in pairs if each and _is_integer(var.aval)}
 
     def read(atom: Any) -> Range:
         return range_of(atom.val) if type(atom) is core.Literal else known.get(atom)
 
     for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        if eqn.primitive is core.primitives.jit_p:
-            inner = overflows(eqn.params["jaxpr"].jaxpr, operands, found)
-            known.update(zip(eqn.outvars, inner, strict=True))
-        elif eqn.outvars and operands and operands[0]:
-            dtype, (low, high) = eqn.outvars[0].aval.dtype, _result(eqn, operands)
-            if getattr(dtype, "kind", "") in ("i", "u"):
-                known[eqn.outvars[0]] = low, high
+        operands, inner = (
+            list(map(read, eqn.invars)),
+            list(core.jaxprs_in_params(eqn.params)),
+        )
+        # A call, a branch or the first step of a loop takes the last of the operands.
+        for each in inner:
+            results = overflows(each, operands[len(operands) - len(each.invars) :], found)
+            known.update(zip(eqn.outvars, results, strict=False))
+        for var in eqn.outvars if any(operands) and not inner else ():
+            dtype, (low, high) = var.aval.dtype, _result(eqn, operands)
+            if _is_integer(var.aval):
+                known[var] = low, high
                 if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
                     found.append(dtype)
             elif dtype == np.float32 and max(-low, high) > 2**24 and _is_crowded(low, high):
@@ -75,16 +82,19 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
 
 def _result(eqn: Any, operands: list[Any]) -> tuple[float, float]:
     """Give the range of an operation's result. Any but arithmetic only picks values."""
-    name, first, last = eqn.primitive.name, operands[0], np.array(operands[-1] or 0.0)
+    name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
+    first, last = (np.array(operands[n] or (0.0, 0.0)) for n in (0, -1))
     if name in ("add", "sub"):
         ends = np.add.outer(first, last if name == "add" else -last)
     elif name in ("mul", "square", "dot_general"):
         ends = np.outer(first, last)
     elif name == "integer_pow":
-        ends = np.append(first, np.clip(0, *first)) ** eqn.params["y"]
-    elif name in ("reduce_sum", "cumsum"):
-        axes = eqn.params.get("axes", [eqn.params.get("axis")])
-        ends = np.outer(first, [1, np.prod([eqn.invars[0].aval.shape[n] for n in axes])])
-    else:
-        return first
+        ends = np.append(first, np.clip(0, *first)) ** params["y"]
+    elif name in ("reduce_sum", "cumsum", "reduce_prod", "cumprod"):
+        counts = [1, np.prod([shape[n] for n in params.get("axes", [params.get("axis")])])]
+        ends = (np.multiply if "sum" in name else np.power).outer(first, counts)
+    elif name in ("select_n", "max", "min", "clamp", "concatenate", "stack", "pad"):
+        ends = np.array(list(filter(None, operands)))
+    else:  # The other operands are indices.
+        ends = first
     return float(ends.min()), float(ends.max())

@@ -10,11 +10,10 @@ import numpy as np
 
 from leafwise._core.leaves import describe
 from leafwise.optimize._modes import ignoring, x64_is_on
-from leafwise.optimize._objective import _data
+from leafwise.optimize._objective import _data, _internals
 from leafwise.optimize._objective._call import Call
 from leafwise.optimize._objective._differenced import Differenced
 from leafwise.optimize._objective._function import Function
-from leafwise.optimize._objective._internals import unlogged_callbacks
 from leafwise.optimize._objective._narrowing import loses_values, overflows, range_of
 from leafwise.optimize._objective._traced import Traced
 
@@ -33,8 +32,7 @@ def function_of(call: Call, jac: str | None = None) -> Function:
     precision would lose its data. That is, unless it would then be another function.
     """
     if jac is not None:
-        with jax.enable_x64(True):
-            return _without_overflow(Differenced, call, ORDERS[jac])
+        return _without_overflow(Differenced, call, ORDERS[jac])
     _data.check_plain(call.leaves, call.name)
     with _data.explained():
         return _in_double(call).keep_data() if call.coordinates.x64 else _in_either(call)
@@ -58,19 +56,25 @@ def _in_either(call: Call) -> Traced:
 
 
 def _in_double(call: Call) -> Traced:
-    # JAX warns when it stores a double in a float32 array. `eps` takes that into account.
-    with jax.enable_x64(True), ignoring("scatter inputs have incompatible types"):
-        return _traced(call, True)
+    try:
+        # JAX warns when it stores a double in a float32 array. `eps` takes that into account.
+        with jax.enable_x64(True), ignoring("scatter inputs have incompatible types"):
+            return _traced(call, True)
+    except Exception:
+        _internals.forget_all_conversions()
+        raise
 
 
 def _is_the_same(wide: Traced) -> bool:
     """Tell whether the function computes in double what the user's call would compute."""
-    with contextlib.suppress(Exception), unlogged_callbacks():
-        wide.keep_data()
-        if wide.trace.survey.holds_objects:  # A callback's dtypes show only when it runs.
-            wide.lane(0).value(wide.coordinates.start)
-        return x64_is_on() or not wide.trace.survey.wide_draws
-    return False
+    try:
+        if wide.keep_data().trace.survey.holds_objects:
+            # A callback's dtypes show only when it runs.
+            with _internals.unlogged_callbacks():
+                wide.lane(0).value(wide.coordinates.start)
+    except Exception:
+        return False
+    return x64_is_on() or not wide.trace.survey.wide_draws
 
 
 def _traced(call: Call, is_double: bool) -> Traced:
@@ -87,7 +91,8 @@ def _traced(call: Call, is_double: bool) -> Traced:
 
 def _without_overflow(cls: Any, call: Call, option: Any) -> Any:
     """Make the function, with its integer arrays in the first dtypes that hold all results."""
-    real, widest = map(jax.dtypes.canonicalize_dtype, (float, int))
+    is_wide = cls is Differenced or x64_is_on()
+    real, widest = map(np.dtype, ("f8", "i8") if is_wide else ("f4", "i4"))
     ranges = {i: limits for i, a in enumerate(call.leaves) if (limits := range_of(a))}
     exact = [i for i in ranges if np.abs(ranges[i]).max() <= 2 / np.finfo(real).eps]
 

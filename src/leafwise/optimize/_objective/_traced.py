@@ -201,15 +201,19 @@ class Traced(Function):
         leaves = treedef.unflatten(arrays)
         return template.tree(leaves, leaves.values())
 
-    def check_start(self, x: np.ndarray, *, needs_slope: bool) -> None:
-        """Also take finite differences from now on, if no slope is needed and JAX has none."""
-        if not needs_slope and self.size * x.size <= 1 << 20:
-            try:
+    def check_start(self, x: np.ndarray, *, needs_slope: bool, fits: bool = True) -> None:
+        """Also take finite differences from now on, if no slope is needed and JAX has none.
+
+        If the function `fits` its parameters, refuse one that `stop_gradient` hides.
+        """
+        has_slope = needs_slope or self.size * x.size <= 1 << 20
+        try:
+            if has_slope:
                 self.derivative(x)
-            except UNSUPPORTED:
-                self.order = 2
+        except UNSUPPORTED:
+            self.order = 0 if needs_slope else 2
         super().check_start(x, needs_slope=needs_slope)
-        if needs_slope and "stop_gradient" in self.trace.survey.primitives:
+        if fits and has_slope and "stop_gradient" in self.trace.survey.primitives:
             is_flat = self._is_flat(x) & self._is_flat(x + self.steps(x))
             self._refuse_hidden(x, np.flatnonzero(is_flat))
 
