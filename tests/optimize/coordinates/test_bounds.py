@@ -10,7 +10,7 @@ def test_vectors_that_may_follow_the_callers_order():
         return (p["line"]["slope"] - 2) ** 2 + (p["line"]["offset"] - 5) ** 2
 
     start = {"line": {"slope": 1.0, "offset": 1.0, "name": "a"}}
-    told = r"entry 0 is for \['line'\]\['offset'\], but you wrote the start with \['line'\]\['slope'\]"
+    told = r"entry 0 is for \['line'\]\['offset'\], but you wrote .*\['slope'\]"
     for limit in (
         {"bounds": Bounds(0, [1.5, 9])},
         {"constraints": LinearConstraint([[1, 0]], ub=1.5)},

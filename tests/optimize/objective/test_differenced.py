@@ -70,7 +70,7 @@ def test_no_step_leaves_the_bounds(jac):
 def test_a_step_at_which_the_function_raises_is_shortened():
     fit = least_squares(lambda a: math.log(a - 1) + 5, 9.0, jac="2-point")
     assert fit.x == pytest.approx(1 + math.exp(-5))
-    with pytest.raises(ValueError, match="math domain|positive"):
+    with pytest.raises(ValueError, match=r"math domain|positive"):
         least_squares(math.log, -1.0, jac="2-point")
 
 

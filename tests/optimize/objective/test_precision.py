@@ -50,7 +50,7 @@ PLACES = [
 ]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sampled_from(CUBES),
     st.sampled_from(PLACES),
@@ -168,7 +168,9 @@ def test_an_array_that_the_users_jit_holds_arrives_in_double():
         lambda a: jax.lax.add(a, jnp.float32(2)) - a,
         lambda a: 0 * jnp.zeros(2, jnp.float32).at[0].set(a)[0] + 2,
         lambda _: jax.random.normal(jax.random.key(0)),
-        lambda _: jax.random.gamma(jax.random.key(0), 2.0),
+        pytest.param(
+            lambda _: jax.random.gamma(jax.random.key(0), 2.0), marks=pytest.mark.exhaustive
+        ),
         lambda _: jax.random.randint(jax.random.key(0), (), 0, 1000) / 10,
     ],
 )

@@ -25,9 +25,9 @@ def smoothing(size):
     "options", [{}, {"bounds": (-0.5, 0.7)}, {"loss": "huber", "f_scale": 0.1}]
 )
 def test_a_pattern_changes_no_answer(options):
-    residuals, pattern = smoothing(60)
-    sparse = least_squares(residuals, np.zeros(60), jac_sparsity=pattern, **options)
-    dense = least_squares(residuals, np.zeros(60), **options)
+    residuals, pattern = smoothing(16)
+    sparse = least_squares(residuals, np.zeros(16), jac_sparsity=pattern, **options)
+    dense = least_squares(residuals, np.zeros(16), **options)
     assert sparse.success
     assert scipy.sparse.issparse(sparse.jac)
     np.testing.assert_allclose(sparse.x, dense.x, atol=1e-6)

@@ -69,32 +69,35 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
         for each in inner:
             results = overflows(each, operands[len(operands) - len(each.invars) :], found)
             known.update(zip(eqn.outvars, results, strict=False))
-        for var in eqn.outvars if any(operands) and not inner else ():
-            dtype, (low, high) = var.aval.dtype, _result(eqn, operands)
-            if _is_integer(var.aval):
-                known[var] = low, high
-                if low < np.iinfo(dtype).min or high > np.iinfo(dtype).max:
+        if not inner and eqn.outvars and (ends := _results(eqn, operands)) is not None:
+            var, low, high = eqn.outvars[0], float(np.min(ends)), float(np.max(ends))
+            dtype, is_large = var.aval.dtype, max(-low, high) > 2**24
+            if not _is_integer(var.aval):
+                if dtype == np.float32 and is_large and _is_crowded(low, high):
                     found.append(dtype)
-            elif dtype == np.float32 and max(-low, high) > 2**24 and _is_crowded(low, high):
+            elif np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+                known[var] = low, high
+            else:
                 found.append(dtype)
     return list(map(read, jaxpr.outvars))
 
 
-def _result(eqn: Any, operands: list[Any]) -> tuple[float, float]:
-    """Give the range of an operation's result. Any but arithmetic only picks values."""
-    name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
-    first, last = (np.array(operands[n] or (0.0, 0.0)) for n in (0, -1))
-    if name in ("add", "sub"):
-        ends = np.add.outer(first, last if name == "add" else -last)
-    elif name in ("mul", "square", "dot_general"):
-        ends = np.outer(first, last)
-    elif name == "integer_pow":
-        ends = np.append(first, np.clip(0, *first)) ** params["y"]
-    elif name in ("reduce_sum", "cumsum", "reduce_prod", "cumprod"):
-        counts = [1, np.prod([shape[n] for n in params.get("axes", [params.get("axis")])])]
-        ends = (np.multiply if "sum" in name else np.power).outer(first, counts)
-    elif name in ("select_n", "max", "min", "clamp", "concatenate", "stack", "pad"):
-        ends = np.array(list(filter(None, operands)))
-    else:  # The other operands are indices.
-        ends = first
-    return float(ends.min()), float(ends.max())
+def _results(eqn: Any, operands: list[Any]) -> Any:
+    """Give numbers that span an operation's results, or `None` if those are not known."""
+    name, params, known = eqn.primitive.name, eqn.params, list(filter(None, operands))
+    if name in ("select_n", "max", "min", "clamp", "concatenate", "stack", "pad"):
+        return known or None
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype == bool:
+        return 0, 1
+    if name in ("add", "sub", "mul", "square", "dot_general"):
+        combine = {"add": np.add, "sub": np.subtract}.get(name, np.multiply)
+        return combine.outer(operands[0], operands[-1]) if all(operands) else None
+    if not (first := operands and operands[0]):
+        return None
+    if name == "integer_pow":
+        return np.append(first, np.clip(0, *first)) ** params["y"]
+    if name in ("reduce_sum", "cumsum", "reduce_prod", "cumprod"):
+        shape = eqn.invars[0].aval.shape
+        count = np.prod([shape[n] for n in params.get("axes", [params.get("axis")])])
+        return (np.multiply if "sum" in name else np.power).outer(first, [1, count])
+    return first  # Any other operation picks values from its first operand.

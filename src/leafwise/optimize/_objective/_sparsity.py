@@ -34,7 +34,9 @@ class Sparsity:
     def jacobian(self, function: Function, x: np.ndarray) -> Any:
         """Give the Jacobian at `x`."""
         pattern, count, width = self._pattern, self._groups.max() + 1, self._width
-        entries, steps = np.zeros(pattern.nnz), function.steps(x)
+        entries, start = np.zeros(pattern.nnz), np.abs(function.coordinates.start)
+        # An entry near zero is no measure of its own size, so its start stands in.
+        steps = function.steps(x, np.maximum(np.abs(x), np.where(start > 0, start, 1)))
         for first in range(0, count, width):
             chosen = self._groups == np.arange(first, first + width)[:, None]
             slopes = function.along(x, chosen * steps)
