@@ -9,6 +9,8 @@ from jax.extend import core
 from leafwise._core.leaves import is_array
 
 Range = tuple[float, float] | None
+_BINARY = {"add": np.add, "sub": np.subtract, "max": np.maximum, "min": np.minimum}
+_BINARY |= dict.fromkeys(("mul", "square", "dot_general"), np.multiply)
 
 
 def loses_values(array: Any) -> bool:
@@ -85,14 +87,13 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
 def _results(eqn: Any, operands: list[Any]) -> Any:
     """Give numbers that span an operation's results, or `None` if those are not known."""
     name, params, known = eqn.primitive.name, eqn.params, list(filter(None, operands))
-    if name in ("select_n", "max", "min", "clamp", "concatenate", "stack", "pad"):
+    if name in ("select_n", "concatenate", "stack", "pad"):
         return known or None
     if name == "convert_element_type" and eqn.invars[0].aval.dtype == bool:
         return 0, 1
-    if name in ("add", "sub", "mul", "square", "dot_general"):
-        combine = {"add": np.add, "sub": np.subtract}.get(name, np.multiply)
-        return combine.outer(operands[0], operands[-1]) if all(operands) else None
-    if not (first := operands and operands[0]):
+    if name in _BINARY:
+        return _BINARY[name].outer(operands[0], operands[-1]) if all(operands) else None
+    if not (first := operands and operands[name == "clamp"]):
         return None
     if name == "integer_pow":
         return np.append(first, np.clip(0, *first)) ** params["y"]
@@ -100,4 +101,4 @@ def _results(eqn: Any, operands: list[Any]) -> Any:
         shape = eqn.invars[0].aval.shape
         count = np.prod([shape[n] for n in params.get("axes", [params.get("axis")])])
         return (np.multiply if "sum" in name else np.power).outer(first, [1, count])
-    return first  # Any other operation picks values from its first operand.
+    return first  # Any other operation picks values from one operand.
