@@ -4,11 +4,11 @@ import pickle
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.stats
 import numpy as np
 import pytest
+import scipy.sparse
 
-from leafwise.optimize import curve_fit, minimize, root
+from leafwise.optimize import curve_fit, least_squares, minimize, root
 from tests.optimize.errors.decay import (
     START,
     T,
@@ -72,3 +72,15 @@ def test_each_error_has_the_precision_of_its_leaf(jac):
         ]
         assert isinstance(tree["a"], jax.Array)
     assert fit.stderr["tau"] == pytest.approx(fitted().stderr["tau"], rel=1e-4)
+
+
+@pytest.mark.parametrize("protocol", [0, pickle.HIGHEST_PROTOCOL])
+def test_the_late_fields_of_a_large_fit_are_stored(protocol):
+    y, eye = np.sin(np.arange(1200.0)).reshape(2, 600), scipy.sparse.eye_array(600)
+    pattern = scipy.sparse.vstack([eye, eye])
+    fit = least_squares(lambda u: u - y, np.ones(600), jac_sparsity=pattern)
+    stored = pickle.loads(pickle.dumps(fit, protocol))
+    variance = np.mean(y.var(axis=0))
+    np.testing.assert_allclose(stored.stderr, variance**0.5)
+    np.testing.assert_allclose(stored.cov, variance * np.eye(600), atol=1e-12)
+    assert (stored.names[599], stored.dof) == ("[599]", 600)

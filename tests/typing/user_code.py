@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import leafwise as lw
-from leafwise import checkpoint
+from leafwise import checkpoint, optimize
 
 T = TypeVar("T")
 
@@ -82,6 +82,17 @@ def accepted(x: jax.Array) -> None:
     assert_type(state.scaled(2.0), jax.Array)
     phase: Phase = Phase.where(jnp.ones(2) > 0, Phase.START, Phase(1))
     print(phase, Phase(x), Lazy.START)
+
+
+def fits(state: State) -> None:
+    fit = optimize.curve_fit(lambda p, x: p.x * x, state, [1.0], [2.0])
+    assert_type(fit.params, State)
+    assert_type(fit.stderr, State)
+    assert_type(optimize.least_squares(lambda p: p.x, state).stderr, State)
+    assert_type(optimize.minimize(lambda p: p.x, state).params, State)
+    assert_type(optimize.root(lambda p: p.x, state).params, State)
+    print(fit.success, fit.chi2, fit["x"])
+    print(fit.params.missing)  # rejected: the class has no such field
 
 
 def rejected(x: jax.Array, state: State) -> None:

@@ -54,7 +54,9 @@ def curve_fit(
     that unit.
 
     With `in_axes`, `sigma` may be shared or given for each fit. A fit with NaN in its own data,
-    an error of zero or a start outside the bounds fails alone, and raises nothing.
+    an error of zero or a start outside the bounds fails alone, and raises nothing. One whose
+    derivative is NaN at some point is fitted by SciPy, which takes much longer. So keep a
+    parameter out of a base that may be zero: write `t**0.5 / tau**0.5` for `(t / tau) ** 0.5`.
 
     Args:
         model: A function whose result is like `y`. JAX traces it, unless you pass

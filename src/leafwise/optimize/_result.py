@@ -118,12 +118,12 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
         self._check_errors(needs_solution=False)
         given = self._spread, self.params, function, jac or self._spread.jac
         try:
-            return _errors.propagated(*given, args)
+            return _errors.propagate(*given, args)
         except (TypeError, ValueError, AttributeError):
             # The model may be given its x as curve_fit was, with lists for arrays.
             if not any(type(node) in (list, tuple, range, dict) for node in args):
                 raise
-        return _errors.propagated(*given, tuple(map(as_arrays, args)))
+        return _errors.propagate(*given, tuple(map(as_arrays, args)))
 
     def interval(self, selector: Any, level: float = 0.6827) -> tuple[Any, Any]:
         """Give the `(low, high)` ends of confidence intervals, by profiling.
@@ -158,7 +158,14 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
 
     @functools.cached_property
     def _spread(self) -> Any:
-        return self._solution and _errors.Spread.of(self._solution, **self._noise)
+        if (solution := self._solution) is None:
+            return None
+        space, x = solution.coordinates, solution.fields.x
+        names = space.names if space.free is space.varying else space.varying_names
+        entries = space.varying.indices, names, space.sources, solution.values
+        edges = tuple(space.at_edge(x)) if x.ndim == 1 else ()
+        notes = {"is_tied": space.is_tied, "is_held": space.is_held, "edges": edges}
+        return _errors.Spread(*entries, **notes, **self._noise)
 
     def _check_errors(self, *, needs_solution: bool) -> None:
         if not ("cov" in self or (self._spread and self._spread.covariance)):
@@ -245,7 +252,7 @@ def result_of(
     objective = solution.objective((0,) * (result.x.ndim - 1))
     result.params = space.tree(solution.values, solution.others)
     result.update(bounds=(space.low, space.high), fixed=space.fixed(solution.others))
-    noise: dict[str, Any] = {"covariance": None}
+    noise: dict[str, Any] = {}
     if solution.is_squares:
         noise, fields = _errors.from_residuals(solution, objective, points, absolute_sigma)
         ndata = fields["ndata"]
@@ -254,13 +261,17 @@ def result_of(
         result.update(fields | _criteria(deviance, objective, ndata))
     elif errordef is not None:
         late = functools.partial(_errors.from_curvature, solution, errordef)
-        noise |= {"covariance": functools.cache(late), "errordef": errordef}
+        noise = {"covariance": functools.cache(late), "errordef": errordef}
         result.update(_criteria(result.fun / errordef, objective, points))
         if errordef == 1:
             result.chi2 = result.fun
+    if noise:
+        noise.update(
+            slopes=solution.slopes(), is_double=solution.is_double, jac=solution.jac
+        )
     vars(result).update(_solution=solution, _noise=noise, _curve=curve)
     if result.x.shape[-1] <= _MAX_EAGER:
-        for key in ("names", *(_ERRORS if noise["covariance"] else ())):
+        for key in ("names", *(_ERRORS if noise else ())):
             result[key] = result._computed(key)
     return result
 

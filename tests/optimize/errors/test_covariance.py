@@ -1,9 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.optimize
 import scipy.sparse
-import scipy.stats
 
 from leafwise.optimize import curve_fit, least_squares
 from tests.optimize.errors.decay import START, T, Y, decay, fitted, lmfits

@@ -4,8 +4,6 @@ import jax.numpy as jnp
 import jax.scipy.stats
 import numpy as np
 import pytest
-import scipy.optimize
-import scipy.sparse
 import scipy.stats
 import statsmodels.api as sm
 

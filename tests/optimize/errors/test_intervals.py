@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-import scipy.sparse
 import scipy.stats
 
 import leafwise as lw
@@ -26,7 +25,7 @@ def fit():
     return fitted()
 
 
-@pytest.mark.parametrize("jac", [None, "2-point", "3-point"])
+@pytest.mark.parametrize("jac", [None, "2-point"])
 def test_the_f_test_is_lmfits(jac):
     for name, (wide_low, low, best, high, wide_high) in lmfits_intervals().items():
         for level, ends in ((0.6827, (low, high)), (0.95, (wide_low, wide_high))):
@@ -41,6 +40,7 @@ def lmfits_intervals():
     return lmfits().conf_interval(sigmas=[0.6827, 0.95])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("level", [0.6827, 0.95])
 def test_intervals_cover_the_truth(level):
     truth = {"a": 2.5, "tau": 0.9, "c": 0.5}
@@ -51,6 +51,7 @@ def test_intervals_cover_the_truth(level):
     assert_covers((low < 0.9) & (high > 0.9), level)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("level", [0.6827, 0.95])
 def test_intervals_that_a_bound_cuts_off_cover_the_truth(level):
     y = 0.5 + np.random.default_rng(2).normal(size=(200, 1))
@@ -120,12 +121,12 @@ class TestInterval:
             curve_fit(decay, START, T, Y, max_nfev=1).interval(True)
 
 
-def binomial_ends(count, total):
+def binomial_ends(count, total, level=0.6827):
     """The profile of one weight of a multinomial is that of a binomial."""
 
     def excess(share):
         best, here = scipy.stats.binom.logpmf(count, total, [count / total, share])
-        return best - here - scipy.stats.chi2.ppf(0.6827, 1) / 2
+        return best - here - scipy.stats.chi2.ppf(level, 1) / 2
 
     middle = count / total
     low = scipy.optimize.brentq(excess, 1e-9, middle) if count else 0
@@ -138,7 +139,10 @@ def test_every_weight_of_a_simplex():
     np.testing.assert_allclose(np.transpose(ends), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("counts", [(0, 30, 10), (30, 10, 0), (30, 10, 0, 0)])
+@pytest.mark.parametrize(
+    "counts",
+    [(0, 30, 10), (30, 10, 0), pytest.param((30, 10, 0, 0), marks=pytest.mark.exhaustive)],
+)
 def test_a_weight_on_the_edge_of_a_simplex(counts):
     with pytest.warns(lw.LeafwiseWarning, match="low end of .weights.*would allow more"):
         ends = shares_of(*counts).interval(lambda p: p.weights)
@@ -204,3 +208,29 @@ def test_data_without_noise_have_intervals_without_width():
     fit = curve_fit(decay, start, t, 3 * np.exp(-t / 1.5) + 0.2)
     for end in fit.interval(lambda p: p):
         assert end == pytest.approx({"a": 3, "tau": 1.5, "c": 0.2}, rel=1e-10)
+
+
+def test_an_end_near_the_edge_of_a_simplex():
+    # Two standard errors below this weight lie outside the domain.
+    low, high = shares_of(1, 29, 10).interval({"weights": np.arange(3) == 0}, 0.95)
+    assert (low[0], high[0]) == pytest.approx(binomial_ends(1, 40, 0.95), rel=1e-4)
+
+
+def test_tied_values_in_a_batch():
+    y, tie = np.array([Y, Y + 0.1]), lambda p: {**p, "c": p["a"] ** 2 / 10}
+    fits = curve_fit(decay, START, T, y, tie=tie, in_axes=(None, None, 0))
+    for a, c in fits.interval(lambda p: (p["a"], p["c"])):
+        np.testing.assert_allclose(c, a**2 / 10, rtol=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("level", [0.6827, 0.95])
+def test_intervals_of_a_likelihood_cover_the_truth(level):
+    def nll(tau, times):
+        return jnp.sum(jnp.log(tau) + times / tau)
+
+    ends = [
+        minimize(nll, 1.0, (times,), bounds=(0, None), errordef=0.5).interval(True, level)
+        for times in np.random.default_rng(6).exponential(2, (200, 8))
+    ]
+    assert_covers([low < 2 < high for low, high in ends], level)

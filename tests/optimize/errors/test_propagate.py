@@ -3,8 +3,6 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.optimize
-import scipy.sparse
 import scipy.stats
 
 from leafwise.optimize import curve_fit

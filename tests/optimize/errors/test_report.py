@@ -1,6 +1,4 @@
 import numpy as np
-import scipy.optimize
-import scipy.sparse
 import scipy.stats
 
 from leafwise.optimize import curve_fit, least_squares

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-import scipy.optimize
-import scipy.sparse
 import scipy.stats
 import statsmodels.api as sm
 
@@ -10,6 +8,10 @@ from tests.optimize.errors.decay import START, T, Y, assert_covers, decay, fitte
 
 LEVELS = 0.6827, 0.95
 X = np.linspace(-1, 3, 60)
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def line(p, x):
@@ -44,9 +46,11 @@ class TestRobust:
             [fit.params, fit.stderr], [theirs.params, theirs.bse], 1e-5
         )
 
-    @pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan"])
     @pytest.mark.parametrize(
-        ("noise", "options"), [(0.3, {}), (1, {}), (1, {"absolute_sigma": True})]
+        "loss", ["huber", *map(exhaustive, ["soft_l1", "cauchy", "arctan"])]
+    )
+    @pytest.mark.parametrize(
+        ("noise", "options"), [(0.3, {}), exhaustive(1, {}), (1, {"absolute_sigma": True})]
     )
     def test_errors_cover_the_truth(self, loss, noise, options):
         y = with_outliers(500, noise)
@@ -58,6 +62,7 @@ class TestRobust:
             reach = scipy.stats.t.ppf((1 + level) / 2, fits.dof) * fits.stderr[:, 0]
             assert_covers(abs(fits.params[:, 0] - 2) < reach, level)
 
+    @pytest.mark.exhaustive
     def test_intervals_cover_the_truth(self):
         fits = curve_fit(
             lambda c, _: c,
@@ -101,6 +106,7 @@ def test_zero_weights_are_as_without_those_points(loss, options):
         assert (fit.dof, fit.bic) == (28, pytest.approx(without.bic))
 
 
+@pytest.mark.exhaustive
 def test_errors_with_zero_weights_cover_the_truth():
     rng = np.random.default_rng(4)
     y, weights = line([2, 1], X) + rng.normal(size=(1000, 60)), rng.random((1000, 60)) < 0.3
@@ -118,6 +124,7 @@ def test_a_point_that_is_met_exactly_still_counts():
     assert curve_fit(lambda a, x: a * x, 1.0, [0, 1, 2], [0, 1.1, 1.9]).dof == 2
 
 
+@pytest.mark.exhaustive
 def test_errors_near_a_bound_cover_the_truth():
     y = line([2, 0.1], X) + np.random.default_rng(5).normal(size=(1000, 60))
     fits = curve_fit(line, np.ones(2), X, y, bounds=(0, None), in_axes=(None, None, 0))

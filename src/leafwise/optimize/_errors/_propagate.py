@@ -13,7 +13,7 @@ from leafwise.optimize._objective import check_plain, linearize
 
 
 @solver_modes()
-def propagated(spread: Spread, params: Any, function: Any, jac: Any, args: Any) -> Any:
+def propagate(spread: Spread, params: Any, function: Any, jac: Any, args: Any) -> Any:
     """Give the value of `function(params, *args)`, and its standard error to first order."""
     layouts: list[tuple[Template, list[int]]] = []
 

@@ -19,8 +19,7 @@ _LISTED_CORRELATIONS = 10
 @np.errstate(all="ignore")
 def report(fit: Any, spread: Spread | None) -> Table:
     """Give the table. A result that release 0.1 stored has no `spread`."""
-    if spread is None:
-        spread = Spread((), fit.names, np.arange(fit.x.size), fit.x, None, None, True)
+    spread = spread or Spread((), fit.names, np.arange(fit.x.size), fit.x)
     errors = spread.errors()
     if "cov" in fit and not spread.covariance:
         errors = np.sqrt(fit.cov.diagonal())

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from leafwise.optimize._errors._covariance import Dense, Sparse
-from leafwise.optimize._modes import solver_modes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +36,9 @@ class Spread:
     names: list[str]
     sources: np.ndarray
     values: np.ndarray
-    slopes: np.ndarray | None
-    covariance: Callable[[], Dense | Sparse] | None
-    is_double: bool
+    slopes: np.ndarray | None = None
+    covariance: Callable[[], Dense | Sparse] | None = None
+    is_double: bool = True
     is_absolute: bool = True
     is_robust: bool = False
     is_tied: Any = True
@@ -48,18 +47,6 @@ class Spread:
     jac: str | None = None
     errordef: Any = None
     dof: Any = np.inf
-
-    @classmethod
-    def of(cls, solution: Any, covariance: Any, **noise: Any) -> "Spread":
-        """Describe a `Solution`."""
-        space, x = solution.coordinates, solution.fields.x
-        names = space.names if space.free is space.varying else space.varying_names
-        with solver_modes():
-            slopes = covariance and solution.slopes()
-        own = space.varying.indices, names, space.sources, solution.values, slopes
-        edges = tuple(space.at_edge(x)) if x.ndim == 1 else ()
-        noise |= {"is_tied": space.is_tied, "is_held": space.is_held, "edges": edges}
-        return cls(*own, covariance, solution.is_double, jac=solution.jac, **noise)
 
     def errors(self, slopes: np.ndarray | None = None) -> np.ndarray:
         """Give the errors of the entries, or of quantities with these `slopes` by the entries."""
