@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leafwise._vectors import Chart
+from leafwise.optimize import minimize
 from tests.domains.members import CASES
 
 NAMES = ["simplex", "positive_definite", "correlation", "increasing", "unit_vector"]
@@ -57,3 +58,14 @@ def test_a_singular_matrix_is_on_the_edge_wherever_its_pivot_vanishes(name):
             matrix = np.eye(3)
             matrix[pair, pair[::-1]] = strength
             assert chart.is_on_edge(chart.coordinates(matrix).ravel()) == (strength == 1)
+
+
+@pytest.mark.parametrize("counts", [[0, 30, 10], [345, 190, 0], [40, 0, 0]])
+def test_a_count_of_zero_times_the_log_of_its_weight(counts):
+    start = CASES["simplex"].model(np.ones(3) / 3)
+    fit = minimize(
+        lambda p, n: -n @ jax.numpy.log(p.value), start, (np.array(counts, float),)
+    )
+    assert fit.success, fit.message
+    np.testing.assert_allclose(fit.params.value, np.divide(counts, sum(counts)), 1e-6)
+    assert "edge" in fit.summary()

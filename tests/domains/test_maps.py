@@ -270,3 +270,17 @@ def test_draws_through_blackjax_have_the_known_moments():
     np.testing.assert_allclose(
         directions.mean(0), [0, 0, 1 / np.tanh(2) - 1 / 2], atol=0.03
     )
+
+
+@each_case
+def test_under_the_strict_modes(case):
+    vector, structure = raveled(case, case.member.astype("f4"))
+
+    def both(x):
+        return structure.unravel(x).value, structure.log_det(x)
+
+    batch = jax.ShapeDtypeStruct((2, vector.size), "f4")
+    strict = jax.numpy_dtype_promotion("strict")
+    with strict, jax.numpy_rank_promotion("raise"), jax.enable_x64(True):
+        value, log_det = jax.eval_shape(both, batch)
+    assert (value.dtype, log_det.dtype, log_det.shape) == ("f4", "f4", (2,))

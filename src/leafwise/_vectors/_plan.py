@@ -26,6 +26,7 @@ from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
 from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape, Slot
 from leafwise.domains._chart import Chart, entry_names
+from leafwise.domains._domain import namespace
 
 Pair: TypeAlias = tuple[Any, ...]
 """Lower and upper bounds."""
@@ -144,6 +145,13 @@ class Plan(Record):
             value = chart.compiled_value if is_jax_array(pieces[n]) else chart.value
             pieces[n] = value(pieces[n], starts.get(self.free[n]))
         return pieces
+
+    @unguarded
+    def log_det(self, vector: Any) -> Any:
+        """Add up the charts' log determinants, for each vector of a batch."""
+        pieces = self.buffer.split(vector, self.name)
+        terms = [chart.log_det(pieces[n]) for n, chart in self.layout.charts.items()]
+        return sum(terms, namespace(*pieces).zeros(vector.shape[:-1], "f4"))
 
     def placed(self, leaves: list[Any], batch_axes: int) -> list[Any]:
         """Give the leaves in the vector their shardings back, in place."""

@@ -36,7 +36,6 @@ from leafwise._vectors._method import equal_by_owner
 from leafwise._vectors._plan import Plan, plan_for
 from leafwise._vectors._record import unpickle_aux
 from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, is_python_integer
-from leafwise.domains._domain import namespace
 
 if TYPE_CHECKING:
     from leafwise._vectors._bounds import Bounds
@@ -242,10 +241,7 @@ class Structure(Generic[T]):
         Add it to the log density of the tree, and you have that of the vector. It is zero
         unless the structure is unconstrained.
         """
-        plan, vector = self._plan, self._checked_vector(vector, batches=True)
-        pieces = plan.buffer.split(vector, plan.name)
-        terms = [chart.log_det(pieces[n]) for n, chart in plan.layout.charts.items()]
-        return sum(terms, namespace(*pieces).zeros(vector.shape[:-1], "f4"))
+        return self._plan.log_det(self._checked_vector(vector, batches=True))
 
     def _is_own_leaf(self, array: Any) -> bool:
         own = self._plan.layout.slots[0] if self.is_leaf else None

@@ -100,6 +100,11 @@ def namespace(*arrays: Any) -> Any:
     return np if all(isinstance(x, (np.ndarray, np.generic)) for x in arrays) else jnp
 
 
+def like(x: Any, constant: Any) -> Any:
+    """Give a NumPy `constant` the dtype and shape of `x`, which JAX's strict modes ask for."""
+    return namespace(x).broadcast_to(constant.astype(x.dtype), x.shape)
+
+
 def padded(x: Any, before: int, after: int, value: float) -> Any:
     """Lengthen the last axis with copies of `value`."""
     xp = namespace(x)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.domains._domain import Domain, namespace
+from leafwise.domains._domain import Domain, like, namespace
 
 
 class Interval(Domain):
@@ -28,7 +28,7 @@ class Interval(Domain):
             (self._has_two, between, self._ends),
             (self._has_one, beyond, (self._end, self._sign)),
         ):
-            numbers = [_compact(each).astype(x.dtype) for each in constants]
+            numbers = [like(x, _compact(each)) for each in constants]
             if mask.all():
                 return function(x, *numbers)
             if mask.any():

@@ -9,6 +9,7 @@ import numpy as np
 from leafwise.domains._domain import (
     Box,
     BuiltIn,
+    like,
     namespace,
     padded,
     stick_breaking,
@@ -104,7 +105,7 @@ class PositiveDefinite(BuiltIn):
 
     def log_det(self, x: Any) -> Any:
         n = _side(x)
-        powers = _entries(np.diag(np.arange(n + 1, 1, -1))).astype(x.dtype)
+        powers = like(x, _entries(np.diag(np.arange(n + 1, 1, -1))))
         return (powers * x).sum(axis=-1) + n * math.log(2)
 
     def faults(self, value: np.ndarray, tolerance: float) -> dict[str, Any]:
@@ -175,7 +176,7 @@ class Correlation(PositiveDefinite):
 
     def log_det(self, x: Any) -> Any:
         columns = np.tril_indices(_side(x))[1]
-        return (_side(x) + 1 - columns).astype(x.dtype) * self._log_sech(x)
+        return like(x, _side(x) + 1 - columns) * self._log_sech(x)
 
     def faults(self, value: np.ndarray, tolerance: float) -> dict[str, Any]:
         is_off = abs(value.diagonal(0, -2, -1) - 1) > tolerance

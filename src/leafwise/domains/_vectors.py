@@ -10,6 +10,7 @@ import numpy as np
 from leafwise.domains._domain import (
     Box,
     BuiltIn,
+    like,
     namespace,
     padded,
     stick_breaking,
@@ -24,7 +25,10 @@ class _Shares(Box):
         return np.zeros(n - 1), 1
 
     def constrain(self, x: Any) -> Any:
-        return stick_breaking(x, 1 - x)
+        # `count * log(weight)` must have two finite derivatives where both are zero. So a
+        # traced loss sees a floor whose cube is the least float. Results come from NumPy.
+        floor = 0 if namespace(x) is np else float(jax.numpy.finfo(x.dtype).tiny) ** (1 / 3)
+        return stick_breaking(x, 1 - x) + floor
 
     def unconstrain(self, value: np.ndarray) -> np.ndarray:
         left = value[..., :-1] + tail_sums(value)
@@ -111,7 +115,7 @@ class _Angles(Box):
         # The angles are singular at their poles. Starts and answers often lie on an axis,
         # so a Householder reflection moves the poles to an irrational direction.
         normal = np.sqrt(np.arange(vector.shape[-1]) + np.pi)
-        normal = (normal / np.linalg.norm(normal)).astype(vector.dtype)
+        normal = like(vector, normal / np.linalg.norm(normal))
         return vector - 2 * (vector * normal).sum(axis=-1, keepdims=True) * normal
 
     def limits(self, n: int) -> tuple[Any, Any]:
@@ -137,7 +141,7 @@ class UnitVector(BuiltIn):
         xp = namespace(x)
         # Scale first, so that the squares neither overflow nor vanish.
         largest = abs(x).max(axis=-1, keepdims=True)
-        first_axis = (np.arange(x.shape[-1]) == 0).astype(x.dtype)
+        first_axis = like(x, np.arange(x.shape[-1]) == 0)
         x = xp.where(largest == 0, first_axis, x / xp.where(largest == 0, 1, largest))
         return x / xp.sqrt((x * x).sum(axis=-1, keepdims=True))
 
