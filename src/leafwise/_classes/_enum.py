@@ -84,6 +84,7 @@ class Enum(enum.Enum, metaclass=EnumType):
 
     if TYPE_CHECKING:
         _value_: Any
+        _value2member_map_: dict[Any, Self]
 
         @property
         def value(self) -> Any:
@@ -190,7 +191,7 @@ class Enum(enum.Enum, metaclass=EnumType):
         return value
 
     def _batch(self) -> Any:
-        if not getattr(self._value_, "ndim", 0):
+        if not self.ndim:
             raise TypeError(f"{self!r} is one {type(self).__name__}, not a batch.")
         return self._value_
 
@@ -222,7 +223,7 @@ class Enum(enum.Enum, metaclass=EnumType):
             if other.dtype == object:  # NumPy and pandas hold members as objects.
                 return compare(self, cls(other.tolist()))
             return compare(value, other)
-        if type(other) in (list, tuple) and getattr(value, "ndim", 0):
+        if type(other) in (list, tuple) and self.ndim:
             return compare(self, cls(other))
         if type(other) is int and self._name_ is UNKNOWN:
             # A member never equals an int, and its traced twin must not either.

@@ -29,7 +29,8 @@ def lookup(value: Any, table: Mapping[Any, Any], default: Any) -> Any:
     leaves, treedef = jax.tree.flatten(([*table.values()], default), is_enum)
 
     def look_up_row(row: Any) -> Any:
-        own, own_default = treedef.unflatten(row if x is value else x for x in leaves)
+        own_leaves = [row if leaf is value else leaf for leaf in leaves]
+        own, own_default = jax.tree.unflatten(treedef, own_leaves)
         return lookup(row, dict(zip(table, own, strict=True)), own_default)
 
     # As an entry, a batch stands for each row's own member.

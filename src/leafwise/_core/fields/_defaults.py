@@ -82,7 +82,7 @@ class ArrayDefault:
         defaults, expected = jax.tree.flatten(self.value, is_enum)
         if treedef != expected:  # type: ignore[operator]
             return value
-        return treedef.unflatten(map(_exact_leaf, leaves, defaults))
+        return jax.tree.unflatten(treedef, map(_exact_leaf, leaves, defaults))
 
     def _fresh(self, leaf: Any) -> Any:
         if is_jax_array(leaf) or not is_numeric(leaf):

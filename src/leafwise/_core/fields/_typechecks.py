@@ -28,7 +28,7 @@ def check_annotations(obj: Any) -> None:
     if getattr(type(obj), TYPECHECKER, None) is not None:
         names = (field.name for field in attrs.fields(type(obj)))
         values = {name: getattr(obj, name) for name in names if hasattr(obj, name)}
-        _checker(type(obj))(**values)
+        _checker(obj.__class__)(**values)
 
 
 @functools.cache

@@ -142,7 +142,7 @@ def _build(cls: Any, base: Any, parts: list[Any], empty: Any) -> Any:
         return base.__new__(cls, *([parts] if base in (tuple, frozenset) else parts))
     if base in MAPPINGS:
         if base is collections.defaultdict:
-            base.default_factory.__set__(empty, parts[0])
+            object.__setattr__(empty, "default_factory", parts[0])
         for key, item in zip(parts[1::2], parts[2::2], strict=True):
             base.__setitem__(empty, key, item)
     elif base is collections.deque:

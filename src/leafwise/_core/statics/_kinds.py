@@ -5,6 +5,7 @@ import enum
 import functools
 import io
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import attrs
@@ -53,11 +54,13 @@ class Traits(NamedTuple):
     """The cached properties of a frozen class. They follow from its fields."""
 
 
-@functools.lru_cache(maxsize=1024)
-def traits_of(cls: Any) -> Traits:
+def _traits_of(cls: Any) -> Traits:
     """Decide how to treat the instances of `cls`."""
     base, derived = native_base(cls), cached_names(cls) if is_frozen(cls) else frozenset()
     return Traits(_kind(cls, base), base, slots_of(cls), derived)
+
+
+traits_of: Callable[[Any], Traits] = functools.lru_cache(maxsize=1024)(_traits_of)
 
 
 def _kind(cls: Any, base: Any) -> str:

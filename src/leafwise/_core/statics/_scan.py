@@ -111,7 +111,7 @@ class Scan:
         self.nodes: dict[int, Node] = {}  # It holds each value, so that no `id` is reused.
         self._known: dict[int, Hashable] = {}
         self._labels: dict[int, int] = {}
-        self._rows: dict[Hashable, int] = {}
+        self._rows: dict[Any, int] = {}
         self._objects: list[tuple[Node, bool]] = []
         self.root = self._key(value, 0)
         # Objects come back as they are, so what lies inside them is not among these.

@@ -32,7 +32,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 def read_storage(value: Any, slots: dict[str, Any]) -> dict[str, Any]:
     """Give all that `value` has in its `__dict__` and its `slots`, and run none of its code."""
-    found = {}
+    found: dict[str, Any] = {}
     # A proxy gives the `__dict__` of the object that it wraps, which may have none.
     if type(value).__dictoffset__ and not issubclass(type(value), wrapt.BaseObjectProxy):
         stored = object.__getattribute__(value, "__dict__")
