@@ -73,11 +73,11 @@ def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
     """
     axis = operator.index(axis)
     batch, both = Batch(tree, axis), Columns([tree, value], ["tree", "value"])
-    at = _without_repeats(_positions(index, batch), batch.size)
-    stays, compute = (
-        functools.partial(both.is_shared, axis),
-        fused(_put_leaf, axis, batch.size),
-    )
+    at = _positions(index, batch)
+    is_run = isinstance(index, slice) and index.step in (None, 1) and at.size > 0
+    at = at if is_run else _without_repeats(at, batch.size)
+    stays = functools.partial(both.is_shared, axis)
+    compute = fused(_put_leaf, axis, batch.size, is_run)
     return both.map(stays, compute, [at], keeps_first=True)
 
 
@@ -145,7 +145,9 @@ def _take_leaf(xp: Any, control: list[Any], column: Column, axis: int) -> Any:
     return _at(replicated(jnp.asarray(column[0])), control[0], axis).get(mode="clip")
 
 
-def _put_leaf(xp: Any, control: list[Any], column: Column, axis: int, size: int) -> Any:
+def _put_leaf(
+    xp: Any, control: Any, column: Column, axis: int, size: int, is_run: bool
+) -> Any:
     (at,), (leaf, value) = control, column
     array, rows = with_axis(leaf, size, axis, xp), xp.asarray(value)
     if not np.ndim(leaf):  # A shared number is promoted as it gets its axis.
@@ -167,7 +169,11 @@ def _put_leaf(xp: Any, control: list[Any], column: Column, axis: int, size: int)
         return result
     whole = replicated(array)
     rows = replicated(rows if rows.dtype == array.dtype else rows.astype(array.dtype))
-    result = _at(whole, at, axis).set(jnp.broadcast_to(rows, shape), mode="drop")
+    rows = jnp.broadcast_to(rows, shape)
+    if is_run:  # One copy is several times faster than a scatter.
+        result = jax.lax.dynamic_update_slice_in_dim(whole, rows, at[0], axis)
+    else:
+        result = _at(whole, at, axis).set(rows, mode="drop")
     return (
         result
         if whole is array

@@ -90,7 +90,9 @@ def update(tree: T, selector: Any, value: Any) -> T:
     apart the places that hold one object. It is refused if it changes the tree, returns what
     is no part of it, or tests with `is` the very object that it returns, as
     `[x.bias for x in m if x.bias is None]` does. If it tests with `is` an object that it
-    returns from another place, at most 1,000 places may hold the returned objects.
+    returns from another place, at most 1,000 places may hold the returned objects. If `m.a` and
+    `m.b` are one object, `m.a if m.a is m.b else m.b` selects `m.b`: for every tree, it returns
+    the same object as `lambda m: m.b`.
     """
     places: list[Place] = []
     values: list[Any] = []

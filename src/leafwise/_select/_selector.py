@@ -45,8 +45,9 @@ def find(match: Any, then: Any = None) -> "Find":
     match. `then` is a selector that picks within each match.
 
     The search enters pytrees, static containers and frozen records. A mask and `free=` skip
-    static matches, which have no leaves. In the result of `jax.eval_shape`, each leaf counts
-    as the array that it describes.
+    static matches, which have no leaves. If nothing matches, nothing is selected. Calling the
+    selector lists what it selects. In the result of `jax.eval_shape`, each leaf counts as the
+    array that it describes.
 
     A trace makes arrays of Python numbers and NumPy arrays. If that may change the answer,
     as for `find(float)` or `find(jax.Array)` on a traced `0.5`, the search is refused.
