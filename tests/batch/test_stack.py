@@ -56,6 +56,7 @@ def test_axis_under_jit():
     ("members", "message"),
     [
         ([], "nothing to stack"),
+        ([S(jax.random.key(0), 1), S(np.float64(0.1), 1)], r"At \.x"),
         ([S(1e-50, 1)] * 2, r"\.x holds a number"),
         ([S(2**70, 1), S(1, 1)], r"\.x holds an integer"),
         ([S(1, "a"), S(1, "a"), S(1, "b")], r"(?s)trees\[2\].*\.s"),

@@ -310,6 +310,8 @@ def test_numpy_leaves_that_are_not_touched_stay_exact():
     same, constant = lw.filter_vmap(lambda t: (t, times[0]), 1, 0)(times)
     assert (same.tolist(), constant.tolist()) == (times.T.tolist(), [times[0].tolist()] * 3)
     assert not np.shares_memory(same, times)
+    with pytest.raises(TypeError, match="is a masked array"):
+        lw.filter_vmap(lambda _: np.ma.array([1.0], mask=True))(times)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])

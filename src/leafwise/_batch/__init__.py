@@ -1,6 +1,6 @@
 """Trees along an axis."""
 
-from leafwise._batch._dtypes import is_numpy
+from leafwise._batch._dtypes import is_numpy, refuse_foreign
 from leafwise._batch._rows import put, take
 from leafwise._batch._rule import Batch, Leaves, is_axis, is_inner, with_axis
 from leafwise._batch._stack import concatenate, stack
@@ -16,6 +16,7 @@ __all__ = [
     "is_numpy",
     "pick",
     "put",
+    "refuse_foreign",
     "select",
     "stack",
     "take",

@@ -98,7 +98,9 @@ class Columns(Leaves):
             xp = jnp
             if not is_jax or len(set(map(_DTYPE, column))) > 1:
                 keeps = keeps_first and np.ndim(column[0]) > 0
-                is_readable = not any(map(why_unreadable, [*control, *column]))
+                is_readable = not any(
+                    is_key(x) or why_unreadable(x) for x in (*control, *column)
+                )
                 xp = (
                     np
                     if is_readable and needs_numpy(column[:1] if keeps else column)

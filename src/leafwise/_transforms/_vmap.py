@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._batch import Batch, Leaves, is_axis, is_inner, is_numpy
+from leafwise._batch import Batch, Leaves, is_axis, is_inner, is_numpy, refuse_foreign
 from leafwise._core.leaves import (
     describe,
     is_array,
@@ -128,12 +128,12 @@ class Mapped(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fun, in_axes = self.__wrapped__, self._options["in_axes"]
-        is_listed = type(in_axes) in (tuple, list)
-        if not _is_axis(in_axes) and not (is_listed and len(in_axes) == len(args)):
+        count = len(in_axes) if type(in_axes) in (tuple, list) else None
+        if not _is_axis(in_axes) and count != len(args):
+            fault = "is no tuple" if count is None else f"has {count} entries"
             raise ValueError(
-                f"in_axes has {len(in_axes) if is_listed else 'no tuple of'} entries, but the "
-                f"call has {len(args)} positional arguments. Give one entry for each. For a "
-                f"single argument, that is in_axes=({in_axes!r},)."
+                f"in_axes {fault}, but the call has {len(args)} positional arguments. Give "
+                f"one entry for each. For a single argument, that is in_axes=({in_axes!r},)."
             )
         axes = _leaf_axes(args, in_axes, "in_axes") + _leaf_axes(kwargs, 0, "in_axes")
         batch = Batch(
@@ -189,14 +189,16 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
         sources = {id(row): i for i, row in mapped.items() if is_numpy(batch.leaves[i])}
         stacked, shared, exact = {}, {}, {}
         for index, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
+            where = functools.partial(result.form.leaf_name, index)
             if axis is None:
                 shared |= {index: leaf} if is_traced(leaf) else {}
             elif is_concrete and (source := sources.get(id(leaf))) is not None:
                 exact[index] = np.moveaxis(batch.leaves[source], batch.axes[source], 0)
             elif is_numpy(leaf) and (is_concrete or not is_array(leaf)):
+                refuse_foreign(leaf, where)
                 exact[index] = np.broadcast_to(leaf, (size, *leaf.shape))
             elif is_numeric(leaf):
-                refuse_lossy(leaf, functools.partial(result.form.leaf_name, index))
+                refuse_lossy(leaf, where)
                 stacked[index] = leaf
         result.leaves = [None if is_traced(leaf) else leaf for leaf in result.leaves]
         returned.extend([result, axes, exact])
