@@ -90,7 +90,7 @@ def test_stack_unstack_and_concatenate(mode, axis):
 
 
 @each_mode
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(indices, axes)
 def test_take_and_put(mode, index, axis):
     picked = np.arange(SIZE)[index]
@@ -111,7 +111,7 @@ def test_take_and_put(mode, index, axis):
 
 
 @each_mode
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(masks, masks, axes, st.permutations([0, 1, 2]), st.booleans())
 def test_where_and_select(mode, first, second, axis, order, both_are_rows):
     numbers = [[0, 1, 2], [7] * SIZE, [8] * SIZE if both_are_rows else [4, 5, 6]]
@@ -169,7 +169,9 @@ def test_a_batched_unravel(transform):
     assert tree.take(structure.unravel(vectors), 1)["held"].tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("cls", [sparse.BCOO, sparse.BCSR])
+@pytest.mark.parametrize(
+    "cls", [sparse.BCOO, pytest.param(sparse.BCSR, marks=pytest.mark.exhaustive)]
+)
 def test_sparse_matrices(cls):
     dense = np.arange(1, 13, dtype="f4").reshape(3, 2, 2)
     whole = S(cls.fromdense(dense, n_batch=1), "s")

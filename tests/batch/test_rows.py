@@ -244,7 +244,11 @@ def test_a_member_that_all_rows_keep_needs_no_inner_axis(transform):
 
 
 @pytest.mark.parametrize(
-    "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit]
+    "kind",
+    [
+        pytest.param(jax.sharding.AxisType.Auto, marks=pytest.mark.exhaustive),
+        jax.sharding.AxisType.Explicit,
+    ],
 )
 def test_sharded_batches(kind):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,))

@@ -78,7 +78,8 @@ def _derived(obj: Any, without: Collection[Any] = ()) -> dict[str, Any]:
                 value = getattr(obj, field.name)
                 value = copy.copy(value) if type(value) in (list, dict, set) else value
             elif isinstance(field, attrs.Attribute) and field.default is not attrs.NOTHING:
-                value = make = field.default
+                make: Any = field.default
+                value = make
                 if isinstance(make, attrs.Factory):  # type: ignore[arg-type]
                     value = make.factory(scratch) if make.takes_self else make.factory()
                 value = attrs.setters.convert(scratch, field, value)
@@ -105,7 +106,7 @@ def _agree(a: Any, b: Any, *, exactly: bool) -> bool:
         if exactly or not is_inexact(x) or np.shape(x) != np.shape(y):
             return np.shape(x) == np.shape(y) and bool(np.all(x == y))
         # Half the digits allow for a pass through `jit`, which rounds to 32 bits or fewer.
-        slack = max(jnp.finfo(jnp.result_type(y, float)).eps, 2.0**-23) ** 0.5
+        slack = max(float(jnp.finfo(jnp.result_type(y, float)).eps), 2.0**-23) ** 0.5
         scale = np.nan_to_num(np.abs(x), posinf=0).max(initial=0)
         return np.allclose(x, y, 0, float(slack * scale), equal_nan=True)
 

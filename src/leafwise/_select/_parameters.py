@@ -63,7 +63,7 @@ def settings_of(form: Form, selected: Selection | None) -> list[Setting]:
     `trainable=False`, but leaves the marked fields below it fixed.
     """
     paths = form.paths()
-    chosen = {(): None} if selected is None else dict(selected)
+    chosen: dict[Steps, Any] = {(): None} if selected is None else dict(selected)
     settings: list[Setting] = []
 
     def visit(node: Any, steps: Steps, free: bool, bounds: Any, domain: Any) -> None:

@@ -169,7 +169,8 @@ jtu.register_pytree_node(
 
 
 def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
-    in_axes, returned = tuple(batch.axes.values()), []
+    in_axes = tuple(batch.axes.values())
+    returned: list[Any] = []
     arrays = [_mappable(batch, index) for index in batch.axes]
     size = batch.size if arrays else options["axis_size"]
     is_concrete = not any(map(is_traced, arrays))
@@ -191,7 +192,8 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
         for index, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
             where = functools.partial(result.form.leaf_name, index)
             if axis is None:
-                shared |= {index: leaf} if is_traced(leaf) else {}
+                if is_traced(leaf):
+                    shared[index] = leaf
             elif is_concrete and (source := sources.get(id(leaf))) is not None:
                 exact[index] = np.moveaxis(batch.leaves[source], batch.axes[source], 0)
             elif is_numpy(leaf) and (is_concrete or not is_array(leaf)):
@@ -249,7 +251,7 @@ def _still_shared(batch: Batch, result: Leaves, axes: list[Any], run: Any) -> se
     given = {(id(batch.leaves[index]), batch.steps[index]) for index in batch.shared}
     passed, kept, settings = {key for key, _ in given}, set(), set()
     for index, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
-        if axis is None or getattr(leaf, "ndim", 0) or result.is_enum(index):
+        if axis is None or getattr(leaf, "ndim", 0) > 0 or result.is_enum(index):
             continue
         # Under `jax.jit`, a Python number that is passed through is an array.
         is_number = id(leaf) in passed or not is_array(leaf)
