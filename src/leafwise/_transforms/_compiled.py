@@ -104,7 +104,8 @@ class Compiled:
             placed = tuple({i: outputs[i] for i in part} for part in parts)
             for i in itertools.chain(*parts):
                 outputs[i] = None
-            return placed, {ticket: outputs}
+            # Each node costs time on every call, so `placed` is left out if it is empty.
+            return (placed, {ticket: outputs}) if options.places else {ticket: outputs}
 
         variant.jitted = jitted = jax.jit(name_after(run, function, self._name), **for_jax)
         return jitted
@@ -143,7 +144,7 @@ def _recorded(
 
 def opened(returned: Any) -> tuple[Outcome, list[Any]]:
     """Give the outcome and the outputs, from what a compiled function returned."""
-    placed, rest = returned
+    placed, rest = ((), returned) if type(returned) is dict else returned
     ((ticket, outputs),) = rest.items()
     for part in placed:
         outputs = [part.get(i, output) for i, output in enumerate(outputs)]

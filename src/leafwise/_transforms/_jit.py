@@ -10,7 +10,7 @@ import jax.tree_util as jtu
 
 from leafwise._compare import diff, listing
 from leafwise._core.fields import CHILD
-from leafwise._core.leaves import is_array, is_node, is_traced, refuse_wrapping
+from leafwise._core.leaves import JAX_TYPES, is_array, is_node, is_traced, refuse_wrapping
 from leafwise._core.statics import Identity, freeze
 from leafwise._core.traversal import merge
 from leafwise._transforms._compiled import Compiled, Variant, compiled_for, opened
@@ -160,7 +160,8 @@ class Jitted(Transformed, Generic[P, R]):
         if variant.new_statics and any(key_of(x) != key for x, key in variant.new_statics):
             variant.jitted = None
         jitted = variant.jitted or code.jit(variant, arrays, donate=not spare)
-        if _would_wrap(arrays):  # A column of ids does no harm if it is never read.
+        if not JAX_TYPES.issuperset(map(type, arrays)) and _would_wrap(arrays):
+            # A column of ids does no harm if the function never reads it.
             read = arrays if is_eager() else variant.read_among(jitted, arrays)
             refuse_wrapping(read, lambda i: path_to(read[i], Arguments.of(call, self._fun)))
         if variant.donated:

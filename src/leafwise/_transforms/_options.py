@@ -13,6 +13,8 @@ from leafwise._core.statics import freeze
 from leafwise._transforms._graph import Graph, build, leaves_of, split
 from leafwise._transforms._naming import parameter_names
 
+_DONATION = ("donate_argnums", "donate_argnames")
+
 
 class Options:
     """What `filter_jit` was given beside the function. Equal keys share compiled code."""
@@ -24,7 +26,7 @@ class Options:
                 "already. Leave it out, and pass a tuple for an array that must be static."
             )
         self._for_jax = rest = dict(given)
-        donation = {k: _listed(rest.pop(k)) for k in ("donate_argnums", "donate_argnames")}
+        donation: Any = {k: _listed(rest.pop(k)) for k in _DONATION}
         self.given = given | donation
         self.key = freeze(self.given)
         self.explain, self.mutate = rest.pop("explain"), rest.pop("mutate")
@@ -34,7 +36,7 @@ class Options:
         self.donated = set().union(*donation.values())
         if rest or self.donated:
             # JAX refuses an unknown option or argument now, and not at the first call.
-            jax.jit(functools.partial(fun), **(rest | donation))
+            jax.jit(functools.partial(fun), **rest, **donation)
             # A call may give a donated argument by position or by name.
             pairs = [p for p in enumerate(parameter_names(fun)) if self.donated & set(p)]
             self.donated.update(*pairs)

@@ -195,7 +195,7 @@ class Watch:
             is_written = any(change is each for each in written)
             if id(owner.value) in after or is_written or not change.matters():
                 continue
-            others, made_from = successors(type(owner.value))
+            others, made_from = successors(type(owner.value))  # type: ignore[arg-type]
             old = set(map(id, leaves_of(change.old))) if change.step is WHOLE else ()
             if sources := {id(x) for x in leaves_of(change.new) if is_computed(x)} - {*old}:
                 is_carried = any(source in made_from for source in sources)
