@@ -106,10 +106,7 @@ def curve_fit(
             options["in_axes"] = axes[0], None, axes[1], *lanes
         args = model, curve.x, data.y, weights, matrices
         solution = solve_squares(curve, params, args, names=_NAMES, floats=1, **options)
-        points = weights != 0
-        return result_of(
-            solution, absolute_sigma=absolute_sigma, points=points, curve=curve
-        )
+        return result_of(solution, None, absolute_sigma, points=weights != 0, curve=curve)
 
     _curves.omit_dependents(curve, params, versions, axes[:2])
     result, end_axes = fit(), (None if in_axes is None else 0, axes[1])

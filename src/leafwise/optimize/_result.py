@@ -165,7 +165,9 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
         entries = space.varying.indices, names, space.sources, solution.values
         edges = tuple(space.at_edge(x)) if x.ndim == 1 else ()
         notes = {"is_tied": space.is_tied, "is_held": space.is_held, "edges": edges}
-        return _errors.Spread(*entries, **notes, **self._noise)
+        return _errors.Spread(
+            *entries, is_double=solution.is_double, **notes, **self._noise
+        )
 
     def _check_errors(self, *, needs_solution: bool) -> None:
         if not ("cov" in self or (self._spread and self._spread.covariance)):
@@ -211,9 +213,8 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
             vars(self)["_spread"] = _errors.Spread.from_plain(state["spread"])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return super().__reduce_ex__(
-            max(protocol, 2)
-        )  # The older ones copy the dict first.
+        # The older protocols copy the fields before they ask for the state.
+        return super().__reduce_ex__(max(protocol, 2))
 
     def __copy__(self) -> Self:
         other = type(self)(self)
@@ -266,9 +267,7 @@ def result_of(
         if errordef == 1:
             result.chi2 = result.fun
     if noise:
-        noise.update(
-            slopes=solution.slopes(), is_double=solution.is_double, jac=solution.jac
-        )
+        noise |= {"slopes": solution.slopes(), "jac": solution.jac}
     vars(result).update(_solution=solution, _noise=noise, _curve=curve)
     if result.x.shape[-1] <= _MAX_EAGER:
         for key in ("names", *(_ERRORS if noise else ())):

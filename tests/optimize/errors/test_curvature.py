@@ -175,3 +175,39 @@ class TestDomains:
         np.testing.assert_allclose(fit.stderr.weights, expected, rtol=1e-6)
         assert ".weights is at the edge of its domain" in fit.summary()
         assert fit.summary().count("at bound") == counts.count(0)
+
+    def test_errors_are_those_of_a_sample_covariance(self):
+        @lw.frozen
+        class Normal:
+            cov: np.ndarray = lw.array(domain=lw.domains.positive_definite)
+
+        z = np.random.default_rng(0).normal(size=(50, 2)) @ np.array([[2, 1], [0, 0.5]])
+        sample = z.T @ z / 50
+
+        def nll(p):
+            return 25 * (
+                jnp.linalg.slogdet(p.cov)[1] + jnp.linalg.solve(p.cov, sample).trace()
+            )
+
+        fit = minimize(nll, Normal(np.eye(2)), errordef=0.5)
+        wishart = np.outer(sample.diagonal(), sample.diagonal()) + sample**2
+        np.testing.assert_allclose(fit.stderr.cov, np.sqrt(wishart / 50), rtol=1e-5)
+        assert fit.aic == pytest.approx(2 * fit.fun + 2 * 3)
+
+    @pytest.mark.parametrize("by_squares", [False, True])
+    def test_a_unit_vector_varies_only_across_itself(self, by_squares):
+        @lw.frozen
+        class Axis:
+            n: np.ndarray = lw.array(domain=lw.domains.unit_vector)
+
+        start, truth = Axis(np.array([0.0, 0.6, 0.8])), np.array([2, -1, 2]) / 3
+        fit = (
+            least_squares(lambda p: (p.n - truth) / 0.1, start, absolute_sigma=True)
+            if by_squares
+            else minimize(lambda p: jnp.sum((p.n - truth) ** 2) / 0.01, start, errordef=1)
+        )
+        np.testing.assert_allclose(fit.stderr.n, 0.1 * np.sqrt(1 - truth**2), rtol=1e-5)
+        assert by_squares or fit.aic == pytest.approx(2 * 2)
+        ends = fit.interval({"n": np.arange(3) == 0})
+        expected = np.cos(np.arccos(2 / 3) + np.array([2, -2]) * np.arcsin(0.05))
+        np.testing.assert_allclose([end[0] for end in ends], expected, rtol=1e-4)

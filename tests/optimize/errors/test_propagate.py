@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+import leafwise as lw
 from leafwise.optimize import curve_fit
 from tests.optimize.errors.decay import T, decay, fitted, lmfits
 
@@ -67,3 +68,13 @@ class TestPropagate:
 def test_propagate_takes_x_as_curve_fit_does(fit):
     np.testing.assert_allclose(fit.propagate(decay, T.tolist()), fit.propagate(decay, T))
     assert fit.propagate(lambda p, k: p["a"] * len(k + k), [1, 2])[0] == 4 * fit.x[0]
+
+
+def test_a_held_default_stays_exact():
+    @lw.frozen
+    class Clock:
+        rate: float
+        epoch: float = lw.array(default=2460000.37, trainable=False)
+
+    fit = curve_fit(lambda p, t: p.rate * (t - p.epoch), Clock(1.0), 2460000.37 + T, 2 * T)
+    assert fit.propagate(lambda p: p.rate * (p.epoch - 2460000))[0] == pytest.approx(0.74)

@@ -26,7 +26,7 @@ class Curve:
     def __init__(self, model: Any, x: Any, data: Data, has_aux: bool, traces: bool) -> None:
         self.model, self.x, self.data, self._has_aux = model, x, data, has_aux
         self.xp: Any = jnp if traces else np
-        self._paths = list(data.template.form.paths())
+        self._paths, self._shapes = list(data.template.form.paths()), data.layout.shapes
 
     def __call__(self, params: Any, model: Any, x: Any, y: Any, *weights: Any) -> Any:
         result, aux = split_aux(model(params, x), self._has_aux)
@@ -42,15 +42,13 @@ class Curve:
     def weighted(self, differences: Any, factors: Any, matrices: list[Any]) -> list[Any]:
         """Apply the result of `Data.weights`, and give the residuals in pieces."""
         residuals = differences * factors
-        if np.isinf(
-            self.data.sigma
-        ).any():  # The model may be NaN at a point that is left out.
+        # The model may be NaN at a point that is left out.
+        if np.isinf(self.data.sigma).any():
             residuals = self.xp.where(factors == 0, 0, residuals)
         if all(each is None for each in matrices):
             return [residuals]
-        pieces = self.xp.split(
-            residuals, [start for start, _ in self.data.correlations][1:]
-        )
+        starts = [start for start, _ in self.data.correlations]
+        pieces = self.xp.split(residuals, starts[1:])
         return [r if m is None else m @ r for r, m in zip(pieces, matrices, strict=True)]
 
     def predict(self, params: Any, x: Any) -> list[Any]:
@@ -64,10 +62,7 @@ class Curve:
             result = list(result) if is_rows else result
         elif type(result) is np.ndarray or isinstance(result, jnp.ndarray):
             return [result]
-        elif (
-            type(result) in (list, tuple)
-            and (len(result),) == self.data.layout.shapes[0][:1]
-        ):
+        elif type(result) in (list, tuple) and (len(result),) == self._shapes[0][:1]:
             result = self.xp.stack(result)
         tree = Template(result)
         # A NumPy model may mask its result, as `np.ma.log` does outside its domain.
@@ -100,9 +95,8 @@ class Curve:
                     f"{own}. Reshape one of them, or check the order of the model's "
                     "arguments: it is called as model(params, x)."
                 ) from None
-            part = (
-                xp.stack([part.real, part.imag], -1) if layout.is_complex[index] else part
-            )
+            if layout.is_complex[index]:
+                part = xp.stack([part.real, part.imag], -1)
             parts.append(part if part.ndim == 1 else part.ravel())
         return xp.concatenate(parts) if parts[1:] else parts[0]
 

@@ -45,9 +45,8 @@ def filled(x: Any, axes: Any, omits: bool) -> list[Any]:
             # Integers become NaN only in the last version, since the model may index with them.
             other = np.nan if is_inexact(array) else low + 1
             gaps[index] = [np.where(mask, a, array) for a in (low, high, other, np.nan)]
-    versions = [
-        copies | {i: a[n] for i, a in gaps.items()} for n in range(4 if gaps else 1)
-    ]
+    count = 4 if gaps else 1
+    versions = [copies | {i: each[n] for i, each in gaps.items()} for n in range(count)]
     return [template.tree(leaves, leaves.values()) for leaves in versions]
 
 

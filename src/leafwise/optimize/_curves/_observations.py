@@ -219,10 +219,8 @@ def _whitener(correlations: np.ndarray, errors: np.ndarray) -> np.ndarray:
     with contextlib.suppress(np.linalg.LinAlgError):
         root = np.linalg.cholesky(matrix)
         # A pivot within the rounding of 1 belongs to a singular matrix.
-        if (
-            np.all(abs(matrix - matrix.mT) <= 1e-6)
-            and root.diagonal(0, -2, -1).min() > 1e-7
-        ):
+        pivots = root.diagonal(0, -2, -1)
+        if np.all(abs(matrix - matrix.mT) <= 1e-6) and pivots.min() > 1e-7:
             return np.linalg.inv(root)
     raise ValueError(
         f"sigma is read as a covariance matrix, since its shape is {correlations.shape}, but "

@@ -65,9 +65,7 @@ class _Lagrangian:
         if not rules:
             return
         normals = np.vstack([csr_array(rule.jacobian(x)).toarray() for rule in rules])
-        value, low, high = np.hstack(
-            [[rule.value(x), rule.low, rule.high] for rule in rules]
-        )
+        value, low, high = np.hstack([[r.value(x), r.low, r.high] for r in rules])
         gaps = np.minimum(value - low, high - value)
         binds = gaps <= np.sqrt(objective.eps) * (np.abs(normals) @ scale)
         self._normals, self._equalities = normals[binds], normals[low == high]

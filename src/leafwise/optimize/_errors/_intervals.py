@@ -13,6 +13,7 @@ from leafwise.optimize._errors._profile import NotLeastError, Profile
 from leafwise.optimize._modes import solver_modes
 
 _LISTED_REMARKS = 6
+_SIDES = "low", "high"
 
 
 @solver_modes()
@@ -58,13 +59,11 @@ def _ends(fit: Any, spread: Any, entries: list[int], level: float) -> np.ndarray
         profile = Profile(fit, spread, lane, level)
         where = f" in lane {lane[0]}" if lane else ""
         try:
-            for entry, (side, word) in itertools.product(
-                entries, enumerate(("low", "high"))
-            ):
+            for entry, side in itertools.product(entries, (0, 1)):
                 at, name = (*lane, entry), spread.names[entry] or "the parameter"
                 ends[side][at], remark = profile.end(entry, side, errors[at], scales[at])
                 if remark:
-                    remarks.append(f"The {word} end of {name}{where} {remark}.")
+                    remarks.append(f"The {_SIDES[side]} end of {name}{where} {remark}.")
         except NotLeastError as error:
             message = f"There is a better minimum{where}: with {name} at {error}"
             if not lane:

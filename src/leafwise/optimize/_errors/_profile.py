@@ -103,11 +103,8 @@ class Profile:
 
     def _held(self, source: int, value: float, distance: float, path: list[_Point]) -> Any:
         """Fit with an entry of `x` held, from the last point or the profile's secant."""
-        objective, last, before = (
-            self._objective.holding(source, value),
-            path[-1],
-            path[-2:][0],
-        )
+        objective, last = self._objective.holding(source, value), path[-1]
+        before = path[-2] if path[1:] else last
         share = (distance - last.distance) / (last.distance - before.distance or 1)
         starts = [last.x, last.x + share * (last.x - before.x)]
         start = min(np.clip(starts, objective.low, objective.high), key=objective.value)
@@ -119,9 +116,7 @@ class _Pulled(Objective):
 
     weight = 1.0
 
-    def __init__(
-        self, base: Any, mapping: Any, entry: int, target: float, unit: float
-    ) -> None:
+    def __init__(self, base: Any, mapping: Any, entry: int, target: Any, unit: Any) -> None:
         super().__init__(base.function, base.constraints)
         self._base, self._mapping, self._entry = base, mapping, entry
         self._target, self._unit = target, unit
@@ -141,14 +136,13 @@ class _Pulled(Objective):
     def nearest(self, x: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, float]:
         """Give a point of the box that comes nearest to the target, and its value."""
         box = np.transpose([self.low / scale, self.high / scale])
-        found = scipy.optimize.minimize(
-            lambda u: (self._miss(u * scale) ** 2, self._pull(u * scale) * scale),
-            # On an edge of the box, a value may have no slope, so this starts a little inside.
-            np.clip(x / scale, *(box + np.array([1e-3, -1e-3])).T),
-            jac=True,
-            bounds=box,
-            tol=1e-15,
-        )
+
+        def square(u: np.ndarray) -> tuple[float, np.ndarray]:
+            return self._miss(u * scale) ** 2, self._pull(u * scale) * scale
+
+        # On an edge of the box, a value may have no slope, so this starts a little inside.
+        start = np.clip(x / scale, box[:, 0] + 1e-3, box[:, 1] - 1e-3)
+        found = scipy.optimize.minimize(square, start, jac=True, bounds=box, tol=1e-15)
         x = np.clip(found.x * scale, self.low, self.high)
         return x, self._mapping.value(x)[self._entry]
 

@@ -30,9 +30,8 @@ def propagate(spread: Spread, params: Any, function: Any, jac: Any, args: Any) -
         return list(arrays.values())
 
     options = {"jac": jac, "is_double": spread.is_double, "floats": 0, "names": ["args"]}
-    if (
-        jac
-    ):  # A value of 0 says nothing of the step that a difference needs, but its error does.
+    if jac:
+        # A value of 0 says nothing of the step that a difference needs, but its error does.
         options["scale"] = abs(spread.values) + np.nan_to_num(spread.errors(), posinf=0)
     point = params, spread.indices, spread.values
     values, slopes = linearize(numbers, *point, (args,), **options)

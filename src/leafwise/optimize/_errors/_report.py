@@ -26,9 +26,8 @@ def report(fit: Any, spread: Spread | None) -> Table:
     if errors.ndim > 1:
         return _of_batch(fit, spread, errors)
     rows, notes = [["name", "value", "error", "note"]], _notes(fit, spread, errors)
-    for name, value, error, note in zip(
-        spread.names, spread.values, errors, notes, strict=True
-    ):
+    columns = spread.names, spread.values, errors, notes
+    for name, value, error, note in zip(*columns, strict=True):
         shown = "" if np.isnan(error) or note == "fixed" else f"{error:.2g}"
         rows.append([name or "params", _rounded(value, error), shown, note])
     outcome = "converged" if fit.success else "NOT converged"
@@ -122,7 +121,6 @@ def _of_batch(fit: Any, spread: Spread, errors: np.ndarray) -> Table:
             rows.append([name or "params", *cells])
         reduced = fit.chi2[good] / np.maximum(fit.dof[good], 1)
         lines.append(f"median chi2/dof = {np.median(reduced):.3g}")
-    lines += [
-        f"lane {n} NOT converged: {fit.message[n]}" for n in np.flatnonzero(~good)[:1]
-    ]
+    if not good[lane := np.argmin(good)]:
+        lines.append(f"lane {lane} NOT converged: {fit.message[lane]}")
     return table(rows, right={1, 2, 3}, footer="\n".join(lines))

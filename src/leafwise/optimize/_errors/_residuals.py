@@ -30,18 +30,16 @@ def from_residuals(
     `counts` marks the residuals that are data points, if the caller knows them.
     """
     residuals, eps = solution.fields.fun, objective.slope_eps
-    is_free, chunks, is_sparse = objective.low < objective.high, [], False
+    is_free, parts, is_sparse = objective.low < objective.high, [], False
     for _, given in solution.linearizations():
         jacobian = given if is_free.all() else given * is_free
         if is_sparse := scipy.sparse.issparse(jacobian):
             is_sparse = max(jacobian.shape) * is_free.size**2 > _MAX_DENSE_WORK
             jacobian = scipy.sparse.csr_array(jacobian) if is_sparse else jacobian.toarray()
         moves = abs(given) @ np.ones(is_free.size) > 0
-        chunks.append((moves,) if is_sparse else (moves, *from_jacobian(jacobian, eps)))
+        parts.append((moves,) if is_sparse else (moves, *from_jacobian(jacobian, eps)))
     is_batch = residuals.ndim > 1
-    moves, *dense = (
-        map(np.concatenate, zip(*chunks, strict=True)) if is_batch else chunks[0]
-    )
+    moves, *dense = map(np.concatenate, zip(*parts, strict=True)) if is_batch else parts[0]
     # A residual with a weight of zero is zero whatever the parameters, and is no datum.
     counts = moves | (residuals != 0) if counts is None else counts & np.ones_like(moves)
     rank = sparse_rank(jacobian, eps) if is_sparse else np.isfinite(dense[1]).sum(axis=-1)
@@ -66,9 +64,7 @@ def from_residuals(
     return noise, fields if is_batch else {k: value.item() for k, value in fields.items()}
 
 
-def _variance(
-    robust: Any, residuals: Any, counts: Any, rank: Any, is_absolute: bool
-) -> Any:
+def _variance(robust: Any, residuals: Any, counts: Any, rank: Any, is_given: bool) -> Any:
     """Give the variance by Huber's formula, and the mean of ψ'."""
     ndata = counts.sum(axis=-1)
 
@@ -77,7 +73,7 @@ def _variance(
 
     _, psi, slopes = robust.terms(residuals)
     slope = mean(slopes)
-    if is_absolute:
+    if is_given:
         # True errors describe the inliers, but not the outliers. So as far as the loss is
         # quadratic at a residual, its ψ² is replaced by the expectation for a normal one.
         _, normal_psi, normal_slopes = robust.terms(_GRID)
