@@ -30,14 +30,12 @@ def draw_fit(result: Any) -> Figure:
     all_series = _series(result)
     figure = Figure(figsize=(6.4, 4.6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    is_weighted, is_alone = result._curve.data.has_sigma, len(all_series) == 1
+    has_sigma, is_alone = result._curve.data.has_sigma, len(all_series) == 1
     legend: dict[str, Any] = {}
     for number, series in enumerate(all_series):
         color = f"C{number}"
         ink = "0.25" if is_alone else color
-        points = _points(
-            top, series.x, series.y, series.sigma if is_weighted else None, ink
-        )
+        points = _points(top, series.x, series.y, series.sigma if has_sigma else None, ink)
         [line] = top.plot(series.grid, series.curve, color=color, zorder=3)
         low, high = series.curve - series.band, series.curve + series.band
         band = top.fill_between(series.grid, low, high, color=color, alpha=0.3, linewidth=0)
@@ -49,7 +47,7 @@ def draw_fit(result: Any) -> Figure:
         text.set_parse_math(False)  # The labels are the user's keys.
     bottom.axhline(0, color="C0" if is_alone else "0.5", linewidth=1)
     top.set_ylabel("y")
-    bottom.set(xlabel="x", ylabel="residual / sigma" if is_weighted else "residual")
+    bottom.set(xlabel="x", ylabel="residual / sigma" if has_sigma else "residual")
     figure.align_ylabels()
     outcome = "" if result.success else "NOT converged: "
     title = f"{outcome}χ² = {result.chi2:.4g} for {result.dof} degrees of freedom"

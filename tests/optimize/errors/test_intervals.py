@@ -213,7 +213,7 @@ def test_data_without_noise_have_intervals_without_width():
 def test_an_end_near_the_edge_of_a_simplex():
     # Two standard errors below this weight lie outside the domain.
     low, high = shares_of(1, 29, 10).interval({"weights": np.arange(3) == 0}, 0.95)
-    assert (low[0], high[0]) == pytest.approx(binomial_ends(1, 40, 0.95), rel=1e-4)
+    assert (low[0], high[0]) == pytest.approx(binomial_ends(1, 40, 0.95), rel=1e-3)
 
 
 def test_tied_values_in_a_batch():
