@@ -22,8 +22,6 @@ class Solution:
         slopes: Gives their derivatives by `x`, or `None` if they are `x` itself.
         scale: The size of each entry of `x`.
         objective: Gives the objective of a lane.
-        refit: Takes a lane, the position of a value, a number and a start. It gives the least
-            loss with that value held at the number, and the point. The loss may be infinite.
         linearizations: Gives the residuals and the Jacobian at `x`, for a batch in chunks.
         others: The other leaves of a batch, with its axis, by position.
         jac: The scheme of finite differences, if the function is not traced.
@@ -35,7 +33,6 @@ class Solution:
     slopes: Callable[[], np.ndarray | None]
     scale: np.ndarray
     objective: Callable[..., Any]
-    refit: Callable[[tuple[int, ...], int, float, np.ndarray], tuple[float, np.ndarray]]
     is_double: bool
     linearizations: Callable[[], Iterable[Any]] = tuple
     others: dict[int, Any] = dataclasses.field(default_factory=dict)

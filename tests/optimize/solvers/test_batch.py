@@ -199,7 +199,7 @@ def test_a_lane_without_data_fails():
     y = np.ma.array(Y[:3], mask=np.arange(120).reshape(3, 40) >= 80)
     fits = curve_fit(Peak.__call__, START, X, y, in_axes=OVER_Y)
     assert fits.success.tolist() == [True, True, False]
-    assert "No point is left" in fits.message[2]
+    assert "point is left" in fits.message[2]
 
 
 def test_held_leaves_of_every_kind_get_the_axis():

@@ -13,7 +13,7 @@ from leafwise.optimize._objective import Squares, Values, Vectorized
 from leafwise.optimize._solution import Solution
 from leafwise.optimize._solvers._marquardt import Marquardt
 from leafwise.optimize._solvers._search import Search, failure, for_verdict
-from leafwise.optimize._solvers._single import broken_bounds, refit
+from leafwise.optimize._solvers._single import broken_bounds
 from leafwise.optimize._solvers._squares import SquaresSearch, fields_at
 from leafwise.optimize._solvers._watch import progress_bar
 
@@ -118,9 +118,6 @@ def _solution(objective: Squares, batch: Vectorized, fields: Any, jac: Any) -> S
         own.function.trouble = []
         return own
 
-    def refit_lane(lane: tuple[int, ...], *held: Any) -> tuple[float, np.ndarray]:
-        return refit(lane_of(lane), mapping and mapping.lane(*lane), scale[lane], *held)
-
     def repeated(array: Any) -> Any:
         xp = jax.numpy if isinstance(array, jax.Array) else np
         return xp.broadcast_to(array, (len(x), *np.shape(array)))
@@ -132,5 +129,15 @@ def _solution(objective: Squares, batch: Vectorized, fields: Any, jac: Any) -> S
         if index not in coordinates.varying.spans
         and (is_array(leaf) or is_inexact(leaf) or is_enum(leaf))
     }
-    parts = scale, lane_of, refit_lane, function.is_double, linearizations, others, jac
-    return Solution(fields, coordinates, values, lambda: slopes, *parts)
+    return Solution(
+        fields,
+        coordinates,
+        values,
+        slopes=lambda: slopes,
+        scale=scale,
+        objective=lane_of,
+        is_double=function.is_double,
+        linearizations=linearizations,
+        others=others,
+        jac=jac,
+    )

@@ -89,16 +89,20 @@ class RootSearch(Search):
         function, method, eps = self.objective.function, self.method, self.objective.eps
         unit, weights = (1.0, np.ones(1)) if unit is None else (unit, self._weights)
         size = float(np.abs(function.value(x) * weights).max())
-        state = OptimizeResult(x=x, success=False, status=2, nit=0, nfev=0)
+        state, least = OptimizeResult(x=x, success=False, status=2, nit=0, nfev=0), np.inf
 
         def residuals(z: np.ndarray) -> np.ndarray:
+            nonlocal least
             state.nfev += 1
             value = function.value(z * unit) * weights
+            # MINPACK has no callback. It accepts the steps that lower the squares.
+            if self.needs_slope and value @ value < least:
+                least = value @ value
+                self.watch.moved(z * unit)
             return np.where(np.isfinite(value), value, 1e3 * (1 + size))
 
         def jacobian(z: np.ndarray) -> np.ndarray:
             matrix = function.derivative(z * unit) * unit * weights[:, None]
-            self.watch.moved(z * unit)  # MINPACK has no callback.
             return np.nan_to_num(matrix, posinf=0, neginf=0)
 
         def on_iteration(z: np.ndarray, _: Any) -> None:

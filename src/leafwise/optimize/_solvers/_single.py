@@ -1,14 +1,12 @@
-"""The solution of a single fit, and its repetition with one value held."""
+"""The solution of a single fit."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
 from leafwise.optimize._coordinates import Coordinates
-from leafwise.optimize._objective import Constraint, Squares, Values
+from leafwise.optimize._objective import Values
 from leafwise.optimize._solution import Solution
-from leafwise.optimize._solvers._loss import LossSearch
 from leafwise.optimize._solvers._search import Search, failure
 from leafwise.optimize._solvers._squares import SquaresSearch, fields_at
 from leafwise.optimize._solvers._watch import Watch
@@ -49,33 +47,7 @@ def solve(search: Search, callback: Any, progress: bool, jac: Any = None) -> Sol
         slopes=lambda: mapping.derivative(x) if mapping else None,
         scale=scale,
         objective=lambda _=(): objective,
-        refit=lambda _, *held: refit(objective, mapping, scale, *held),
         is_double=function.is_double,
         linearizations=lambda: linearized,
         jac=jac,
     )
-
-
-def refit(
-    objective: Any, mapping: Any, scale: Any, entry: int, value: float, start: Any
-) -> tuple[float, np.ndarray]:
-    """Give the least loss with one value held, and where that is.
-
-    `mapping` is the function from the vector to the values.
-    """
-    if (source := objective.function.coordinates.sources[entry]) >= 0:
-        objective = objective.holding(source, value)
-    else:  # A value that is computed from `x` is held by a constraint.
-        objective, limit = copy.copy(objective), np.array([value])
-        held = Constraint(limit, limit, mapping, rows=slice(entry, entry + 1))
-        objective.constraints = [*objective.constraints, held]
-    x = np.clip(start, objective.low, objective.high)
-    if objective.value(x) < np.inf and (objective.low < objective.high).any():
-        is_squares = isinstance(objective, Squares) and not objective.constraints
-        kind = SquaresSearch if is_squares else LossSearch
-        x = kind(objective, None, {}).solve(x, scale).x
-    for each in objective.constraints:
-        reached, slack = each.value(x), objective.eps**0.4 * (abs(each.jacobian(x)) @ scale)
-        if not np.all((each.low - slack <= reached) & (reached <= each.high + slack)):
-            return np.inf, x
-    return objective.value(x), x
