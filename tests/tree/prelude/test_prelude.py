@@ -49,6 +49,15 @@ def test_another_owner_is_compared_by_identity():
     assert len(traces) == 2
 
 
+@pytest.mark.parametrize("jit", [jax.jit, lw.filter_jit])
+@pytest.mark.parametrize("other", [None, jnp.ones(1), (n for n in [1])])
+def test_a_change_to_another_owner_gives_the_new_result(jit, other):
+    owner, function = Plain(1), jit(lambda method: method(2.0))
+    owner.other = other
+    for owner.factor in (1, 3, 1):
+        assert function(owner.apply) == 2 * owner.factor
+
+
 @needs_warp
 @pytest.mark.parametrize("imports", ["import warp, leafwise", "import leafwise, warp"])
 def test_a_warp_array_is_a_handle_in_both_import_orders(imports):

@@ -6,7 +6,7 @@ from typing import Any
 import jax.tree_util as jtu
 
 from leafwise._core.leaves import is_node
-from leafwise._core.statics import Identity
+from leafwise._core.statics import Identity, StaticFieldError, freeze
 
 _KEY = jtu.GetAttrKey("__self__")
 
@@ -21,7 +21,18 @@ def _flatten(method: types.MethodType) -> tuple[tuple[Any, ...], Any]:
     owner = method.__self__
     if is_node(owner):
         return (owner,), (method.__func__, None)
-    return (), (method.__func__, Identity(owner))
+    return (), (method.__func__, (Identity(owner), _key_of(owner)))
+
+
+def _key_of(owner: Any) -> Any:
+    """Give a key that changes with what `owner` holds, as that of any static does."""
+    try:
+        # Inside a namespace, a JAX array counts by identity, and is not refused.
+        return freeze(types.SimpleNamespace(owner=owner))
+    except (StaticFieldError, ValueError):
+        # Other libraries flatten methods too, so this must not raise. A key that equals
+        # no other only costs a new trace.
+        return object()
 
 
 def _flatten_with_keys(method: types.MethodType) -> tuple[list[Any], Any]:
@@ -31,5 +42,5 @@ def _flatten_with_keys(method: types.MethodType) -> tuple[list[Any], Any]:
 
 def _unflatten(aux: Any, children: Any) -> types.MethodType:
     function, handle = aux
-    (owner,) = children if handle is None else (handle.value,)
+    (owner,) = children if handle is None else (handle[0].value,)
     return types.MethodType(function, owner)
