@@ -104,8 +104,16 @@ def test_a_batch_of_integer_data_does_not_overflow():
     assert fits.x == pytest.approx(2)
 
 
-@pytest.mark.parametrize("again", [lambda start: start, copy.deepcopy])
-def test_a_held_default_keeps_its_digits(again):
+@pytest.mark.parametrize(
+    ("again", "options"),
+    [
+        (lambda start: start, {}),
+        (copy.deepcopy, {}),
+        (copy.deepcopy, {"jac": "3-point"}),
+        (lambda start: lw.tree.stack([start, start]), {"in_axes": (0, None, None)}),
+    ],
+)
+def test_a_held_default_keeps_its_digits(again, options):
     @lw.frozen
     class Flare:
         height: float
@@ -114,7 +122,11 @@ def test_a_held_default_keeps_its_digits(again):
     t = 2460000.37 + np.linspace(0, 2, 20)
     y = 5 * np.exp(-(t - 2460000.37) / 0.5)
     fit = curve_fit(
-        lambda p, t: p.height * jnp.exp(-(t - p.epoch) / 0.5), again(Flare(1.0)), t, y
+        lambda p, t: p.height * jnp.exp(-(t - p.epoch) / 0.5),
+        again(Flare(1.0)),
+        t,
+        y,
+        **options,
     )
     assert fit.x == pytest.approx(5)
 

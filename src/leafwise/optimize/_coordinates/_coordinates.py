@@ -65,7 +65,8 @@ class Coordinates:
             for index in indices
             if settings[index].domain is not None or settings[index].entries is not None
         }
-        starts = {i: self._coordinates(i, self.template.exact_leaves[i]) for i in indices}
+        exact = self.template.exact(leaves)
+        starts = {i: self._coordinates(i, exact[i]) for i in indices}
         self.free = Embedding(starts, indices) if self.charts or tie else self.varying
         self.start = self.free.vector(list(starts.values()))
         self.low, self.high = np.full((2, self.start.size), [[-np.inf], [np.inf]])
@@ -91,12 +92,8 @@ class Coordinates:
         try:
             self._pairs = _bounds.pairs_by_place(params, bounds)
             # Bounds on a leaf with a domain are no box in `x`, so `outside` tests them.
-            charts = [
-                self._plan.chart(
-                    index, None if self._has_domain(index) else self._pair(index)
-                )
-                for index in self.free.indices
-            ]
+            boxes = {i: self._pair(i) for i in self.free.indices if not self._has_domain(i)}
+            charts = [self._plan.chart(i, boxes.get(i)) for i in self.free.indices]
         except (TypeError, ValueError) as error:
             readings = _bounds.scipy_readings(bounds, self.start.size)
             error.args = (" ".join([str(error), *readings]),)

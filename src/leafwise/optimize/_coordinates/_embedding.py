@@ -1,7 +1,6 @@
 """Some leaves of a tree as one real vector, and the way back to the tree."""
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,12 +26,11 @@ class Template:
             rebuilt = self._dicts(self.form.unflatten(self.leaves))
             self._orders = [] if self._orders == list(map(list, rebuilt)) else self._orders
 
-    @functools.cached_property
-    def exact_leaves(self) -> list[Any]:
-        """The leaves, with the doubles of `array()` defaults in place of the rounded ones."""
+    def exact(self, leaves: list[Any]) -> list[Any]:
+        """Give the `leaves` with the doubles of `array()` defaults in place of rounded ones."""
         if not self.form.classes:
-            return self.leaves
-        return flatten(with_exact_defaults(self.form.unflatten(self.leaves)), is_enum)[0]
+            return leaves
+        return flatten(with_exact_defaults(self.form.unflatten(leaves)), is_enum)[0]
 
     def _dicts(self, tree: Any) -> list[dict[Any, Any]]:
         """List the dicts that JAX rebuilds with sorted keys."""

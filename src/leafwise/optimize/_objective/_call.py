@@ -47,8 +47,9 @@ class Call:
             raise TypeError(f"Expected a function first, then the parameters; got {found}.")
         self.params = self.coordinates.template
         self.rest = Template((*self.args, self.function))  # The function may be a tree too.
-        leaves = [*self.params.exact_leaves, *self.rest.exact_leaves]
-        self.leaves = [self.mapped.get(index, leaf) for index, leaf in enumerate(leaves)]
+        given, count = self.params.leaves + self.rest.leaves, len(self.params.leaves)
+        leaves = [self.mapped.get(index, leaf) for index, leaf in enumerate(given)]
+        self.leaves = self.params.exact(leaves[:count]) + self.rest.exact(leaves[count:])
 
     @functools.cached_property
     def places(self) -> list[tuple[int, Any]]:

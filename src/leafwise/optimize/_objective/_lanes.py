@@ -66,12 +66,9 @@ def split_lanes(
             [array], treedef = jax.tree.flatten(lanes_first(template.leaves[index], axis))
             counts.setdefault(len(array), (template, name, index))
             if len(counts) > 1 or 0 in counts:
-                sizes = ", and ".join(
-                    f"{Template.name(*at)} has {n}" for n, at in counts.items()
-                )
-                raise ValueError(
-                    f"in_axes needs the same number of fits, at least 1, everywhere: {sizes}."
-                )
+                sizes = [f"{Template.name(*at)} has {n}" for n, at in counts.items()]
+                rule = "in_axes needs the same number of fits, at least 1, everywhere"
+                raise ValueError(f"{rule}: {', and '.join(sizes)}.")
             mapped[offset + index] = treedef.unflatten([array])
             rows[index] = treedef.unflatten([array[0, ...]])
         first.append(template.tree(rows, rows.values()) if rows else tree)
@@ -108,11 +105,9 @@ class Vectorized:
 
         The `arguments` are the lanes, a row of `x` for each, and vectors that all share.
         """
-        with (
-            contextlib.suppress(*UNSUPPORTED, jax.errors.JaxRuntimeError),
-            unlogged_callbacks(),
-        ):
-            if programs and self.modes:
+        errors = *UNSUPPORTED, jax.errors.JaxRuntimeError
+        if programs and self.modes:
+            with contextlib.suppress(*errors), unlogged_callbacks():
                 return [np.array(a, float) for a in self._run(programs, *arguments)]
         return []
 

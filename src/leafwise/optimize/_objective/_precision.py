@@ -67,14 +67,18 @@ def _in_double(call: Call) -> Traced:
 
 def _is_the_same(wide: Traced) -> bool:
     """Tell whether the function computes in double what the user's call would compute."""
-    try:
-        if wide.keep_data().trace.survey.holds_objects:
-            # A callback's dtypes show only when it runs.
+    survey = wide.keep_data().trace.survey
+    if survey.holds_objects:
+        # A callback's dtypes show only when it runs. If it then fails on one of several
+        # devices, the others wait for it until XLA aborts the process, so that is not tried.
+        if wide.is_sharded:
+            return x64_is_on()
+        try:
             with _internals.unlogged_callbacks():
                 wide.lane(0).value(wide.coordinates.start)
-    except Exception:
-        return False
-    return x64_is_on() or not wide.trace.survey.wide_draws
+        except Exception:
+            return False
+    return x64_is_on() or not survey.wide_draws
 
 
 def _traced(call: Call, is_double: bool) -> Traced:

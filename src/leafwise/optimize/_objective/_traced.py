@@ -43,6 +43,7 @@ class Traced(Function):
 
     Attributes:
         modes: The programs that give the derivative, with the cheaper one first.
+        is_sharded: Whether any array is spread over several devices.
     """
 
     def __init__(self, call: Call, is_double: bool, dtypes: Mapping[int, Any]) -> None:
@@ -90,21 +91,23 @@ class Traced(Function):
 
     def keep_data(self) -> "Traced":
         """Copy the inputs, so that no later change reaches them, and move all to the device."""
-        for index, array in self.inputs.items():
-            if not is_jax_array(array):
-                self.inputs[index] = np.array(array, self._dtypes[index])
         constants = self.trace.constants
         # Compiled code runs where its committed arguments are. The first constant is always
         # there, so it carries the device of the data, or else that of the parameters.
         arrays = *self.inputs.values(), *constants, *self.call.params.leaves
-        devices = next((a.devices() for a in arrays if is_jax_array(a) and a.committed), ())
+        places = [a.devices() for a in arrays if is_jax_array(a) and a.committed]
+        self.is_sharded = any(len(devices) > 1 for devices in places)
+        for i, array in self.inputs.items():
+            # Rows are picked in NumPy, since JAX would compile a program to pick them.
+            if not is_jax_array(array) or (i in self.call.mapped and not is_key(array)):
+                self.inputs[i] = np.array(array, self._dtypes[i])
         with jax.enable_x64(self.x64):
-            if len(devices) == 1:
-                constants = [jax.device_put(constants[0], *devices), *constants[1:]]
+            if places and not self.is_sharded:
+                constants = [jax.device_put(constants[0], *places[0]), *constants[1:]]
             # A batch moves its rows chunk by chunk.
             shared = {i: a for i, a in self.inputs.items() if i not in self.call.mapped}
             self._constants, shared = jax.device_put((constants, shared))
-        self.constants, self.inputs = constants[1:], self.inputs | shared
+        self.constants, self.inputs = self._constants[1:], self.inputs | shared
         return self
 
     def run(self, programs: tuple[Any, ...], *vectors: Any, lanes: Any = None) -> list[Any]:
