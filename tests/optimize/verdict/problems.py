@@ -193,6 +193,9 @@ NO_MINIMUM = {
     "a pole": Hard(lambda p: -1 / (p[0] - 1) ** 2, (2.3,), says=POLE),
     "log(x)": Hard(lambda p: jnp.log(p[0]), (2,), says=POLE),
     "log(x) on a bound": Hard(lambda p: jnp.log(p[0]), (2,), says=POLE, low=0),
+    "a pole that a floor hides": Hard(
+        lambda p: jnp.log(p[0] + 1e-100) + (p[1] - 1) ** 2, (2, 2), says="pole", low=0
+    ),
     "log(abs(x - 1))": Hard(lambda p: jnp.log(abs(p[0] - 1)), (2.3,), says=POLE),
     "two opposite charges": Hard(
         lambda p: -1 / jnp.linalg.norm(p[:2] - p[2:]), (0.3, 1, 2, -1), says=POLE
@@ -363,6 +366,13 @@ LIMITED = {
         low=0,
         high=1,
     ),
+    "a probability near its bound": Hard(
+        lambda p: -(1e6 * jnp.log(p[0]) + 3 * jnp.log(1 - p[0] + 1e-100)),
+        (0.5,),
+        1e6 * np.log1p(3e-6) + 3 * np.log(1 + 1e6 / 3),
+        low=0,
+        high=1,
+    ),
     "a rate": Hard(
         lambda p: 1000 * (0.2 / p[0] + jnp.log(p[0])), (1,), 1000 * (1 + np.log(0.2)), low=0
     ),
@@ -395,6 +405,15 @@ LIMITED = {
         high=(WAITS.min() * (1 - 1e-15), INF),
     ),
     "the center of a circle": Hard(jnp.sum, (0, 0), -2, equal=lambda p: p @ p - 2),
+    "the nearest point of a circle": Hard(
+        lambda p: (p[0] - 3) ** 2 + (p[1] - 1) ** 2,
+        (1, 1),
+        (10**0.5 - 7.3**0.5) ** 2,
+        equal=lambda p: p @ p - 7.3,
+    ),
+    "a power that is undefined beyond a bound": Hard(
+        lambda p: p[0] ** 2.5 + (p[0] + 1) ** 2 + (p[1] - 2) ** 2, (0.01, 3), 1, low=0, high=5
+    ),
     "a box of greatest volume": Hard(
         lambda p: -jnp.prod(p),
         (0, 0, 0),

@@ -104,14 +104,6 @@ def test_no_tolerance_makes_a_far_point_a_success(method):
     assert (fit.success, fit.x) == (True, pytest.approx([2e11, 1], rel=1e-3))
 
 
-def test_a_loose_tolerance_ends_sooner_at_a_flat_minimum():
-    loss, start = UNCONSTRAINED["Powell singular"].loss, np.array([3.0, -1, 0, 1])
-    loose, tight = minimize(loss, start, tol=1e-2), minimize(loss, start)
-    assert (loose.success, tight.success) == (True, True)
-    assert loose.nit < tight.nit
-    assert max(loose.fun, tight.fun) < 1e-15
-
-
 @pytest.mark.parametrize(
     ("name", "method"),
     [
@@ -120,12 +112,23 @@ def test_a_loose_tolerance_ends_sooner_at_a_flat_minimum():
         ("x**4", "L-BFGS-B"),
         ("abs(x)", "L-BFGS-B"),
         ("least absolute deviations", "Nelder-Mead"),
-        ("a probability", "COBYLA"),
-        ("the center of a circle", "trust-constr"),
+        ("a power that is undefined beyond a bound", "COBYLA"),
+        ("the nearest point of a circle", "trust-constr"),
     ],
 )
 def test_the_solver_plays_no_part(name, method):
     check(name, method=method)
+
+
+@pytest.mark.parametrize("method", ["COBYQA", "COBYLA", "TNC", "SLSQP", "trust-constr", "Powell"])
+def test_a_fit_that_a_callback_stops_is_no_success(method):
+    def stop(_):
+        raise StopIteration
+
+    loss = UNCONSTRAINED["Rosenbrock"].loss
+    fit = minimize(loss, np.array([-1.2, 1]), method=method, callback=stop)
+    assert not fit.success
+    assert "callback stopped" in fit.message
 
 
 def test_a_wall_along_one_parameter_does_not_hide_the_slope_of_another():

@@ -12,7 +12,7 @@ from leafwise.optimize._verdict._messages import Verdict, failure
 from leafwise.optimize._verdict._newton import Descent, descend, polish
 from leafwise.optimize._verdict._nonsmooth import settle
 from leafwise.optimize._verdict._path import anchored, follow
-from leafwise.optimize._verdict._probes import Prober
+from leafwise.optimize._verdict._probes import Prober, pole_on_bound
 from leafwise.optimize._verdict._problem import Loss, Problem, Trial, lower
 
 _MAX_ROUNDS = 8
@@ -50,6 +50,8 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
         return failure(problem, point.x, _messages.RUNAWAY, far)
     if (undefined := ~np.isfinite(point.slope)).any():
         return failure(problem, point.x, _messages.NO_SLOPE, undefined)
+    if (steep := pole_on_bound(problem, point)).any():
+        return failure(problem, point.x, _messages.POLE, steep)
     if problem.is_large:
         return _in_subspace(problem, descent)
     if confirmed := _by_curvature(problem, descent, np.sqrt(problem.eps)):

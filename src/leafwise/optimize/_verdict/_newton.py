@@ -37,8 +37,7 @@ def descend(problem: Problem, loss: float, x: np.ndarray, *, careful: bool) -> D
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         vanishes = halvings >= 8 and problem.pull is None
         vanishes = vanishes and np.all(step <= np.sqrt(problem.eps) * point.scale)
-        is_near = problem.tol and np.all(step <= min(problem.tol, 1e-3) * np.abs(point.x))
-        if gain <= model.noise < np.inf or vanishes or is_near:
+        if gain <= model.noise < np.inf or vanishes:
             return Descent(point, model, is_settled=True)
         if misses == 4 or not left or not np.abs(x / problem.unit).max() < 1e60:
             break
@@ -110,7 +109,7 @@ def extend(problem: Problem, point: Point, step: np.ndarray, best: Trial) -> Tri
 
 def polish(problem: Problem, point: Point, model: Model) -> np.ndarray:
     """Take the last steps to a confirmed minimum. Slopes still guide where the loss is level."""
-    x, last, enough = point.x, np.inf, max(np.sqrt(problem.eps), problem.tol)
+    x, last = point.x, np.inf
     for _ in range(1 if problem.is_large else 12):
         step = model.step(model.newton())
         length = np.abs(step / point.scale).max()
@@ -120,7 +119,7 @@ def polish(problem: Problem, point: Point, model: Model) -> np.ndarray:
         if not loss <= point.loss + model.noise:
             break
         x, last = there, length
-        if length <= enough:
+        if length <= np.sqrt(problem.eps):
             break
         model = model.at(problem.slope(x, point))
     return x

@@ -37,7 +37,7 @@ def anchored(problem: Problem, point: Point, anchors: np.ndarray) -> Problem | N
     aside *= np.where(point.x == 0, point.scale, -point.x)
     for share in (1, -1, 1e-2, 1e-4, 0):
         if noise * problem.eps**-0.25 < loss - point.loss < np.inf:
-            return problem.but(start=start, first_loss=loss, tol=0.0)
+            return problem.but(start=start, first_loss=loss)
         loss, start = problem.trial(point.x + share * aside)
     return None
 

@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 
 from leafwise.optimize._verdict._newton import Descent, extend
-from leafwise.optimize._verdict._problem import Problem, Trial
+from leafwise.optimize._verdict._problem import Point, Problem, Trial
+
+
+def pole_on_bound(problem: Problem, point: Point) -> np.ndarray:
+    """Give the entries on a bound at which most of the loss's fall lies within rounding."""
+    way = np.where(point.x == 0, point.scale, np.abs(point.x)) * np.sign(point.gradient)
+    steep = ~point.movable & (problem.eps * way * point.gradient > abs(point.loss))
+    if not steep.any():
+        return steep
+    near, far = (problem.trial(point.x + problem.eps**k * way * steep)[0] for k in (0.9, 0.25))
+    return steep & (near - point.loss > (far - point.loss) / 4 > 0)
 
 
 class Prober:

@@ -83,7 +83,7 @@ class Problem:
     high: Any = np.inf
     constraints: Constraints | None = None
     tol: float = 0.0
-    """The user's tolerance. It saves steps, but the evidence needed is the same."""
+    """The user's tolerance. It saves some of the last digits of a large problem or a root."""
     first_loss: float = 0.0
     noise: float = 0.0
     """The measured rounding error of the loss."""
