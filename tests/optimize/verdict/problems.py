@@ -148,9 +148,9 @@ SPECTRUM = radiance(5800, np) * 2e-5 + 5e6 * noise(50)
 ON_LINE = least_linear([X], LINE)
 ON_DECAY = least_separable(lambda k: [np.exp(-k * T)], DECAY, (0.5, 2))
 ON_EXTREME = scipy.stats.genextreme.nnlf(scipy.stats.genextreme.fit(PEAKS), PEAKS)
-ON_MIXTURE = -np.log(0.1 * scipy.stats.norm.pdf(0, 0, 0.1) * 0.9**30) + scipy.stats.norm.nnlf(
-    scipy.stats.norm.fit(SAMPLE[:30]), SAMPLE[:30]
-)
+ON_MIXTURE = -np.log(
+    0.1 * scipy.stats.norm.pdf(0, 0, 0.1) * 0.9**30
+) + scipy.stats.norm.nnlf(scipy.stats.norm.fit(SAMPLE[:30]), SAMPLE[:30])
 AWAY, POLE, STUCK = "run.* away", "pole|no step does|still falls|not finite", "no step does"
 
 NO_MINIMUM = {
@@ -377,7 +377,9 @@ LIMITED = {
         lambda p: 1000 * (0.2 / p[0] + jnp.log(p[0])), (1,), 1000 * (1 + np.log(0.2)), low=0
     ),
     "a pulse in seconds": Hard(
-        lambda p: p[0] * jnp.exp(-((1e-13 * (T - 2) / p[1]) ** 2)) - np.exp(-((T - 2) ** 2)),
+        lambda p: (
+            p[0] * jnp.exp(-((1e-13 * (T - 2) / p[1]) ** 2)) - np.exp(-((T - 2) ** 2))
+        ),
         (0.8, 6e-14),
         0,
         low=0,
@@ -412,7 +414,11 @@ LIMITED = {
         equal=lambda p: p @ p - 7.3,
     ),
     "a power that is undefined beyond a bound": Hard(
-        lambda p: p[0] ** 2.5 + (p[0] + 1) ** 2 + (p[1] - 2) ** 2, (0.01, 3), 1, low=0, high=5
+        lambda p: p[0] ** 2.5 + (p[0] + 1) ** 2 + (p[1] - 2) ** 2,
+        (0.01, 3),
+        1,
+        low=0,
+        high=5,
     ),
     "a box of greatest volume": Hard(
         lambda p: -jnp.prod(p),

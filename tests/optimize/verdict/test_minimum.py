@@ -68,7 +68,9 @@ def test_units_change_no_answer(seed, powers, kind, bounded):
     rng = np.random.default_rng(seed)
     t, truth = problems.T, rng.uniform(0.5, 2, 3)
     y = truth[0] * np.exp(-truth[1] * t) + truth[2] + 0.02 * rng.normal(size=20)
-    high = np.array([0.97 * truth[0] if bounded and kind != "root" else np.inf, *[np.inf] * 2])
+    high = np.array(
+        [0.97 * truth[0] if bounded and kind != "root" else np.inf, *[np.inf] * 2]
+    )
     start = np.minimum(truth * rng.uniform(0.6, 1.5, 3) * [1, 1, seed % 2], high)
 
     def misfit(p, units, y):
@@ -82,9 +84,10 @@ def test_units_change_no_answer(seed, powers, kind, bounded):
         return units[4] * ((p / units[:3])[1:].prod() - 1.05 * truth[1:].prod())
 
     def solve(units):
-        solver, fun = {"least_squares": (least_squares, misfit), "root": (root, equations)}.get(
-            kind, (minimize, lambda *each: jnp.sum(misfit(*each) ** 2))
-        )
+        solver, fun = {
+            "least_squares": (least_squares, misfit),
+            "root": (root, equations),
+        }.get(kind, (minimize, lambda *each: jnp.sum(misfit(*each) ** 2)))
         options = {"bounds": scipy.optimize.Bounds(-np.inf, high * units[:3])}
         if kind == "constrained":
             options["constraints"] = {"type": "ineq", "fun": limit, "args": (units, truth)}
@@ -92,7 +95,9 @@ def test_units_change_no_answer(seed, powers, kind, bounded):
         assert fit.success, fit.message
         return fit.x / units[:3]
 
-    np.testing.assert_allclose(solve(10.0 ** np.array(powers)), solve(np.ones(5)), rtol=1e-6)
+    np.testing.assert_allclose(
+        solve(10.0 ** np.array(powers)), solve(np.ones(5)), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "SLSQP", "CG", "Nelder-Mead"])
@@ -120,7 +125,9 @@ def test_the_solver_plays_no_part(name, method):
     check(name, method=method)
 
 
-@pytest.mark.parametrize("method", ["COBYQA", "COBYLA", "TNC", "SLSQP", "trust-constr", "Powell"])
+@pytest.mark.parametrize(
+    "method", ["COBYQA", "COBYLA", "TNC", "SLSQP", "trust-constr", "Powell"]
+)
 def test_a_fit_that_a_callback_stops_is_no_success(method):
     def stop(_):
         raise StopIteration
@@ -217,7 +224,9 @@ def test_each_fit_of_a_batch_is_judged_as_it_is_alone():
     def model(p, x):
         return p[0] * jnp.exp(-x / p[1]) + p[2]
 
-    data = np.stack([problems.BENT, 10 - 8 * np.exp(-problems.X / 3) + problems.noise(20) / 50])
+    data = np.stack(
+        [problems.BENT, 10 - 8 * np.exp(-problems.X / 3) + problems.noise(20) / 50]
+    )
     fits = curve_fit(model, [-10.0, 5.0, 10.0], problems.X, data, in_axes=(None, None, 0))
     assert fits.success.tolist() == [False, True]
     assert "away" in fits.message[0]

@@ -65,7 +65,7 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
         return prober.lowest
     prober.along_model()
     settled = settle(problem, descent)
-    noise = max(prober.noise, settled.model.noise)
+    noise = max(problem.noise, settled.model.noise)
     if settled.is_stuck and (confirmed := _by_curvature(problem, descent, 1e-4)):
         return confirmed
     lowest = lower(settled.point[:2], prober.lowest)
@@ -111,15 +111,15 @@ def _by_path(
     """Give a success if the path converges, and otherwise name what runs away."""
     point = descent.point
     if not (begun := anchored(problem.but(noise=noise), point, anchors)):
+        fall = problem.first_loss - point.loss
+        if not descent.is_settled:
+            return _unfinished(problem, descent, point.x)
+        if fall > noise * problem.eps**-0.25 and np.any(problem.low == problem.high):
+            # The entries that have reached a bound leave the others without effect.
+            return Verdict(point.x, True, _messages.FLAT)
         # Rounding rules the loss. If that has fallen nonetheless, it is into a pole.
-        text = (
-            _messages.POLE
-            if problem.first_loss - point.loss > noise
-            else _messages.NO_EFFECT
-        )
-        if descent.is_settled:
-            return failure(problem, point.x, text, point.slope * point.x)
-        return _unfinished(problem, descent, point.x)
+        text = _messages.POLE if fall > noise else _messages.NO_EFFECT
+        return failure(problem, point.x, text, point.slope * point.x)
     end, converges, runaway = follow(begun, descent)
     x = end[1] if (is_lower := end[0] < point.loss - 64 * noise) else point.x
     if converges:

@@ -126,6 +126,9 @@ def differences(problem: Problem, point: Point, basis: np.ndarray, central: bool
     x, eps = point.x, problem.eps
     longest = 1 if central else np.sqrt(eps)
     steps = point.scale * np.minimum(eps ** (1 / 3) * problem.fineness, longest)
+    # A loss may bend sharply toward a bound, as the logarithm of a probability does.
+    room = np.minimum(x - problem.low, problem.high - x) / 100
+    steps = np.clip(np.where(room > 0, room, steps), eps ** (2 / 3) * point.scale, steps)
     here = None if central else problem.slope(x, point)
     columns = np.zeros(basis.shape[::-1])
     for column, way in zip(columns, basis.T, strict=True):

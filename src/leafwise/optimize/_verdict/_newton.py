@@ -77,7 +77,9 @@ def _search(
             # A quartic or an exponential falls further than its model says.
             if point.loss - best[0] > promised * (1.1 if np.abs(z).max() < 1 else 0.9):
                 best = extend(problem, point, step, best)
-            if abs((point.loss - best[0]) / promised - 1) < 0.1 or problem.gains(best, point):
+            if abs((point.loss - best[0]) / promised - 1) < 0.1 or problem.gains(
+                best, point
+            ):
                 return best, radius
         radius = np.abs(z).max() / 4
     return point[:2], radius

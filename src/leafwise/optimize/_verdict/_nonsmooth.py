@@ -13,6 +13,7 @@ import numpy as np
 import scipy.optimize
 
 from leafwise.optimize._verdict._limits import inverse
+from leafwise.optimize._verdict._model import rounding
 from leafwise.optimize._verdict._newton import Descent
 from leafwise.optimize._verdict._problem import Point, Problem, Trial
 
@@ -26,16 +27,18 @@ def settle(problem: Problem, descent: Descent) -> Descent:
     point, model = descent.point, descent.model
     if not descent.is_stuck:
         return descent
-    error: float | None = model.gain()
-    if not model.gain() < problem.eps**-0.25 * max(model.noise, problem.noise):
-        (loss, x), error = _descend(problem, point)
-        point = problem.point(loss, x)
-    if error is None:
-        return descent._replace(point=point)
-    return Descent(point, model._replace(noise=max(model.noise, error)), is_settled=True)
+    extent = max(abs(point.loss), abs(problem.first_loss - point.loss))
+    error: Any = max(model.gain(), model.noise)
+    # A gain near the noise is rounding, unless a steep slope has made both exceed the loss.
+    if not error < min(problem.eps**-0.25 * max(model.noise, problem.noise), extent):
+        found, error = _descend(problem, point, extent)
+        point = problem.point(*found)
+    noise = rounding(point.x, point.scale, point.loss, point.slope, 0, problem.eps)
+    model = model._replace(noise=max(noise, error or 0))
+    return Descent(point, model, error is not None, error is None)
 
 
-def _descend(problem: Problem, point: Point) -> tuple[Trial, float | None]:
+def _descend(problem: Problem, point: Point, extent: float) -> tuple[Trial, Any]:
     """Give the lowest point found and, if it is stationary, the error of its loss."""
     size, eps, evaluate = point.x.size, problem.eps, _penalized(problem, point)
     samples: collections.deque[Sample] = collections.deque(maxlen=10 * size + 100)
@@ -63,7 +66,6 @@ def _descend(problem: Problem, point: Point) -> tuple[Trial, float | None]:
     best = problem.trial(min(samples, key=_loss)[0] * point.scale)
     best = best if problem.gains(best, point) else point[:2]
     # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
-    extent = max(abs(point.loss), abs(problem.first_loss - point.loss))
     steepness = np.abs(here[2]) @ np.abs(here[0]) + min(np.abs(here[2]).sum(), abs(best[0]))
     error = np.sqrt(eps) * min(steepness, extent) + 16 * (
         problem.noise + eps * abs(best[0])

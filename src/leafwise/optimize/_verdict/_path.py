@@ -77,8 +77,11 @@ def _distances(problem: Problem, point: Point) -> np.ndarray:
     # An entry that ends near its start must still be free to move on the way. One that has
     # reached a plateau keeps its distance, however short that is beside its size.
     on_plateau = [_is_level(problem, point, x + (x - start) * axis) for axis in axes]
-    least = np.where(on_plateau & (x != start), 0, problem.scale(start) / 10)
-    return np.maximum(np.abs(x - start), least + np.sqrt(problem.eps) * np.abs(start))
+    moved, scale = np.abs(x - start), problem.scale(start)
+    keeps = on_plateau & (
+        moved > np.sqrt(problem.eps) * np.where(start, np.abs(start), scale)
+    )
+    return np.where(keeps, moved, np.maximum(moved, scale / 10))
 
 
 def _minimum(problem: Problem, loss: float, x: np.ndarray) -> Descent:

@@ -14,7 +14,9 @@ def pole_on_bound(problem: Problem, point: Point) -> np.ndarray:
     steep = ~point.movable & (problem.eps * way * point.gradient > abs(point.loss))
     if not steep.any():
         return steep
-    near, far = (problem.trial(point.x + problem.eps**k * way * steep)[0] for k in (0.9, 0.25))
+    near, far = (
+        problem.trial(point.x + problem.eps**k * way * steep)[0] for k in (0.9, 0.25)
+    )
     return steep & (near - point.loss > (far - point.loss) / 4 > 0)
 
 
