@@ -53,11 +53,10 @@ def choose(method: Any, objective: Objective) -> tuple[Any, Method]:
 def default_options(name: str, eps: float, size: int, tol: Any) -> dict[str, float]:
     """Give tolerances for a problem whose parameters and slopes are near 1, and room for them.
 
-    Where the verdict has a Hessian, its Newton steps supply the last digits. The user's `tol`
-    can only tighten these: the verdict would send a solver that stopped early back to work.
+    They ask for half the digits, and the verdict's Newton steps supply the rest. The user's
+    `tol` can only tighten them: the verdict would send a solver that stopped early back to work.
     """
-    xtol = min(eps**0.5, 1e-5)
-    gtol = eps ** (2 / 3) if size > MAX_DENSE else min(eps**0.5, 3e-5)
+    gtol, xtol = eps**0.5, min(eps**0.5, 1e-5)
     tolerances = {
         "nelder-mead": {"xatol": 100 * xtol, "fatol": eps**0.5},
         "powell": {"xtol": xtol, "ftol": eps},
