@@ -460,6 +460,7 @@ MINIMUM = FLAT | CURVED | LIMITED | KINKED
 SLOW = {
     "-x",
     "x**3",
+    "a peak on no signal",
     "log(x) on a bound",
     "a Weibull origin on the first datum",
     "a broken inequality",

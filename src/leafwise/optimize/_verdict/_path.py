@@ -134,5 +134,5 @@ def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float
             loss, x, has_arrived = *lower((loss, x), descent.point[:2]), True
         if converges := has_arrived or energy <= error:
             break
-    lengths = np.abs(runaway / unit)
+    lengths = np.abs(runaway) / np.minimum(unit, problem.scale(x))
     return Path((loss, x), converges and shrinks, runaway * (lengths > lengths.max() / 10))

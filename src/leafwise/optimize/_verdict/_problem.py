@@ -145,9 +145,11 @@ class Problem:
         """Tell whether a `trial` is lower by more than its own rounding.
 
         Where a formula cancels, as `gammaln(1 / d)` does, the lowest losses are only noise.
+        Unlike a real gain, that does not last on the first bit of the way back.
         """
         loss, x = trial
-        beside = [self.loss(self.clip(x * (1 + k * self.eps))) for k in (-7, -3, 2, 5)]
+        back = np.clip(on.x - x, -np.abs(x), np.abs(x))
+        beside = [self.loss(x + share * back) for share in (3e-3, 1e-3, 3e-4, 1e-4)]
         return bool(loss + 4 * finite(np.abs(np.array(beside) - loss)).max() < on.loss)
 
     def measure_noise(self, point: Point) -> None:
