@@ -125,10 +125,10 @@ def torch(session: nox.Session) -> None:
 
 
 @nox.session
-def fits(session: nox.Session) -> None:
-    """Run the long sweeps of fits, which the other sessions leave out."""
+def sweeps(session: nox.Session) -> None:
+    """Run the long sweeps, which the other sessions leave out."""
     install(session, "test")
-    session.run("pytest", "tests/optimize", "-n", "2", "-m", "exhaustive", *session.posargs)
+    session.run("python", *PYTEST, "-m", "exhaustive", *session.posargs)
 
 
 @nox.session

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # Several devices, for the sharding tests. This must precede the first array.
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Idle BLAS threads spin, and would take the cores from the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

@@ -68,3 +68,14 @@ def test_the_weights_of_a_torch_model(dtype, file):
     assert_same(from_file, in_memory)
     assert from_file[1].weight.tolist() == model[2].weight.tolist()
     assert from_file[0].bias.tolist() == model[0].bias.tolist()
+
+
+def test_a_foreign_counter_is_narrowed_only_if_it_fits():
+    like = {"count": jnp.zeros((), int), "p": 0.5}
+    only = lw.tree.find(jax.Array)
+    loaded = checkpoint.from_dict(like, {"count": np.int64(7)}, only=only)
+    assert lw.tree.diff(loaded, {"count": jnp.int32(7), "p": 0.5}) == []
+    with pytest.raises(ValueError, match="count holds an integer that int32 can't"):
+        checkpoint.from_dict(like, {"count": np.int64(2**31)}, only=only)
+    with pytest.raises(TypeError, match="Give the tree first"):
+        checkpoint.from_dict({}, [like])

@@ -340,3 +340,13 @@ def test_two_processes_with_sharded_arrays(tmp_path):
         for each in processes:
             each.kill()
     assert printed == [["True", "[4.0, 5.0] 1.0 P.B"], ["True", "[6.0, 7.0] 1.0 P.B"]]
+
+
+def test_a_wrong_path_gets_the_right_one(tmp_path):
+    checkpoint.save(tmp_path / "model.safetensors", {"w": 1})
+    with pytest.raises(ValueError, match=r"It holds \['model.safetensors'\]"):
+        checkpoint.load(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
+        checkpoint.load(tmp_path / "model")
+    with pytest.raises(TypeError, match="Give the path first"):
+        checkpoint.save({"w": 1}, tmp_path / "model")

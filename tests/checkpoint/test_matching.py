@@ -176,3 +176,17 @@ def test_arrays_are_placed_as_like_says(kind, path):
         assert_same(tree, state(1))
     for tree in [*loaded, *[traced] * (kind == "Explicit")]:
         assert all(a.sharding.is_equivalent_to(rows, 1) for a in jax.tree.leaves(tree))
+
+
+def test_a_selection_of_nothing_is_refused():
+    like = {"w": jnp.zeros(2)}
+    with pytest.raises(ValueError, match="only= selects no part"):
+        checkpoint.from_dict(like, {"w": jnp.ones(2)}, only=lambda _: [])
+
+
+def test_a_part_is_taken_out_of_a_state(tmp_path):
+    checkpoint.save(
+        path := tmp_path / "s.safetensors", {"m": {"w": jnp.ones(2)}, "step": 1}
+    )
+    loaded = checkpoint.load(path, {"w": jnp.zeros(2)}, rename={"m": "", "": None})
+    assert loaded["w"].tolist() == [1, 1]

@@ -57,6 +57,11 @@ def from_dict(
     Names, shapes and dtypes are checked, and `only` and `rename` work, as in
     [`load`][leafwise.checkpoint.load]. Static values are those of `like`.
     """
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"Expected a dict of arrays, got a {type(arrays).__name__}. Give the tree first, "
+            "and then a dict such as a state_dict()."
+        )
     given = {name: _readable(array, name) for name, array in arrays.items()}
     entries = {name: leaf_entry(array, name) for name, array in given.items()}
 

@@ -176,5 +176,6 @@ def reading(source: str) -> Iterator[None]:
     except Exception as error:  # safetensors, Orbax and TensorStore each have their own.
         raise ValueError(
             f"Can't load {source}. It is cut short, damaged, or no checkpoint "
-            f"({type(error).__name__}: {error!s:.300}). Restore it from a copy."
+            f"({type(error).__name__}: {error!s:.300}). Restore it from a copy. For another "
+            "format, such as that of torch.save, read its arrays and pass them to from_dict."
         ) from error

@@ -51,7 +51,7 @@ def save(path: PathLike, tree: Any) -> None:
     else, such as a lock or a NumPy generator, is refused. An object that the tree holds
     twice is saved twice.
     """
-    is_file = pathlib.Path(path).suffix == ".safetensors"
+    is_file = str(path).endswith(".safetensors")
     if is_file and jax.process_count() > 1:
         raise ValueError(
             f"Several processes can't share {path}. Drop the suffix, for a folder."
@@ -83,6 +83,10 @@ def save(path: PathLike, tree: Any) -> None:
 
 
 def _local(path: PathLike) -> pathlib.Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"Expected a path, got a {type(path).__name__}. Give the path first."
+        )
     if "://" in str(path):
         raise ValueError(
             f"{path} is no local path. For remote storage, use Orbax's CheckpointManager "
@@ -115,8 +119,8 @@ def _check_replaceable(path: pathlib.Path, is_file: bool) -> None:
         names = [name for name in names if not _ORBAX_FILE.fullmatch(name)]
     if names:
         raise FileExistsError(
-            f"{path} holds {names[0]}, which is no part of a checkpoint and would be "
-            f"deleted. Save to a new folder, such as {path / 'state'}."
+            f"{path} holds {names[0]}, which this function did not write and would "
+            f"delete. Save to a new folder, such as {path / 'state'}."
         )
 
 
@@ -166,7 +170,11 @@ def load(
 
     It also opens a safetensors file or an Orbax folder that another program wrote. Those
     hold only names, shapes and dtypes, so all else comes from `like`, and an enum goes by its
-    value. Without `like`, you get a flat dict of their arrays.
+    value. Their `int64` arrays, such as torch's counters, may go into `int32` ones if the values
+    fit. Without `like`, you get a flat dict of their arrays.
+
+    Orbax detects damage to the bytes of an array. The safetensors format has no checksum, so it
+    detects only a damaged header or a wrong length.
 
     Args:
         path: A `.safetensors` file, or an Orbax folder.
@@ -175,7 +183,8 @@ def load(
             stands for any scalar of its kind. An abstract `float32` also stands for a NumPy
             double, since `eval_shape` narrows those; the double comes back whole.
             Without `like`, the tree is rebuilt from the classes that this process has defined.
-        only: A selector. Its parts are loaded, and the rest of `like` is kept.
+        only: A selector. Its parts are loaded, and the rest of `like` is kept as it is,
+            even if it is abstract.
         rename: A dict from old names or prefixes to new ones, or a function from each old
             name to the new. The longest prefix wins, and `None` drops a part. The classes
             above a renamed part are not compared.
@@ -191,11 +200,19 @@ def load(
     places = path, _staging(path) / "previous"
     found = next(filter(pathlib.Path.exists, places), None)
     if found is None:
-        raise FileNotFoundError(f"There is no checkpoint at {path}.")
+        beside = sorted(each.name for each in path.parent.glob("*"))
+        hint = f"Its folder holds {beside!r:.200}." if beside else "Check the folder."
+        raise FileNotFoundError(f"There is no checkpoint at {path}. {hint}")
     if found.is_file():
         with _safetensors.opened(found) as source:
             return restore(source, request)
     if (found / "default" / "_METADATA").exists():  # One step of a `CheckpointManager`.
         found /= "default"
+    if not (found / "_METADATA").exists():
+        inside = sorted(each.name for each in found.iterdir())
+        raise ValueError(
+            f"Can't load {found}. It has no _METADATA, so it is no checkpoint, or is cut short. "
+            f"It holds {inside!r:.200}. If one of those is a checkpoint, give its path."
+        )
     with ocp.Checkpointer(Handler()) as checkpointer:
         return checkpointer.restore(found, args=request)

@@ -76,6 +76,16 @@ def checked(array: Any, entry: Entry, name: str) -> Any:
     return array
 
 
+def narrowed(array: np.ndarray, name: str) -> np.ndarray:
+    """Give 64-bit integers as 32-bit ones, if they fit."""
+    if not np.array_equal(result := array.astype(np.int32), array):
+        raise UnknownNameError(
+            f"{name} holds an integer that int32 can't hold. Put a NumPy int64 array in "
+            "`like`, or enable x64."
+        )
+    return result
+
+
 def finished(array: Any, entry: Entry) -> Any:
     """Give a loaded array the type that it was saved with."""
     if entry.kind == "key":

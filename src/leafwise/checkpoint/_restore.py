@@ -21,7 +21,7 @@ from leafwise.checkpoint._entries import (
     fits_jax,
     reading,
 )
-from leafwise.checkpoint._leaves import as_enum, checked, empty, finished
+from leafwise.checkpoint._leaves import as_enum, checked, empty, finished, narrowed
 from leafwise.checkpoint._matching import Rename, differences, is_below, origins
 from leafwise.checkpoint._outline import (
     Outline,
@@ -34,6 +34,7 @@ from leafwise.checkpoint._outline import (
 from leafwise.tree import Enum, Packed, Partial, PyTreeProxy
 
 Statics: TypeAlias = Literal["check", "saved", "like"]
+_NARROWED = "int64", "int32"
 
 
 class Source(NamedTuple):
@@ -94,6 +95,8 @@ def _into_like(source: Source, request: Request) -> Any:
         places = [
             p for group, _ in select_groups(request.like, request.only) for p in group
         ]
+        if not places:
+            raise ValueError("only= selects no part of `like`, so nothing would be loaded.")
         roots = {functools.reduce(joined, steps_of(place.path), "") for place in places}
         names = [name for name in names if is_below(name, roots)]
         origin = {name: old for name, old in origin.items() if is_below(name, roots)}
@@ -113,7 +116,8 @@ def _into_like(source: Source, request: Request) -> Any:
     if found := differences(saved, wanted, like.values, request.statics):
         raise ValueError(
             "\n  ".join([f"{source.title} differs from `like`:", *found])
-            + "\nChange `like`, leave parts out with only=, or match names with rename=."
+            + "\nChange `like`, load some of its parts with only=, or give rename= new names "
+            "for saved parts, or None to drop them."
             + " For static values and classes, statics='saved' or 'like' picks a side."
             * source.is_described
         )
@@ -142,6 +146,9 @@ def _as_wanted(entry: Entry, wanted: Entry | None) -> Entry:
         entry = entry._replace(cls=wanted.cls)
     if "key" in (entry.kind, wanted.kind):
         return entry
+    # torch counts in int64, which JAX lacks without x64. `narrowed` makes sure that it fits.
+    if (entry.dtype, wanted.dtype) == _NARROWED and not fits_jax(entry):
+        entry = entry._replace(dtype=wanted.dtype)
     kind = "scalar" if wanted.kind == "python" else wanted.kind
     return entry._replace(kind=kind if kind in HOSTED or fits_jax(entry) else "numpy")
 
@@ -170,7 +177,11 @@ def _leaves(
     values = {name: empty(entry) for name, entry in arrays.items() if 0 in entry.shape}
     unread = [name for name in arrays if name not in values]
     read = source.read({origin[name]: shardings.get(name) for name in unread})
-    values |= {n: checked(read.pop(origin[n]), arrays[n], n) for n in unread}
+    for name in unread:
+        array = read.pop(origin[name])
+        if not source.is_described and (array.dtype, arrays[name].dtype) == _NARROWED:
+            array = narrowed(array, name)
+        values[name] = checked(array, arrays[name], name)
     values |= {name: np.asarray(values[name]) for name in arrays.keys() - shardings}
     # One call places thousands of small arrays twice as fast as a call for each.
     placed = jax.device_put([values[name] for name in shardings], list(shardings.values()))
