@@ -147,15 +147,10 @@ class _Pulled(Objective):
         return x, self._mapping.value(x)[self._entry]
 
 
-class _LossSearch(LossSearch):
-    def state(self, x: np.ndarray) -> dict[str, Any]:
-        return {}  # The function may give residuals, and not the loss.
-
-
 def _least(objective: Objective, x: np.ndarray, scale: np.ndarray) -> tuple[float, Any]:
     """Give the least loss and where it is. It is infinite if the constraints can't be met."""
     if objective.value(x) < np.inf and (objective.low < objective.high).any():
-        kind = SquaresSearch if isinstance(objective, Squares) else _LossSearch
+        kind = SquaresSearch if isinstance(objective, Squares) else LossSearch
         x = kind(objective, None, {}).solve(x, scale).x
     for rule in objective.constraints:
         reached, slack = rule.value(x), objective.eps**0.4 * (abs(rule.jacobian(x)) @ scale)
