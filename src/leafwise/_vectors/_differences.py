@@ -73,7 +73,7 @@ class DifferenceWatch:
             self._first = self._first or seen
             self._point, self._entry, self._step = seen, -1, 0.0
             return
-        moved = [] if self._point is None else np.flatnonzero(x != self._point)
+        moved: Any = [] if self._point is None else np.flatnonzero(x != self._point)
         if len(moved) == 1 and moved[0] > self._entry:
             n = buffer.array_at(moved[0])
             dtype = jax.dtypes.canonicalize_dtype(buffer.dtypes[n])

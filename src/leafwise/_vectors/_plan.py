@@ -24,9 +24,9 @@ from leafwise._vectors._buffers import Buffer, is_double, is_narrowed
 from leafwise._vectors._differences import DifferenceWatch
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
-from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape, Slot
+from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape
+from leafwise.domains._arrays import namespace
 from leafwise.domains._chart import Chart, entry_names
-from leafwise.domains._domain import namespace
 
 Pair: TypeAlias = tuple[Any, ...]
 """Lower and upper bounds."""
@@ -180,9 +180,11 @@ class Plan(Record):
         return self._checked_vector(list(arrays), slots)
 
     @unguarded
-    def _checked_vector(self, arrays: list[Any], slots: Sequence[Slot]) -> Any:
+    def _checked_vector(self, arrays: list[Any], slots: Sequence[Any]) -> Any:
         buffer = self.buffer
-        placed = any(map(is_traced, arrays)) or any(slot and slot[2] for slot in slots)
+        placed = any(map(is_traced, arrays)) or any(
+            slot and slot.sharding for slot in slots
+        )
         on_host = is_double(buffer.dtype) and not placed
         common = buffer.dtype if on_host else jax.dtypes.canonicalize_dtype(buffer.dtype)
         for n, (array, own) in enumerate(zip(arrays, buffer.dtypes, strict=True)):

@@ -1,6 +1,6 @@
 """The part of a tree that a `Structure` and a `Packed` keep as their aux data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +12,8 @@ from leafwise._core.traversal import Form, flatten
 class Record:
     """A tree's form and static leaves, which are the caller's own, and a shared layout."""
 
-    restored: ClassVar[Callable[[dict[str, Any]], Any]]
+    restored: ClassVar[Any]
+    """A class method that builds the record from what `stored` gave."""
 
     def __init__(self, form: Form, statics: dict[int, Any], layout: Any) -> None:
         self.form = form

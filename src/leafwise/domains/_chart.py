@@ -11,7 +11,8 @@ import numpy as np
 
 from leafwise._core.leaves import is_traced, path_text, replicated
 from leafwise._core.traversal import Path
-from leafwise.domains._domain import BuiltIn, Domain, namespace
+from leafwise.domains._arrays import namespace
+from leafwise.domains._domain import BuiltIn, Domain
 from leafwise.domains._interval import Interval
 from leafwise.domains._matrices import least_eigenvalue
 
@@ -56,7 +57,7 @@ class Chart:
                 "them together. Hold all of a row or matrix, or none of it."
             )
         whole = (slice(None),) * self._ndim
-        self._index = None if members.all() else (..., *members.nonzero(), *whole)
+        self._index: Any = None if members.all() else (..., *members.nonzero(), *whole)
         limits: Any = [self._free_members(side) for side in bounds]
         self.shape: Shape = limits[0].shape
         split = len(self.shape) - self._ndim

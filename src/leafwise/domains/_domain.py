@@ -1,10 +1,9 @@
-"""What a domain is, and the arithmetic that several of them share."""
+"""What a domain is."""
 
 import abc
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 
@@ -93,34 +92,3 @@ class BuiltIn(Domain):
 
     def __init_subclass__(cls) -> None:
         cls.__module__ = "leafwise.domains"  # Where pickle looks for the name.
-
-
-def namespace(*arrays: Any) -> Any:
-    """Give NumPy if all `arrays` are its own, since JAX might narrow them, or else `jnp`."""
-    return np if all(isinstance(x, (np.ndarray, np.generic)) for x in arrays) else jnp
-
-
-def like(x: Any, constant: Any) -> Any:
-    """Give a NumPy `constant` the dtype and shape of `x`, which JAX's strict modes ask for."""
-    return namespace(x).broadcast_to(constant.astype(x.dtype), x.shape)
-
-
-def padded(x: Any, before: int, after: int, value: float) -> Any:
-    """Lengthen the last axis with copies of `value`."""
-    xp = namespace(x)
-    ends = [xp.full((*x.shape[:-1], n), value, x.dtype) for n in (before, after)]
-    return xp.concatenate([ends[0], x, ends[1]], axis=-1)
-
-
-def stick_breaking(taken: Any, kept: Any) -> Any:
-    """Give pieces of which each takes a share of what those before it have kept.
-
-    If the shares `taken` and `kept` sum to one, so do the pieces. If they are sines and
-    cosines, the pieces are the point of a sphere with those angles.
-    """
-    return padded(taken, 0, 1, 1) * padded(kept.cumprod(axis=-1), 1, 0, 1)
-
-
-def tail_sums(x: Any) -> Any:
-    """Give the sum of the entries after each one, but the last."""
-    return x[..., :0:-1].cumsum(axis=-1)[..., ::-1]

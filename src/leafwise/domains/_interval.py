@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.domains._domain import Domain, like, namespace
+from leafwise.domains._arrays import like, namespace
+from leafwise.domains._domain import Domain
 
 
 class Interval(Domain):

@@ -7,15 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.domains._domain import (
-    Box,
-    BuiltIn,
-    like,
-    namespace,
-    padded,
-    stick_breaking,
-    tail_sums,
-)
+from leafwise.domains._arrays import like, namespace, padded, stick_breaking, tail_sums
+from leafwise.domains._domain import Box, BuiltIn
 
 
 class _Shares(Box):
