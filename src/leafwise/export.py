@@ -58,20 +58,12 @@ from typing import Any, NoReturn, TypeVar, overload
 import jax.export
 import jax.tree_util as jtu
 
+from leafwise import _encoding
 from leafwise._classes import CallableProxy
 from leafwise._core.fields import CHILD, FieldType, Layout, Mixed, layout_of, stored_key
 from leafwise._core.leaves import open_node
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.support import needs_extra
-from leafwise._encoding import (
-    declare,
-    declared_class,
-    declared_name,
-    dumps,
-    loads,
-    record_fields,
-    tuple_fields,
-)
 from leafwise.tree import AuxData, Enum, Packed, Partial, PyTreeProxy, Structure
 
 with needs_extra("export", "leafwise.export"):
@@ -132,21 +124,19 @@ def register(cls: type | None = None, *, name: str | None = None) -> Any:
     if not isinstance(cls, type):
         raise TypeError(f"Expected a class, got {cls!r}. Give a name as name=.")
     if name is not None and not (type(name) is str and name):
-        raise TypeError(
-            f"The name of {cls.__name__} must be a non-empty str, not {name!r}."
-        )
+        raise TypeError(f"{cls.__name__}'s name must be a non-empty str, not {name!r}.")
     if cls in _REPAIRS:
         _refuse(cls)
     with _lock:
         name = _free_name(cls, name)
         if cls not in _serializable:
             _register(cls, name)
-        declare(cls, name)
+        _encoding.declare(cls, name)
     return cls
 
 
 def _free_name(cls: type, name: str | None) -> str:
-    if known := declared_name(cls):
+    if known := _encoding.declared_name(cls):
         if name not in (None, known):
             raise ValueError(
                 f"{cls.__name__} is already registered as {known!r}, so it can't be "
@@ -154,7 +144,7 @@ def _free_name(cls: type, name: str | None) -> str:
             )
         return known
     name = name or _default_name(cls)
-    if other := declared_class(name):
+    if other := _encoding.declared_class(name):
         raise ValueError(
             f"{cls.__name__} can't be registered as {name!r}: that names another class, "
             f"{_default_name(other)}, and JAX can't release a name. Pass another name=, "
@@ -171,48 +161,42 @@ def _register(cls: type, name: str) -> None:
     if layout := layout_of(cls):
         _add(cls, name, lambda aux: _save(layout, aux), lambda data: _load(layout, data))
     elif issubclass(cls, Enum) and jtu.is_tree_node(cls):
-        _add(cls, name, lambda _: _members(cls), lambda data: _check_members(cls, data))
-    elif (fields := tuple_fields(cls)) is not None:
-        _add(
-            cls,
-            name,
-            lambda _: fields,
-            lambda stored: _check_same(cls, "fields", stored, fields),
-            lambda _, children: tuple.__new__(cls, children),
-        )
+        # The program holds the members' values as constants.
+        _add_fixed(cls, name, "members", {member.name: member.value for member in cls})
+    elif (fields := _encoding.tuple_fields(cls)) is not None:
+        _add_fixed(cls, name, "fields", fields, lambda _, items: tuple.__new__(cls, items))
     elif jtu.is_tree_node(cls):
         raise TypeError(
             f"{cls.__name__} was not made a pytree by leafwise, so its metadata is unknown. "
             "Use jax.export.register_pytree_node_serialization."
         )
-    elif not issubclass(cls, enum.Enum) and record_fields(cls) is None:
+    elif not issubclass(cls, enum.Enum) and _encoding.record_fields(cls) is None:
         raise TypeError(
             f"{cls.__name__} is not a pytree. Put @register above @leafwise.define, or call "
             "it after register_generic."
         )
 
 
-def _add(
-    cls: type,
-    name: str,
-    save: Callable[[Any], Any],
-    load: Callable[[Any], Any],
-    from_children: Any = None,
-) -> None:
+def _add(cls: type, name: str, save: Any, load: Any, from_children: Any = None) -> None:
     """Tell JAX of `cls`. `save` turns its aux data into a static value, and `load` back."""
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=name,
-        serialize_auxdata=lambda aux: dumps(save(aux), cls.__name__).encode(),
-        deserialize_auxdata=lambda stored: load(loads(stored.decode(errors="replace"))),
+        serialize_auxdata=lambda aux: _encoding.dumps(save(aux), cls.__name__).encode(),
+        deserialize_auxdata=lambda raw: load(_encoding.loads(raw.decode(errors="replace"))),
         from_children=from_children,
     )
     _serializable.add(cls)
 
 
+def _add_fixed(cls: type, name: str, what: str, own: Any, build: Any = None) -> None:
+    """Add a class without aux data. It stores `own`, only to check that at loading."""
+    _add(cls, name, lambda _: own, lambda found: _check_same(cls, what, found, own), build)
+
+
 def _encodable(value: Any, where: str) -> Any:
     """Give `value`, unless it is refused: here, where its field is still known."""
-    dumps(value, where)
+    _encoding.dumps(value, where)
     return value
 
 
@@ -233,28 +217,12 @@ def _save(layout: Layout, aux: tuple[Any, ...]) -> dict[str, Any]:
 def _load(layout: Layout, stored: dict[str, Any]) -> tuple[Any, ...]:
     # JAX matches children by position, so reordered fields would swap their values.
     statics = stored["static"]
-    own = [
-        field.name
-        for field in layout.fields
-        if field.type is FieldType.META
-        or (field.type is FieldType.AUTO and field.name in statics)
-    ]
+    entries, always = _with_entries(layout), layout.names(FieldType.META)
+    own = [name for name in entries if name in always or name in statics]
     children = [field.name for field in layout.fields if field.name not in own]
     _check_same(layout.cls, "children", stored["children"], children)
     _check_same(layout.cls, "static fields", sorted(statics), sorted(own))
-    return tuple(
-        freeze(statics[name]) if name in statics else CHILD
-        for name in _with_entries(layout)
-    )
-
-
-def _members(cls: type[Enum]) -> dict[str, int]:
-    return {member.name: member.value for member in cls}
-
-
-def _check_members(cls: type[Enum], stored: dict[str, int]) -> None:
-    # The program holds the members' values as constants.
-    _check_same(cls, "members", stored, _members(cls))
+    return tuple(freeze(statics[name]) if name in statics else CHILD for name in entries)
 
 
 def _check_same(cls: type, what: str, stored: Any, own: Any) -> None:

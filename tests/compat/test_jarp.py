@@ -106,6 +106,19 @@ def test_where_and_select_of_an_enum_take_any_trees():
     assert Phase.select([mask], [(1, "m")], default=(5, "m"))[0].tolist() == [1, 5]
 
 
+@pytest.mark.parametrize("owner", [jarp.tree, Phase])
+def test_a_mask_that_fits_rows_and_columns_is_refused_until_it_has_an_axis(owner):
+    mask, ones, zeros = np.array([True, False]), np.ones((2, 2)), np.zeros((2, 2))
+    for choose in (
+        lambda **axis: owner.where(mask, ones, zeros, **axis),
+        lambda **axis: owner.select([mask], [ones], zeros, **axis),
+    ):
+        with pytest.raises(ValueError, match=r"axis=0 to choose rows, or axis=-1"):
+            choose()
+        assert choose(axis=0).tolist() == [[1, 1], [0, 0]]
+        assert choose(axis=-1).tolist() == np.where(mask, ones, zeros).tolist()
+
+
 @pytest.mark.parametrize(
     ("decorator", "pytree", "kind"),
     [

@@ -1,4 +1,5 @@
 import gc
+import itertools
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from tests.support import A, Lazy, P, S, paths, run_python
 wp = pytest.importorskip("warp", reason="needs the extra leafwise[warp]")
 
 from leafwise.warp import to_jax, to_warp  # noqa: E402
+from leafwise.warp._dtypes import widens  # noqa: E402
 
 
 def ramp(*shape, dtype=jnp.float32):
@@ -210,6 +212,27 @@ def test_several_devices():
         assert_same(to_warp(jax.device_put(array, place)).numpy(), array)
     with pytest.raises(ValueError, match=r"\[0\] is split over 4"):
         to_warp([jax.device_put(array, jax.NamedSharding(mesh, jax.P("x")))])
+
+
+@pytest.mark.parametrize("size", [0, 64])
+def test_a_cpu_array_goes_to_the_default_device_and_follows_other_arguments(size):
+    device = jax.devices("cpu")[1]
+    with jax.default_device(device):
+        assert to_jax(wp.ones(size)).devices() == {device}
+    assert (to_jax(wp.ones(size)) + jax.device_put(1.0, device)).devices() == {device}
+
+
+def test_a_scalar_type_is_taken_exactly_if_it_holds_every_value():
+    integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    floats = ["float16", "bfloat16", "float32", "float64"]
+    extremes = {"bool": [True]}
+    extremes |= {n: [np.iinfo(n).min, np.iinfo(n).max] for n in integers}
+    extremes |= {n: [jnp.finfo(n).max, 1 + jnp.finfo(n).eps] for n in floats}
+    for source, target in itertools.product(extremes, repeat=2):
+        values = np.array(extremes[source], source)
+        with np.errstate(all="ignore"):
+            is_exact = values.astype(target).tolist() == values.tolist()
+        assert widens(np.dtype(source), np.dtype(target)) == is_exact, (source, target)
 
 
 def mixed_tree():

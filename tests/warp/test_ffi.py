@@ -404,6 +404,8 @@ def test_mistakes_in_a_declaration(declare, message):
         (scale, (np.ones(2), 1.0), {}, "narrow scale's argument 'x' from f64"),
         (scale, (np.ones(2, np.int32), 0.5), {}, "'factor', can't hold 0.5"),
         (scale, (X, 1e300), {}, "can't hold 1e"),
+        (scale, (X, 1e-50), {}, "can't hold 1e"),
+        (scale, (X, 2**24 + 1), {}, "can't hold 16777217"),
         (count_from, (2**31, (0, 0)), {}, "'start', can't hold 2147483648"),
         (count_from, (1, 0.0), {}, "'step', can't hold 0.0"),
         (count_from, (1, (0, 0)), {}, "Give launch_dims"),

@@ -1,41 +1,72 @@
 """One call of Warp as a JAX operation with a gradient, through Warp's FFI."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import jax
 import numpy as np
 import warp as wp
 
+from leafwise._core.traversal import suggestion
 from leafwise.warp import _dtypes
-from leafwise.warp._overloads import Parameter
+from leafwise.warp._overloads import Parameter, Parameters
 from leafwise.warp._tape import pull_back
 from leafwise.warp._values import Carrier
 
 GRID = "_launch_dims_"
 """The name under which `launch_dims` travels with the plain values."""
 
+_VMAP_METHODS = ("sequential", "sequential_unrolled", "broadcast_all")
+_WARP_OPTIONS = list(inspect.signature(wp.jax_callable).parameters)[1:]
 
-@dataclasses.dataclass(frozen=True)
+
+def _names(names: Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _hashable(options: Any) -> tuple[tuple[str, Any], ...]:
+    pairs = sorted(dict(options).items())
+    return tuple((k, _names(v) if k.endswith("_argnames") else v) for k, v in pairs)
+
+
+@attrs.frozen
 class Target:
     """A kernel or a function, with the options that hold for all of its calls."""
 
     callee: Any
-    name: str
-    module: str
-    """The Warp module to compile before the call."""
-    in_out: tuple[str, ...]
+    in_out: tuple[str, ...] = attrs.field(converter=_names)
     vmap_method: str
     enable_backward: bool
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, Any], ...] = attrs.field(converter=_hashable)
+    """Those that go to `wp.jax_callable` as they are."""
     block_dim: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.vmap_method not in _VMAP_METHODS:
+            raise ValueError(
+                f"vmap_method of {self.name} is {self.vmap_method!r}. "
+                f"Use one of {', '.join(map(repr, _VMAP_METHODS))}."
+            )
+        for name, _ in self.options:
+            if name not in _WARP_OPTIONS:
+                raise TypeError(f"{name!r} is no option. {suggestion(name, _WARP_OPTIONS)}")
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether it is launched, and not called."""
+        return isinstance(self.callee, wp.Kernel)
+
+    @property
+    def name(self) -> str:
+        """Its name in messages."""
+        return str((self.callee.func if self.is_kernel else self.callee).__name__)
 
     def run(self, arguments: list[Any], grid: Any) -> None:
         """Call the function, or launch the kernel."""
-        if not isinstance(self.callee, wp.Kernel):
+        if not self.is_kernel:
             self.callee(*arguments)
             return
         if grid is None:
@@ -45,13 +76,13 @@ class Target:
         wp.launch(self.callee, tuple(grid), arguments, **options)
 
 
-@dataclasses.dataclass(frozen=True)
+@attrs.frozen
 class Signature:
     """A target with concrete types. It has no values and no shapes."""
 
     target: Target
-    inputs: tuple[Parameter, ...]
-    outputs: tuple[Parameter, ...]
+    inputs: Parameters
+    outputs: Parameters
     """The parameters that are only written."""
     carrier: Carrier
 
@@ -73,7 +104,7 @@ class Signature:
         self.target.run(ordered, given.get(GRID))
 
 
-@dataclasses.dataclass(frozen=True)
+@attrs.frozen
 class Call:
     """All that compiled code depends on, besides the types of the input arrays."""
 
@@ -152,15 +183,11 @@ def _backward(
         )
     # An integer output has no cotangent. Zeros in its place still tell its shape.
     seeds = [
-        cotangent
-        if _dtypes.is_float(each.element)
-        else np.zeros(cotangent.shape, _dtypes.jax_dtype(each.element, each.where))
-        for each, cotangent in zip(signature.outputs, cotangents, strict=True)
+        seed if _dtypes.is_float(each.element) else np.zeros(seed.shape, each.dtype)
+        for each, seed in zip(signature.outputs, cotangents, strict=True)
     ]
     given = dict(zip(signature.operands[len(call.constants) :], arrays, strict=True))
-    dims = {
-        _renamed(each).name: given[each].shape[: each.ndim] for each in signature.sources
-    }
+    dims = {_renamed(p).name: given[p].shape[: p.ndim] for p in signature.sources}
     operation = _backward_operation(signature)
     results = operation(*call.constants, *arrays, *seeds, output_dims=dims)
     gradients = dict(zip(signature.sources, results, strict=True))
@@ -168,14 +195,10 @@ def _backward(
 
 
 def _renamed(parameter: Parameter) -> Parameter:
-    return dataclasses.replace(parameter, name=f"_gradient_of_{parameter.name}")
+    return attrs.evolve(parameter, name=f"_gradient_of_{parameter.name}")
 
 
-def _annotated(
-    function: Callable[[dict[str, Any]], None],
-    parameters: Sequence[Parameter],
-    target: Target,
-) -> Callable[..., None]:
+def _annotated(function: Any, parameters: list[Parameter], target: Target) -> Any:
     """Give `function` the signature from which Warp reads the types of its arrays."""
     names = [each.name for each in parameters]
 
@@ -183,12 +206,13 @@ def _annotated(
         function(dict(zip(names, arrays, strict=True)))
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    vars(callback)["__signature__"] = inspect.Signature(
-        [inspect.Parameter(name, kind) for name in names]
-    )
+    declared = [inspect.Parameter(name, kind) for name in names]
+    vars(callback)["__signature__"] = inspect.Signature(declared)
     callback.__annotations__ = {each.name: each.annotation for each in parameters}
     callback.__qualname__ = f"{target.name}_{function.__name__}"
-    callback.__module__ = target.module
+    # Warp compiles the module of this name before the call.
+    callee = target.callee
+    callback.__module__ = callee.module.name if target.is_kernel else callee.__module__
     return callback
 
 
@@ -202,11 +226,7 @@ def apply(call: Call, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Give the outputs of a call for its input arrays."""
     # Under `shard_map`, this cast makes JAX sum the gradient of an input that shards share.
     own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    varying = frozenset().union(*own)
-    cast = [
-        jax.lax.pcast(array, tuple(varying - axes), to="varying")
-        if varying - axes
-        else array
-        for array, axes in zip(arrays, own, strict=True)
-    ]
+    lacking = [tuple(frozenset().union(*own) - axes) for axes in own]
+    pairs = zip(arrays, lacking, strict=True)
+    cast = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
     return _differentiable(call, *cast)

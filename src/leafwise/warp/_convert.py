@@ -9,24 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise._core.leaves import (
-    describe,
-    dtype_name,
-    is_array,
-    is_enum,
-    is_jax_array,
-    is_key,
-    is_traced,
-    path_text,
-    why_unreadable,
-)
+from leafwise._core import leaves
+from leafwise._core.leaves import describe, dtype_name
 from leafwise._core.traversal import Steps, flatten, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._text import brief
 from leafwise.warp import _dtypes
-
-Cast = Callable[[Any, np.dtype, str], Any]
-"""Takes an array, the dtype that is asked for, and the array's name in messages."""
 
 # A kernel takes no array without axes, so a lone element gets one, until `to_jax`.
 _padded: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -77,13 +65,13 @@ def to_warp(
         TypeError: If `dtype` can't hold every value of the array's own dtype.
         ValueError: If an array is split over devices.
     """
-    return arrays_to_warp(array, dtype, requires_grad, device, lambda leaf, *_: leaf)
+    return arrays_to_warp(array, dtype, requires_grad, device, narrow=False)
 
 
 def arrays_to_warp(
-    array: Any, dtype: Any, requires_grad: bool | None, device: Any, cast: Cast
+    array: Any, dtype: Any, requires_grad: bool | None, device: Any, *, narrow: bool
 ) -> Any:
-    """Do what `to_warp` does, after `cast` has had its turn with each array."""
+    """Do what `to_warp` does. With `narrow`, integers may take any type that their values fit."""
     wp.init()
     device = None if device is None else wp.get_device(device)
     settings: dict[Steps, Any] = {(): dtype}
@@ -92,7 +80,7 @@ def arrays_to_warp(
         settings = {steps_of(place.path): setting for place, setting in places}
 
     def convert(leaf: Any, steps: Steps, where: str) -> Any:
-        converted = _array_to_warp(leaf, covering(settings, steps), where, cast)
+        converted = _array_to_warp(leaf, covering(settings, steps), where, narrow)
         return _with_options(converted, requires_grad, device, is_new=converted is not leaf)
 
     # Warp has 64-bit types whatever JAX's mode is.
@@ -113,6 +101,8 @@ def to_jax(array: Any) -> Any:
 
     Vectors and matrices become trailing axes. The result shares the memory of a
     contiguous, aligned array, so convert a `wp.clone` if Warp is to write to it again.
+    An array on the CPU goes to JAX's default device, as a NumPy array does, and is free to
+    follow the other arguments of a call. One on a GPU stays there.
     With `LEAFWISE_PRELUDE=0`, a Warp array that you assign to an `auto()` field is static,
     and stays as it is. One that `to_warp` put there comes back.
 
@@ -123,16 +113,18 @@ def to_jax(array: Any) -> Any:
         TypeError: If JAX would narrow a 64-bit type, or is tracing a function.
     """
     # Even a constant is a tracer while `jit` records.
-    recording = is_traced(jax.lax.iota(np.int32, 1))
+    recording = leaves.is_traced(jax.lax.iota(np.int32, 1))
 
     def convert(leaf: Any, _: Steps, where: str) -> jax.Array:
-        _dtypes.refuse_narrowing(_dtypes.jax_dtype(leaf.dtype, where), where)
+        _dtypes.refuse_narrowing(leaf.dtype, where)
         if recording:
             raise TypeError(
                 f"JAX is tracing, so compiled code would keep the present contents of {where} "
                 "for good. Call to_jax outside of jit, and pass the result as an argument."
             )
-        return _array_to_jax(leaf, where)
+        result = _array_to_jax(leaf, where)
+        # DLPack commits an array to the CPU, and `jit` would follow it there from any device.
+        return jax.device_put(jax.device_get(result)) if leaf.device.is_cpu else result
 
     return _map(array, _is_warp_array, convert)
 
@@ -141,12 +133,12 @@ def _map(
     tree: Any, wanted: Callable[[Any], bool], convert: Callable[[Any, Steps, str], Any]
 ) -> Any:
     # With the prelude, a Warp array is a node that JAX would pass over.
-    leaves, form = flatten(tree, lambda node: is_enum(node) or _is_warp_array(node))
+    found, form = flatten(tree, lambda node: leaves.is_enum(node) or _is_warp_array(node))
     return form.unflatten(
-        convert(leaf, steps_of(path), path_text(path) if path else "the array")
+        convert(leaf, steps_of(path), leaves.path_text(path) if path else "the array")
         if wanted(leaf)
         else leaf
-        for path, leaf in zip(form.paths(), leaves, strict=True)
+        for path, leaf in zip(form.paths(), found, strict=True)
     )
 
 
@@ -155,7 +147,7 @@ def _is_warp_array(value: Any) -> bool:
 
 
 def _is_convertible(value: Any) -> bool:
-    return _is_warp_array(value) or (is_array(value) and not is_key(value))
+    return _is_warp_array(value) or (leaves.is_array(value) and not leaves.is_key(value))
 
 
 def _is_setting(value: Any) -> bool:
@@ -165,29 +157,26 @@ def _is_setting(value: Any) -> bool:
 
 
 def _array_to_jax(array: Any, where: str) -> jax.Array:
-    inner = _dtypes.split(array.dtype)[1]
+    inner, dtype = _dtypes.split(array.dtype)[1], _dtypes.jax_dtype(array.dtype, where)
     if not array.size:  # It has no pointer to share.
-        dtype = _dtypes.jax_dtype(array.dtype, where)
-        return jnp.zeros(
-            (*array.shape, *inner), dtype, device=wp.device_to_jax(array.device)
-        )
+        return jnp.zeros(array.shape + inner, dtype, device=wp.device_to_jax(array.device))
     result: jax.Array = wp.to_jax(array.contiguous())
     return result.reshape(inner) if array in _padded else result
 
 
-def _array_to_warp(array: Any, setting: Any, where: str, cast: Cast) -> Any:
+def _array_to_warp(array: Any, setting: Any, where: str, narrow: bool) -> Any:
     given = array
     if _is_warp_array(given):
         if setting is None or setting is Any:
             return given
-        _dtypes.jax_dtype(given.dtype, where)
         array = _array_to_jax(given, where)
     element = _element_type(array, setting, where)
     if _is_warp_array(given) and wp.types.types_equal(given.dtype, element):
         return given
     dtype = _dtypes.jax_dtype(element, where)
-    array = cast(array, dtype, where)
-    if not _dtypes.widens(array.dtype.newbyteorder("="), dtype):
+    if narrow and array.dtype.kind in "iu" and dtype.kind in "iu":
+        leaves.refuse_lossy(array, lambda: where, dtype)
+    elif not _dtypes.widens(array.dtype.newbyteorder("="), dtype):
         raise TypeError(
             f"{_dtypes.type_name(element)} can't hold every value of {where}, which is "
             f"{describe(array)}. Cast it to {dtype_name(dtype)} first, or give None as the "
@@ -230,9 +219,9 @@ def _on_one_device(array: Any, where: str) -> Any:
     """Give a JAX array in row-major order, whose one buffer Warp can take."""
     if hasattr(array, "mask"):
         raise TypeError(f"Warp has no masks, but {where} is a masked array. Use .filled().")
-    if not is_jax_array(array):
+    if not leaves.is_jax_array(array):
         return jnp.asarray(np.array(array, array.dtype.newbyteorder("="), order="C"))
-    if reason := why_unreadable(array):
+    if reason := leaves.why_unreadable(array):
         raise TypeError(
             f"Warp can't read {where}: it is {reason}. {_WHEN_UNREADABLE[reason]}"
         )
@@ -242,17 +231,19 @@ def _on_one_device(array: Any, where: str) -> Any:
             f"{len(array.devices())}. Gather it with jax.device_put, or convert its shards."
         )
     array = array.addressable_data(0)
+    # Warp takes any memory for row-major, and `ravel` copies into that order.
     order = array.format.layout.major_to_minor
     return array if list(order) == sorted(order) else array.ravel().reshape(array.shape)
 
 
 def _element_type(array: Any, setting: Any, where: str) -> Any:
     """Fill in what `setting` leaves open from the array."""
+    own = _dtypes.warp_scalar(array.dtype, where)
     *sizes, scalar = setting if type(setting) is tuple and setting else (setting,)
-    composite = _is_setting(scalar) and wp.types.type_is_composite(scalar)
+    is_type = isinstance(scalar, (type, np.dtype))
+    composite = is_type and wp.types.type_is_composite(scalar)
     if (
-        not _is_setting(setting)
-        or not (scalar is None or isinstance(scalar, (type, np.dtype)))
+        not (_is_setting(setting) and (is_type or scalar is None))
         or len(sizes) > (0 if composite else 2)
         or not all(isinstance(n, (int, np.integer)) and (n > 0 or n == -1) for n in sizes)
     ):
@@ -260,20 +251,18 @@ def _element_type(array: Any, setting: Any, where: str) -> Any:
             f"{brief(setting)} is no dtype for {where}. Give a Warp type, (length, scalar) "
             "or (rows, columns, scalar), with -1 and None for what the array decides."
         )
-    own = _dtypes.warp_scalar(array.dtype, where)
-    if composite:
-        sizes = list(_dtypes.split(scalar)[1])
-    inner = array.shape[array.ndim - len(sizes) :]
-    if array.ndim < len(sizes) or not all(
-        found and size in (-1, found) for size, found in zip(sizes, inner, strict=True)
-    ):
+    needed = _dtypes.split(scalar)[1] if composite else tuple(sizes)
+    inner = array.shape[array.ndim - len(needed) :]
+    if not _dtypes.fits(needed, inner):
         raise ValueError(
-            f"The dtype needs the trailing axes {tuple(sizes)}, but {where} is "
+            f"The dtype needs the trailing axes {needed}, but {where} is "
             f"{describe(array)}. Reshape it, or give each field its own dtype in a dict."
         )
     if composite:
         return scalar
     scalar = own if scalar is None or scalar is Any else _dtypes.split(scalar)[0]
-    if not (wp.types.type_is_scalar(scalar) or scalar is wp.bool):
+    if not (
+        wp.types.type_is_scalar(scalar) or scalar is wp.bool
+    ):  # A dtype of NumPy or JAX.
         scalar = _dtypes.warp_scalar(scalar, f"the result for {where}")
     return _dtypes.compose(scalar, inner)

@@ -1,6 +1,7 @@
 """Warp's element types, in terms of JAX's dtypes and trailing axes."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,19 +17,6 @@ MAX_AXES = 4
 """The most axes that a Warp array has, besides those of its elements."""
 
 _BUILTINS: dict[Any, Any] = {float: wp.float32, int: wp.int32, bool: wp.bool}
-_SUFFIXES: dict[Any, str] = {
-    wp.float16: "h",
-    wp.float32: "f",
-    wp.float64: "d",
-    wp.int8: "b",
-    wp.int16: "s",
-    wp.int32: "i",
-    wp.int64: "l",
-    wp.uint8: "ub",
-    wp.uint16: "us",
-    wp.uint32: "ui",
-    wp.uint64: "ul",
-}
 
 
 def split(element: Any) -> tuple[Any, Shape]:
@@ -40,20 +28,26 @@ def split(element: Any) -> tuple[Any, Shape]:
     return _BUILTINS.get(element, element), ()
 
 
+# Warp's named types, such as `vec3f`, print better, and pass a test with `is`.
+_NAMED = {
+    split(t): t for n, t in vars(wp).items() if re.fullmatch(r"(vec|mat)\d+[a-z]+", n)
+}
+
+
 def compose(scalar: Any, shape: Shape) -> Any:
     """Give the scalar, vector or matrix type of this shape."""
-    if not shape:
-        return scalar
-    # Warp's named types print better, and pass a test with `is`.
-    if scalar in _SUFFIXES and max(shape) <= 4:
-        kind = "vec" if len(shape) == 1 else "mat"
-        if named := getattr(
-            wp, f"{kind}{''.join(map(str, shape))}{_SUFFIXES[scalar]}", None
-        ):
-            return named
+    if not shape or (scalar, shape) in _NAMED:
+        return _NAMED.get((scalar, shape), scalar)
     if len(shape) == 1:
         return wp.types.vector(shape[0], scalar)
     return wp.types.matrix(shape, scalar)
+
+
+def fits(sizes: Sequence[int], shape: Shape) -> bool:
+    """Tell whether an element can have `shape`. A size of 0 or -1 stands for any."""
+    return len(sizes) == len(shape) and all(
+        found and size in (-1, 0, found) for size, found in zip(sizes, shape, strict=True)
+    )
 
 
 def type_name(element: Any) -> str:
@@ -88,8 +82,9 @@ def is_float(element: Any) -> bool:
     return bool(wp.types.type_is_float(split(element)[0]))
 
 
-def refuse_narrowing(dtype: Any, where: str) -> None:
-    """Refuse a dtype that JAX would narrow in its current mode."""
+def refuse_narrowing(element: Any, where: str) -> None:
+    """Refuse an element type that JAX lacks, or would narrow in its current mode."""
+    dtype = jax_dtype(element, where)
     if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
         raise TypeError(
             f"JAX would narrow {where} from {dtype_name(dtype)} to {dtype_name(narrow)}. "
@@ -99,12 +94,7 @@ def refuse_narrowing(dtype: Any, where: str) -> None:
 
 def widens(source: Any, target: Any) -> bool:
     """Tell whether `target` holds every value of `source` exactly."""
-    if source == np.bool_ or source == target:
-        return True
-    if not jnp.issubdtype(target, jnp.floating):
-        return jnp.issubdtype(source, jnp.integer) and bool(np.can_cast(source, target))
-    wide = jnp.finfo(target)
-    if jnp.issubdtype(source, jnp.integer):
-        return bool(jnp.iinfo(source).bits <= wide.nmant + 1)
-    own = jnp.finfo(source)
-    return bool(own.nmant <= wide.nmant and own.nexp <= wide.nexp)
+    if jnp.issubdtype(source, jnp.integer) and jnp.issubdtype(target, jnp.floating):
+        # NumPy calls the cast from int64 to float64 safe.
+        return bool(jnp.iinfo(source).bits <= jnp.finfo(target).nmant + 1)
+    return bool(np.can_cast(source, target))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,14 +12,13 @@ from leafwise._core.support import signature_of
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 
-T = TypeVar("T")
-
 
 def scalars_of(arrays: Mapping[str, Any]) -> tuple[Any, ...]:
     """Give Warp's scalar type for each array. The keys name the arrays in messages."""
-    for where, array in arrays.items():
-        _dtypes.refuse_narrowing(array.dtype, where)
-    return tuple(_dtypes.warp_scalar(array.dtype, where) for where, array in arrays.items())
+    scalars = {where: _dtypes.warp_scalar(x.dtype, where) for where, x in arrays.items()}
+    for where, scalar in scalars.items():
+        _dtypes.refuse_narrowing(scalar, where)
+    return tuple(scalars.values())
 
 
 def call_factory(factory: Callable[..., Any], scalars: tuple[Any, ...], where: str) -> Any:
@@ -37,9 +36,7 @@ def call_factory(factory: Callable[..., Any], scalars: tuple[Any, ...], where: s
     return factory(*scalars)
 
 
-def by_scalars(
-    factory: Any, prepare: Callable[[Any, Mapping[str, Any]], T]
-) -> Callable[[Sequence[Any]], T]:
+def by_scalars(factory: Any, prepare: Callable[..., Any]) -> Callable[..., Any]:
     """Map a call's arguments to `prepare(function, scope)`, made once per set of dtypes."""
     if not callable(factory) or isinstance(factory, wp.Kernel):
         raise TypeError(
@@ -49,14 +46,14 @@ def by_scalars(
     where = f"the factory {getattr(factory, '__name__', None) or brief(factory)}"
 
     @functools.cache
-    def prepared(scalars: tuple[Any, ...]) -> T:
+    def prepared(scalars: tuple[Any, ...]) -> Any:
         function = call_factory(factory, scalars, where)
         if function is None:
             raise TypeError(f"With generic=True, {where} must return the function to call.")
         # An annotation that is a string may name the factory's arguments.
         return prepare(function, signature_of(factory).bind(*scalars).arguments)
 
-    def find(args: Sequence[Any]) -> T:
+    def find(args: Sequence[Any]) -> Any:
         arrays = {
             f"argument {position} of the call to {where}": each
             for position, each in enumerate(args)

@@ -1,14 +1,15 @@
 """Choose the concrete types of a kernel's parameters from its arguments."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import jax.numpy as jnp
 import numpy as np
 import warp as wp
 
-from leafwise._core.leaves import describe, dtype_name, is_array, is_traced
+from leafwise._core.leaves import describe, dtype_name, is_array, is_traced, refuse_lossy
 from leafwise._text import brief
 from leafwise.warp import _dtypes
 
@@ -20,7 +21,7 @@ _FAMILIES: dict[Any, Any] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@attrs.frozen
 class Parameter:
     """One parameter of a kernel or a function."""
 
@@ -31,23 +32,20 @@ class Parameter:
     ndim: int | None
     """The number of axes of an array, or `None` for a plain value."""
 
-    @classmethod
-    def of(cls, owner: str, name: str, annotation: Any) -> "Parameter":
-        """Read an annotation."""
-        where = f"{owner}'s argument {name!r}"
-        if not wp.types.is_array(annotation):
-            return cls(name, where, annotation, None)
-        if not isinstance(annotation.ndim, int):
-            raise TypeError(
-                f"The number of axes of {where} is open. Fix it, as wp.array2d[Any] does."
-            )
-        return cls(name, where, annotation.dtype, annotation.ndim)
+    @property
+    def dtype(self) -> np.dtype:
+        """JAX's type for the scalars of a concrete element."""
+        return _dtypes.jax_dtype(self.element, self.where)
+
+    @property
+    def shape(self) -> _dtypes.Shape:
+        """The shape of one element."""
+        return _dtypes.split(self.element)[1]
 
     @property
     def is_generic(self) -> bool:
         """Whether the arguments decide part of the type."""
-        scalar, shape = _dtypes.split(self.element)
-        return scalar in _FAMILIES or 0 in shape
+        return _dtypes.split(self.element)[0] in _FAMILIES or 0 in self.shape
 
     @property
     def annotation(self) -> Any:
@@ -57,66 +55,70 @@ class Parameter:
         return wp.array(dtype=self.element, ndim=self.ndim)
 
 
+Parameters = tuple[Parameter, ...]
+
+
+def read_parameters(owner: str, annotations: Mapping[str, Any]) -> Parameters:
+    """Give the parameters of the kernel or function called `owner`."""
+    parameters = []
+    for name, kind in annotations.items():
+        where = f"{owner}'s argument {name!r}"
+        element, ndim = (kind.dtype, kind.ndim) if wp.types.is_array(kind) else (kind, None)
+        if not isinstance(ndim, int | None):
+            raise TypeError(
+                f"The number of axes of {where} is open. Fix it, as wp.array2d[Any] does."
+            )
+        parameters.append(Parameter(name, where, element, ndim))
+    return tuple(parameters)
+
+
 def choose(
-    parameters: Sequence[Parameter],
-    arguments: Sequence[Any],
-    declared: Iterable[Sequence[Parameter]],
-) -> tuple[Parameter, ...]:
+    generic: Parameters, arguments: list[Any], declared: list[Parameters]
+) -> Parameters:
     """Give the parameters with concrete types that take `arguments`, the leading ones.
 
     `declared` lists a kernel's existing overloads. One that fits wins over a guess.
     """
-    fitting = [tuple(overload) for overload in declared if _takes(overload, arguments)]
+    fitting = []
+    for overload in declared:
+        with contextlib.suppress(TypeError):
+            fitting.append(checked(overload, arguments))
     if len(fitting) == 1:
         return fitting[0]
-    inferred = _infer(parameters, arguments)
-    check_arguments(inferred, arguments)
-    return inferred
+    return checked(_infer(generic, arguments), arguments)
 
 
-def check_arguments(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> None:
-    """Refuse `arguments` unless the leading parameters take them."""
+def checked(parameters: Parameters, arguments: list[Any]) -> Parameters:
+    """Give `parameters`, or refuse `arguments` if the leading ones don't take them."""
     for parameter, argument in zip(parameters, arguments, strict=False):
         (value_for if parameter.ndim is None else _check_array)(parameter, argument)
+    return parameters
 
 
 def value_for(parameter: Parameter, argument: Any) -> Any:
     """Give the argument of a plain parameter as a NumPy array of its exact type."""
-    where, element = parameter.where, parameter.element
+    where, dtype = parameter.where, parameter.dtype
     items = argument if type(argument) in (list, tuple) else [argument]
     if any(map(is_traced, items)):
         raise TypeError(
             f"Warp needs the value of {where} while tracing, but it is traced. Keep it in a "
             "static() field, or declare it as an array and read element 0 in the kernel."
         )
-    dtype, shape = _dtypes.jax_dtype(element, where), _dtypes.split(element)[1]
-    given = np.asarray(argument)
-    if is_array(given) and given.shape == shape and given.dtype.kind != "c":
-        with np.errstate(all="ignore"):
-            value = given.astype(dtype)
-        # A float may round, as a Python float does in JAX.
-        if _dtypes.is_float(element):
-            if np.array_equal(np.isfinite(value), np.isfinite(given)):
-                return value
-        elif np.array_equal(value, given):
-            return value
+    with contextlib.suppress(ValueError):
+        given = np.asarray(argument)
+        if is_array(given) and given.shape == parameter.shape and given.dtype.kind != "c":
+            # A Python float takes a quick path.
+            number = argument if type(argument) is float else given
+            refuse_lossy(number, lambda: where, dtype)
+            return given.astype(dtype)
     raise TypeError(
-        f"{_dtypes.type_name(element)}, the type of {where}, can't hold {brief(argument)}. "
-        "Pass a value of that type, or change the annotation."
+        f"{_dtypes.type_name(parameter.element)}, the type of {where}, can't hold "
+        f"{brief(argument)}. Pass a value of that type, or change the annotation."
     )
 
 
-def _takes(overload: Sequence[Parameter], arguments: Sequence[Any]) -> bool:
-    try:
-        check_arguments(overload, arguments)
-    except TypeError:
-        return False
-    return True
-
-
 def _check_array(parameter: Parameter, array: Any) -> None:
-    dtype = _dtypes.jax_dtype(parameter.element, parameter.where)
-    inner, ndim = _dtypes.split(parameter.element)[1], parameter.ndim or 0
+    dtype, inner, ndim = parameter.dtype, parameter.shape, parameter.ndim or 0
     if array.dtype != dtype or array.ndim < ndim or array.shape[ndim:] != inner:
         wanted = ",".join(["_"] * ndim + list(map(str, inner)))
         raise TypeError(
@@ -125,70 +127,50 @@ def _check_array(parameter: Parameter, array: Any) -> None:
         )
 
 
-def _infer(
-    parameters: Sequence[Parameter], arguments: Sequence[Any]
-) -> tuple[Parameter, ...]:
-    found = {
-        parameter.name: _from_array(parameter, argument, parameter.ndim)
-        for parameter, argument in zip(parameters, arguments, strict=False)
-        if parameter.is_generic and parameter.ndim is not None
-    }
-    models = [(each, found[each.name]) for each in parameters if each.name in found]
-    for index, parameter in enumerate(parameters):
-        if parameter.is_generic and parameter.name not in found:
-            if index < len(arguments):
-                found[parameter.name] = _from_value(parameter, arguments[index], models)
-                models.append((parameter, found[parameter.name]))
-            else:
-                found[parameter.name] = _for_output(parameter, models)
-    return tuple(
-        dataclasses.replace(each, element=found.get(each.name, each.element))
-        for each in parameters
-    )
+def _infer(parameters: Parameters, arguments: list[Any]) -> Parameters:
+    """Give each generic parameter a type: the arrays first, since the others follow them."""
+    inputs = dict(zip(parameters, arguments, strict=False))
+    generic = [each for each in inputs if each.is_generic]
+    found: dict[Parameter, Any] = {}
+    for each in sorted(generic, key=lambda each: each.ndim is None):
+        found[each] = _for_input(each, inputs[each], list(found.values()))
+    outputs = [each for each in parameters[len(arguments) :] if each.is_generic]
+    found |= {each: _for_output(each, found) for each in outputs}
+    return tuple(attrs.evolve(p, element=found.get(p, p.element)) for p in parameters)
 
 
-def _from_array(parameter: Parameter, array: Any, ndim: int) -> Any:
-    scalar = _dtypes.warp_scalar(array.dtype, parameter.where)
-    element = _filled(parameter.element, scalar, array.shape[ndim:])
-    if element is None:
-        raise TypeError(
-            f"{describe(array)} does not fit {parameter.where}, which has {ndim} axes of "
-            f"{_dtypes.type_name(parameter.element)}. Cast or reshape it."
-        )
-    return element
-
-
-def _from_value(
-    parameter: Parameter, value: Any, models: list[tuple[Parameter, Any]]
-) -> Any:
-    if wp.types.is_composite(value) or wp.types.type_is_scalar(type(value)):
-        if type(value) not in (int, float):
-            return type(value)
+def _for_input(parameter: Parameter, value: Any, earlier: list[Any]) -> Any:
+    cls, ndim = type(value), parameter.ndim or 0
+    is_warp_scalar = wp.types.type_is_scalar(cls) and cls not in (int, float)
+    if is_warp_scalar or wp.types.is_composite(value):
+        return cls
     if is_array(value):
-        return _from_array(parameter, value, 0)
-    # Python numbers are weakly typed: they follow the arrays.
-    own = [wp.bool] if type(value) is bool else []
-    scalars = [*own, *(_dtypes.split(element)[0] for _, element in models)]
-    scalars += [wp.int32, wp.float32] if type(value) is int else [wp.float32]
-    shape = np.shape(value) if type(value) in (list, tuple) else ()
+        scalars = [_dtypes.warp_scalar(value.dtype, parameter.where)]
+        shape = value.shape[ndim:]
+    else:
+        # Python numbers are weakly typed: they follow the arrays.
+        scalars = [wp.bool] if cls is bool else []
+        scalars += [_dtypes.split(element)[0] for element in earlier]
+        scalars += [wp.int32, wp.float32] if cls is int else [wp.float32]
+        shape = np.shape(value) if cls in (list, tuple) else ()
     for scalar in scalars:
         if (element := _filled(parameter.element, scalar, shape)) is not None:
             return element
+    shown = describe(value) if is_array(value) else brief(value)
     raise TypeError(
-        f"{brief(value)} does not fit {parameter.where}, which is a "
-        f"{_dtypes.type_name(parameter.element)}. Pass a value of that kind."
+        f"{shown} does not fit {parameter.where}, whose type is "
+        f"{_dtypes.type_name(parameter.annotation)}. Cast or reshape it."
     )
 
 
-def _for_output(parameter: Parameter, models: list[tuple[Parameter, Any]]) -> Any:
+def _for_output(parameter: Parameter, inputs: dict[Parameter, Any]) -> Any:
     """Follow the first input that is annotated alike, or else the first that fits."""
     template = parameter.element
-    ordered = sorted(models, key=lambda model: model[0].element is not template)
-    for _, element in ordered:
+    own_scalar, own_shape = _dtypes.split(template)
+    for model in sorted(inputs, key=lambda each: each.element is not template):
         if template is Any:
-            return element
-        scalar, shape = _dtypes.split(element)
-        own_scalar, own_shape = _dtypes.split(template)
+            return inputs[model]
+        scalar, shape = _dtypes.split(inputs[model])
         scalar = scalar if own_scalar in _FAMILIES else own_scalar
         if filled := _filled(template, scalar, shape if 0 in own_shape else own_shape):
             return filled
@@ -204,15 +186,8 @@ def _filled(template: Any, scalar: Any, shape: _dtypes.Shape) -> Any:
         return _dtypes.compose(scalar, shape) if len(shape) <= 2 and all(shape) else None
     family, sizes = _dtypes.split(template)
     dtype = wp.dtype_to_jax(scalar)
-    if not (
-        jnp.issubdtype(dtype, _FAMILIES[family])
-        if family in _FAMILIES
-        else family is scalar
-    ):
-        return None
-    if len(sizes) != len(shape) or not all(
-        found and size in (0, found) for size, found in zip(sizes, shape, strict=True)
-    ):
+    is_member = family in _FAMILIES and jnp.issubdtype(dtype, _FAMILIES[family])
+    if not ((is_member or family is scalar) and _dtypes.fits(sizes, shape)):
         return None
     if wp.types.type_is_quaternion(template):
         return wp.types.quaternion(scalar)

@@ -70,11 +70,8 @@ def struct(cls: type | None = None, **options: Any) -> Any:
             raise TypeError(f"{owner.__name__}() takes no arguments. Assign to its fields.")
         return subscript(owner, types.floating)()
 
-    for name, method in (
-        ("__class_getitem__", classmethod(subscript)),
-        ("__new__", staticmethod(new)),
-    ):
-        setattr(cls, name, method)
+    cls.__class_getitem__ = classmethod(subscript)  # type: ignore[attr-defined]
+    cls.__new__ = staticmethod(new)  # type: ignore[assignment,method-assign]
     return cls
 
 

@@ -7,14 +7,13 @@ The values go with each call instead, as 32-bit words.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import warp as wp
 
-from leafwise.warp import _dtypes
 from leafwise.warp._overloads import Parameter
 
 _WORD = np.dtype(np.int32)
@@ -30,11 +29,16 @@ class Carrier:
     array from a GPU would stall it, so there each word is a constant of the trace."""
 
     @functools.cached_property
+    def _record(self) -> np.dtype:
+        return np.dtype([(each.name, each.dtype, each.shape) for each in self.plain])
+
+    @functools.cached_property
     def parameters(self) -> list[Parameter]:
         """The callback's parameters for the words."""
-        if self.as_array:
-            return [Parameter("_words_", "", wp.int32, 1)] if self.plain else []
-        return [Parameter(f"_word_{n}_", "", wp.int32, None) for n in range(self._length)]
+        if self.as_array and self.plain:
+            return [Parameter("_words_", "", wp.int32, 1)]
+        length = math.ceil(self._record.itemsize / _WORD.itemsize)
+        return [Parameter(f"_word_{n}_", "", wp.int32, None) for n in range(length)]
 
     def pack(self, values: Sequence[np.ndarray]) -> tuple[tuple[int, ...], list[jax.Array]]:
         """Give the constant operands and the array operands for `values`."""
@@ -46,31 +50,9 @@ class Carrier:
 
     def unpack(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Give the values as Warp's types, by name, from the arguments of the callback."""
+        if not self.plain:
+            return {}
         operands = [given[each.name] for each in self.parameters]
-        words = [
-            each.numpy() if self.as_array else _WORD.type(each.value) for each in operands
-        ]
-        return self._decode_cached(b"".join(each.tobytes() for each in words))
-
-    @functools.cached_property
-    def _decode_cached(self) -> Callable[[bytes], dict[str, Any]]:
-        # Compiled code sends the same few values at every step.
-        return functools.lru_cache(maxsize=16)(self._decode)
-
-    def _decode(self, content: bytes) -> dict[str, Any]:
-        offset, values = 0, {}
-        for each in self.plain:
-            numbers = np.frombuffer(content, *_layout(each), offset)
-            values[each.name] = each.element(*numbers.tolist())
-            offset += numbers.nbytes
-        return values
-
-    @property
-    def _length(self) -> int:
-        size = sum(dtype.itemsize * count for dtype, count in map(_layout, self.plain))
-        return math.ceil(size / _WORD.itemsize)
-
-
-def _layout(parameter: Parameter) -> tuple[np.dtype, int]:
-    dtype = _dtypes.jax_dtype(parameter.element, parameter.where)
-    return dtype, math.prod(_dtypes.split(parameter.element)[1])
+        words = operands[0].numpy() if self.as_array else [each.value for each in operands]
+        row = np.frombuffer(np.array(words, _WORD), self._record, count=1)[0]
+        return {p.name: p.element(*row[p.name].ravel().tolist()) for p in self.plain}

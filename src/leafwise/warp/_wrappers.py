@@ -112,27 +112,16 @@ def jax_kernel(
                 f"Expected a Warp kernel, got {brief(given)}. Put @wp.kernel below "
                 "@jax_kernel, or use jax_callable for a function that launches kernels."
             )
-        name = given.func.__name__
+        backward = enable_backward and has_adjoint(given)
+        target = Target(given, in_out_argnames, vmap_method, backward, options, block_dim)
         if arg_types_factory is not None and not given.is_generic:
             raise TypeError(
-                f"{name} has concrete types, so arg_types_factory has nothing to choose. "
-                "Leave it out, or annotate the kernel's arguments with Any."
+                f"{target.name} has concrete types, so arg_types_factory has nothing to "
+                "choose. Leave it out, or annotate the kernel's arguments with Any."
             )
-        target = Target(
-            callee=given,
-            name=name,
-            module=given.module.name,
-            in_out=_names(in_out_argnames),
-            vmap_method=vmap_method,
-            enable_backward=enable_backward and has_adjoint(given),
-            options=_hashable(options),
-            block_dim=block_dim,
-        )
-        annotations = given.adj.arg_types
-        binder = Binder(target, given.func, annotations, num_outputs, arg_types_factory)
-        return _function(
-            lambda _: binder, given.func, launch_dims=launch_dims, output_dims=output_dims
-        )
+        binder = Binder(target, given.adj.arg_types, num_outputs, arg_types_factory)
+        dims = {"launch_dims": launch_dims, "output_dims": output_dims}
+        return _function(lambda _: binder, given.func, **dims)
 
     return decorate if kernel is None else decorate(kernel)
 
@@ -214,18 +203,11 @@ def jax_callable(
                 f"Expected an annotated Python function, got {brief(given)}. "
                 "For a Warp kernel, use jax_kernel."
             )
-        target = Target(
-            callee=given,
-            name=given.__name__,
-            module=given.__module__,
-            in_out=_names(in_out_argnames),
-            vmap_method=vmap_method,
-            enable_backward=enable_backward,
-            options=_hashable(options),
-        )
+        target = Target(given, in_out_argnames, vmap_method, enable_backward, options)
+        # An annotation that is a string may name a variable of an enclosing function.
         enclosing = {**scope, **inspect.getclosurevars(given).nonlocals}
         annotations = inspect.get_annotations(given, locals=enclosing, eval_str=True)
-        return Binder(target, given, annotations, num_outputs)
+        return Binder(target, annotations, num_outputs)
 
     def decorate(given: Any) -> Wrapped:
         if generic:
@@ -236,23 +218,10 @@ def jax_callable(
     return decorate if func is None else decorate(func)
 
 
-def _names(names: Sequence[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
+def _function(binder_for: Callable[..., Binder], model: Any, **defaults: Any) -> Wrapped:
+    """Give the function that users call. `defaults` has the dims that a call may replace."""
 
-
-def _hashable(options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
-    return tuple(
-        (name, _names(value) if name.endswith("_argnames") else value)
-        for name, value in sorted(options.items())
-    )
-
-
-def _function(
-    binder_for: Callable[[Sequence[Any]], Binder], model: Any, **defaults: Any
-) -> Wrapped:
-    def function(
-        *args: Any, vmap_method: str | None = None, **kwargs: Any
-    ) -> tuple[jax.Array, ...]:
+    def function(*args: Any, vmap_method: str | None = None, **kwargs: Any) -> Any:
         wp.init()
         given = {name: kwargs.pop(name, None) for name in defaults}
         dims = {name: defaults[name] if d is None else d for name, d in given.items()}

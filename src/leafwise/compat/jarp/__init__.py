@@ -18,30 +18,15 @@ when they are first read.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from leafwise import Partial, PyTreeProxy, array, auto, filter_jit, partial, static
 from leafwise import __version__ as __version__
-from leafwise import filter_jit
 from leafwise._core.support import publish
 from leafwise.compat.jarp import lax, tree
 from leafwise.compat.jarp._fallback import fallback_jit
 from leafwise.compat.jarp.lax import cond, first_true_index, fori_loop, switch, while_loop
-from leafwise.compat.jarp.tree import (
-    Enum,
-    Partial,
-    PyTreeProxy,
-    Structure,
-    array,
-    auto,
-    define,
-    field,
-    frozen,
-    frozen_static,
-    is_data,
-    partial,
-    ravel,
-    register_fieldz,
-    register_generic,
-    static,
-)
+from leafwise.compat.jarp.tree import Enum, Structure, is_data, ravel, register_fieldz
+from leafwise.compat.jarp.tree.attrs import define, field, frozen, frozen_static
+from leafwise.compat.jarp.tree.codegen import register_generic
 
 __all__ = [
     "Enum",

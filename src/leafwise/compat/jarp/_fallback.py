@@ -72,9 +72,8 @@ def with_fallback(
             return traced(*args, **kwargs)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             if not known:
-                _logger.warning(
-                    "%s can't be traced, so it runs in Python: %s", name, str(error)
-                )
+                # As text: a handler that kept the error would keep the trace alive.
+                _logger.warning(f"{name} can't be traced, so it runs in Python: {error}")
         # Read before the call, which may change its arguments.
         statics, _ = _statics((in_python, args, kwargs), is_dynamic)
         result = in_python(*args, **kwargs)

@@ -41,9 +41,8 @@ def switch(
     index: Any, branches: Sequence[Callable[..., T]], *operands: Any, **operand: Any
 ) -> T:
     """Call `branches[index]` with `operands`. The index is clamped to the branches."""
-    return branches[min(max(int(index), 0), len(branches) - 1)](
-        *operands, *operand.values()
-    )
+    chosen = branches[min(max(int(index), 0), len(branches) - 1)]
+    return chosen(*operands, *operand.values())
 
 
 @_tried_after(lax.while_loop)

@@ -1,5 +1,6 @@
 """The names of `liblaf.jarp.tree`."""
 
+from leafwise import Partial, PyTreeProxy, array, auto, partial, static
 from leafwise._core.support import publish
 from leafwise.compat.jarp.tree import attrs, codegen, prelude
 from leafwise.compat.jarp.tree._enum import Enum
@@ -8,27 +9,14 @@ from leafwise.compat.jarp.tree._ravel import Structure, ravel
 from leafwise.compat.jarp.tree.attrs import (
     FieldType,
     PyTreeType,
-    array,
-    auto,
     define,
     field,
     frozen,
     frozen_static,
     register_fieldz,
-    static,
 )
 from leafwise.compat.jarp.tree.codegen import codegen_pytree_functions, register_generic
-from leafwise.tree import (
-    AuxData,
-    Partial,
-    PyTreeProxy,
-    combine,
-    combine_leaves,
-    partial,
-    partition_leaves,
-    select,
-    where,
-)
+from leafwise.tree import AuxData, combine, combine_leaves, partition_leaves, select, where
 
 __all__ = [
     "AuxData",

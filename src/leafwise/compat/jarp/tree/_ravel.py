@@ -30,10 +30,9 @@ class Structure(Generic[T]):
     def ravel(self, tree: Any) -> jax.Array:
         """Give the vector of a matching tree. A tree of bools gives a bool vector."""
         (leaves, form), shapes = flatten(tree, is_enum), self.wrapped.shapes
+        in_vector = [n for n, shape in enumerate(shapes) if shape is not None]
         # An array may be a finished vector, which has no shapes to go by.
-        chosen = (
-            [0] if is_array(tree) else [n for n, s in enumerate(shapes) if s is not None]
-        )
+        chosen = [0] if is_array(tree) else in_vector
         if not (chosen and all(n < len(leaves) and _is_bool(leaves[n]) for n in chosen)):
             return self.wrapped.ravel(tree)
         for n in chosen:

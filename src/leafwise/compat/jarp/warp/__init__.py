@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
-import numpy as np
 
-from leafwise._core.leaves import refuse_lossy
 from leafwise.warp import arrays_to_warp, jax_callable, jax_kernel, struct, types
 
 __all__ = [
@@ -30,14 +28,7 @@ def to_warp(
 
     So NumPy's `int64` indices may become `wp.int32` or `wp.vec4i`.
     """
-    return arrays_to_warp(array, dtype, requires_grad, device, _narrowed)
-
-
-def _narrowed(array: Any, dtype: np.dtype, where: str) -> Any:
-    if array.dtype.kind not in "iu" or dtype.kind not in "iu":
-        return array
-    refuse_lossy(array, lambda: where, dtype)
-    return array.astype(dtype)
+    return arrays_to_warp(array, dtype, requires_grad, device, narrow=True)
 
 
 class FfiCallableProtocol(Protocol):
@@ -47,7 +38,6 @@ class FfiCallableProtocol(Protocol):
         self, *args: Any, output_dims: Any = None, vmap_method: str | None = None
     ) -> Sequence[jax.Array]:
         """Give the outputs for the inputs `args`."""
-        ...
 
 
 class FfiKernelProtocol(Protocol):
@@ -61,4 +51,3 @@ class FfiKernelProtocol(Protocol):
         vmap_method: str | None = None,
     ) -> Sequence[jax.Array]:
         """Give the outputs for the inputs `args`."""
-        ...
