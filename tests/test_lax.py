@@ -366,5 +366,5 @@ def test_a_scan_over_a_list_of_numbers_names_the_repair():
 
 @pytest.mark.parametrize("step", [lambda i: 0.5, lambda i: 0.5 * i])
 def test_a_loop_that_advances_a_static_number_has_a_repair(step):
-    with pytest.raises(TypeError, match=r"\.s is static.*lw\.array\(default=0\.0\)"):
+    with pytest.raises(TypeError, match=r"\.s: .*\n.*changing number with array\(\)"):
         lax.fori_loop(0, 2, lambda i, a: A(a.x, a.s + step(i)), A(1.0, 0.0))

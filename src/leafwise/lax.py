@@ -14,6 +14,7 @@ As in JAX, dicts come sorted. A member of an `enum.IntEnum` stays static unless 
 it or the branches differ in it. Then it is traced as an int.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -25,12 +26,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch import Batch, with_axis
-from leafwise._compare import Comparison, Difference, listing
+from leafwise._compare import Comparison, listing
 from leafwise._core.leaves import is_array, is_enum, is_numeric, refuse_wrapping
-from leafwise._core.traversal import entries_of, flatten, walk
+from leafwise._core.traversal import entries_of, flatten
 from leafwise._transforms import (
     Watch,
     build,
+    hand_back,
     has_repeats,
     is_eager,
     name_after,
@@ -47,10 +49,6 @@ Y = TypeVar("Y")
 
 _ABSENT: Any = object()
 _TYPES = Comparison(leaves="types")
-_GIVE_THE_AXIS = (
-    "\nA scalar can't get an axis inside a loop, so start it with its final shape. For a "
-    "batch from filter_vmap, write jnp.asarray(0) for the int 0 in each row."
-)
 
 
 def cond(
@@ -70,9 +68,8 @@ def cond(
     ```
     """
     branches = {"true_fun": true_fun, "false_fun": false_fun}
-    return _branch(
-        lambda calls, given: jax.lax.cond(pred, *calls, given), branches, operands, operand
-    )
+    flow = functools.partial(jax.lax.cond, pred)
+    return _branch(flow, branches, _operands(operands, operand))
 
 
 def switch(
@@ -88,7 +85,8 @@ def switch(
             "phase.switch({member: branch, ...}, *operands), or pass phase.value."
         )
     named = {f"branches[{number}]": branch for number, branch in enumerate(branches)}
-    return _branch(functools.partial(jax.lax.switch, index), named, operands, operand)
+    operands = _operands(operands, operand)
+    return _branch(lambda *xs: jax.lax.switch(index, xs[:-1], xs[-1]), named, operands)
 
 
 def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_val: T) -> T:
@@ -101,8 +99,8 @@ def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_va
     assert state == (3, "steps")
     ```
     """
-    test, body = _adapted(cond_fun, _as_test), _adapted(body_fun, _as_body)
-    return _loop(lambda carry: (jax.lax.while_loop(test, body, carry), None), init_val)[0]
+    functions = [_adapted(cond_fun, _as_test), _adapted(body_fun, _as_body)]
+    return _loop(jax.lax.while_loop, functions, init_val)[0]
 
 
 def fori_loop(
@@ -114,9 +112,8 @@ def fori_loop(
     unroll: int | bool | None = None,
 ) -> T:
     """Apply `body_fun(i, carry)` for each `i` from `lower` up to `upper`."""
-    body = _adapted(body_fun, _as_body)
-    loop = functools.partial(jax.lax.fori_loop, lower, upper, body, unroll=unroll)
-    return _loop(lambda carry: (loop(carry), None), init_val)[0]
+    loop = functools.partial(jax.lax.fori_loop, lower, upper, unroll=unroll)
+    return _loop(loop, [_adapted(body_fun, _as_body)], init_val)[0]
 
 
 def scan(
@@ -132,9 +129,11 @@ def scan(
     Leaves of `xs` that are no arrays, and single enum members, go to every step.
     """
     step, (steps, constants) = _adapted(f, _as_step), _steps(xs, length)
-    loop = functools.partial(jax.lax.scan, step, reverse=reverse, unroll=unroll)
-    carry, ys, objects = _loop(lambda carry: loop(carry, steps, length), init)
-    return carry, ys.outcome(objects + constants, (), ys.arrays)
+    loop = functools.partial(jax.lax.scan, xs=steps, length=length, reverse=reverse)
+    carry, (_, ys), objects = _loop(functools.partial(loop, unroll=unroll), [step], init)
+    stacked = ys.outcome(objects + constants, (), ys.arrays)
+    hand_back(xs, (carry, stacked), step.assigned)
+    return carry, stacked
 
 
 def first_true_index(condlist: Sequence[ArrayLike]) -> jax.Array:
@@ -249,37 +248,41 @@ class _FilledMemoError(Exception):
     """A trace has changed a static value, so JAX must not keep it."""
 
 
-def _settled(run: Callable[[], T]) -> T:
-    """Give `run()`, which starts again when a function has filled a memo."""
+def _run(flow: Any, functions: list[Any], trees: Any, repeats: bool = True) -> Any:
+    """Give `flow(*functions, packed)`, the packed `trees`, and their objects.
+
+    It starts again when one of the functions has filled a memo.
+    """
     filled = set()
     while True:
+        packed, objects = _pack(trees, repeats=repeats)
         try:
-            return run()
+            result = flow(*functions, packed)
         except _FilledMemoError as error:
             function, watch = error.args
+        else:
+            assigned = collections.ChainMap(*(each.assigned for each in functions))
+            return hand_back(trees, result, assigned), packed, objects
         if function in filled:  # A memo is full the second time.
             watch.refuse_shared_changes(memos=False)
         filled.add(function)
 
 
-def _loop(run: Callable[[_Packed], Any], init: Any, repeats: bool = True) -> Any:
-    """Give the last carry, the other result of `run`, and the objects of `init`."""
-
-    def attempt() -> tuple[Any, Any, Any]:
-        first, objects = _pack([init], repeats=repeats)
-        last, outputs = run(first)
-        # A cached trace has the statics of an earlier call, which are only equal to these.
-        return _Packed(first.graph, last.arrays).tree(), outputs, objects
-
+def _loop(flow: Any, functions: list[Any], init: Any, repeats: bool = True) -> Any:
+    """Give the last carry, all that `flow` gives, and the objects of `init`."""
     try:
-        return _settled(attempt)
+        result, first, objects = _run(flow, functions, [init], repeats)
     except _SeparatedError:
         repeats = False
     except (AttributeError, TypeError):
         if not _has_named_ints(init):
             raise
         init = _with_plain_ints(init)
-    return _loop(run, init, repeats)
+    else:
+        last = result if type(result) is _Packed else result[0]  # `scan` gives a pair.
+        # A cached trace has the statics of an earlier call, which are only equal to these.
+        return _Packed(first.graph, last.arrays).tree(), result, objects
+    return _loop(flow, functions, init, repeats)
 
 
 def _adapted(function: Any, adapt: Callable[..., Any]) -> Any:
@@ -290,6 +293,7 @@ def _adapted(function: Any, adapt: Callable[..., Any]) -> Any:
 
 def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
     """Give a function for JAX to trace, which its errors take for the user's."""
+    assigned: dict[type, str] = {}  # It is kept, since JAX may reuse a trace.
 
     def traced(*arrays: Any) -> Any:
         # Only the index of `fori_loop` is not packed.
@@ -301,12 +305,14 @@ def _adapter(adapt: Callable[..., Any], function: Any) -> Any:
             return (None, args, None), objects
 
         watch = Watch(function, copy, arrays)
-        watch.refuse_lost()
+        watch.refuse_lost(memos=False)
+        assigned.update(watch.assigned)
         watch.refuse_shared_changes(memos=True)
         if watch.changed_statics:
             raise _FilledMemoError(id(function), watch)
         return adapt(watch, watch.result, *arrays)
 
+    vars(traced).update(assigned=assigned)
     return name_after(traced, function)
 
 
@@ -322,11 +328,8 @@ def _as_branch(watch: Watch, result: Any, *_: Any, repeats: bool = True) -> _Pac
 
 
 def _as_plain_branch(watch: Watch, result: Any, *_: Any) -> _Packed:
-    return _as_branch(watch, result, repeats=False)
-
-
-def _as_int_branch(watch: Watch, result: Any, *_: Any) -> _Packed:
-    return _as_plain_branch(watch, _with_plain_ints(result))
+    """Give up what branches may differ in: an `IntEnum`, and an object that comes twice."""
+    return _as_branch(watch, _with_plain_ints(result), repeats=False)
 
 
 def _as_step(watch: Watch, result: Any, carry: _Packed, _x: _Packed) -> Any:
@@ -349,28 +352,11 @@ def _as_body(_watch: Watch, result: Any, *arguments: Any) -> _Packed:
     if repeats and not is_same:
         raise _SeparatedError
     if not (is_same and all(map(_can_follow, carry.arrays, packed.arrays))):
-        heading = (
-            "The carry must keep its structure, statics, shapes and dtypes (in != out):"
-        )
-        found = list(_TYPES.differences(before, result))
-        message = listing(heading, found) + _static_number(before, found)
-        pairs = zip(carry.arrays, packed.arrays, strict=False)
-        grows = is_same and any(jnp.ndim(b) > 0 == jnp.ndim(a) for a, b in pairs)
-        raise TypeError(message + _GIVE_THE_AXIS * grows)
+        heading = "The carry must keep its structure, statics and types (in != out):"
+        listed = listing(heading, list(_TYPES.differences(before, result)))
+        repair = "Start with the final shapes, and declare a changing number with array()."
+        raise TypeError(f"{listed}\n{repair}")
     return _Packed(carry.graph, packed.arrays)
-
-
-def _static_number(carry: Any, found: list[Difference]) -> str:
-    """Give the repair if one of the differences is at a number in a static or auto field."""
-    changed = {difference.path for difference in found}
-    for path, value, role, _ in walk(carry):
-        name = jax.tree_util.keystr(path)
-        if role is False and type(value) in (bool, int, float, complex) and name in changed:
-            return (
-                f"\n{name} is static, as a Python number in an auto() or static() field is, "
-                f"so a loop can't change it. Declare it with lw.array(default={value!r})."
-            )
-    return ""
 
 
 def _can_follow(before: Any, after: Any) -> bool:
@@ -379,35 +365,25 @@ def _can_follow(before: Any, after: Any) -> bool:
     return bool(old.shape == new.shape and (old.dtype == new.dtype or old.weak_type))
 
 
-def _branch(
-    run: Callable[[list[Any], _Packed], _Packed],
-    branches: dict[str, Any],
-    operands: Any,
-    operand: Any,
-    adapt: Callable[..., Any] = _as_branch,
-) -> Any:
-    if operand is not _ABSENT:
-        if operands:
-            raise TypeError("Give the operands by position or as operand=, not both.")
-        operands = (operand,)
+def _operands(operands: Any, operand: Any) -> Any:
+    if operands and operand is not _ABSENT:
+        raise TypeError("Give the operands by position or as operand=, not both.")
+    return operands if operand is _ABSENT else (operand,)
+
+
+def _branch(flow: Any, branches: Any, operands: Any, adapt: Any = _as_branch) -> Any:
+    """Call one of the named `branches` through `flow`, or say how their results differ."""
     calls = [_adapted(branch, adapt) for branch in branches.values()]
-
-    def attempt() -> Any:
-        given, objects = _pack(operands)
-        chosen = run(calls, given)
-        return chosen.outcome(objects, (), chosen.arrays)
-
     try:
-        return _settled(attempt)
+        chosen, _, objects = _run(flow, calls, operands)
+        return chosen.outcome(objects, (), chosen.arrays)
     except TypeError as error:
         failure = error
     # If a branch itself raised, it does so again here.
-    packed = _settled(lambda: [jax.eval_shape(call, _pack(operands)[0]) for call in calls])
+    packed = [_run(jax.eval_shape, [call], operands)[0] for call in calls]
     results = {name: each.tree() for name, each in zip(branches, packed, strict=True)}
-    if _has_named_ints(list(results.values())):
-        return _branch(run, branches, operands, _ABSENT, _as_int_branch)
-    if any(has_repeats(each.graph) for each in packed):  # One object only in some branches.
-        return _branch(run, branches, operands, _ABSENT, _as_plain_branch)
+    if _has_named_ints(results) or any(has_repeats(each.graph) for each in packed):
+        return _branch(flow, branches, operands, _as_plain_branch)
     (first_name, first), *others = results.items()
     for name, result in others:
         if found := list(_TYPES.differences(first, result)):

@@ -133,6 +133,31 @@ def test_a_lost_change_is_named_by_its_path(path, change):
             run(lambda s: change(s) or False, state())
 
 
+def test_the_repair_under_filter_grad_is_aux():
+    def loss(s):
+        s.x *= 2
+        return s.x**2
+
+    with pytest.raises(
+        TypeError, match=r"s\.x, .*changed object in aux, with has_aux=True"
+    ):
+        lw.filter_grad(loss)(S(one(), "s"))
+    gradient, s = lw.filter_grad(lambda s: (loss(s), s), has_aux=True)(S(one(), "s"))
+    assert (gradient.x, s.x) == (8, 2)
+
+
+def test_so_it_is_for_a_later_argument():
+    def loss(w, s):
+        s.x += w
+        return w * s.x, s
+
+    with pytest.raises(TypeError, match=r"s\.x, .*change a copy.*in aux"):
+        lw.filter_grad(loss, has_aux=True)(1.0, S(one(), "s"))
+    on_a_copy = lw.filter_grad(lambda w, s: loss(w, lw.replace(s)), has_aux=True)
+    gradient, s = on_a_copy(1.0, S(one(), "s"))
+    assert (gradient, s.x) == (3, 2)
+
+
 def test_a_method_that_does_not_return_self_is_refused_each_time():
     counter = Counter()
     for _ in range(2):

@@ -152,6 +152,59 @@ def test_inside_another_trace(step):
     check_against_eager([step], lambda f: mutating(lambda w: inner(w)) if f is step else f)
 
 
+def advance(row):
+    row.x += row.v
+    return row
+
+
+# Each gives an advanced copy of a batch, and leaves the batch as it is.
+ON_COPIES = {
+    "filter_vmap": lw.filter_vmap(advance),
+    "filter_jit": lw.filter_jit(advance),
+    "both": lw.filter_jit(lw.filter_vmap(advance)),
+    "filter_grad": lambda b: lw.filter_grad(lambda b: (1.0, advance(b)), has_aux=True)(b)[
+        1
+    ],
+    "cond": lambda b: lax.cond(True, advance, lambda b: b, b),
+    "a carry": lambda b: lax.fori_loop(0, 1, lambda _, b: advance(b), b),
+    "rows": lambda b: lax.scan(lambda _, row: (None, advance(row)), None, b)[1],
+    "a member": lambda b: P.A.switch({P.A: advance}, b, default=advance),
+    "mapped cond": lw.filter_vmap(lambda b: lax.cond(True, advance, advance, b)),
+}
+on_copies = pytest.mark.parametrize("inner", ON_COPIES.values(), ids=ON_COPIES)
+
+
+def holder():
+    return Body(Body(jnp.zeros(2), jnp.ones(2)), jnp.zeros(2))
+
+
+@on_copies
+def test_a_step_may_not_leave_a_change_on_the_copies_of_another_transform(inner):
+    def dropped(h):
+        h.v += 1
+        h.x.x += 1
+        inner(h.x)
+
+    h = holder()
+    assert inner(h.x).x.tolist() == [1, 1]  # The refusal holds for a cached trace too.
+    for step, argument in [(inner, h.x), (dropped, h)] * 2:
+        with pytest.raises(TypeError, match=r"mutate=True: \S+ changes \w+\.x, .*Assign"):
+            mutating(step)(argument)
+    assert_equal(h, holder())
+
+
+@on_copies
+def test_a_step_may_assign_that_result_or_use_it_or_work_on_a_copy(inner):
+    def step(h):
+        h.v = 2 * inner(h.x).x
+        h.v += jax.vmap(lambda a: a * inner(h.x).x.sum())(h.v)
+        h.x = inner(h.x)
+        return inner(lw.replace(h.x))
+
+    ours, eager = holder(), holder()
+    assert_equal((mutating(step)(ours), ours), (step(eager), eager))
+
+
 def test_under_jaxs_transforms():
     def run(w, dt):
         w.step(dt)

@@ -11,20 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from leafwise._core.leaves import is_jax_array, refuse_wrapping
+from leafwise._core.leaves import is_array, is_jax_array, refuse_wrapping
 from leafwise._core.statics import freeze
+from leafwise._transforms._callables import (
+    per_function,
+    remembered,
+    state_of,
+    take_apart,
+)
 from leafwise._transforms._explain import Explainer
 from leafwise._transforms._graph import build, split
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._naming import Arguments, name_after, name_of, parameters_of
 from leafwise._transforms._options import Options
 from leafwise._transforms._outcome import Outcome, record
-from leafwise._transforms._per_function import (
-    per_function,
-    remembered,
-    state_of,
-    take_apart,
-)
 from leafwise._transforms._snapshot import path_to
 from leafwise._transforms._transformed import Transformed
 from leafwise._transforms._watch import Watch
@@ -42,6 +42,7 @@ class Variant:
     def __init__(self, *_key: Any) -> None:
         self.donated: list[int] = []
         self.new_statics: list[tuple[Any, Any]] = []
+        self.assigned: dict[type, str] = {}
         self._reads: dict[Any, list[int]] = {}
 
     def read_among(self, jitted: Any, arrays: list[Any]) -> list[Any]:
@@ -129,14 +130,16 @@ def _recorded(
     if options.mutate:
         watch.inspect("returns", named)
         watch.inspect("stores", watch.arguments)
+        watch.refuse_unwritten()
         outcome, outputs = record(
             watch, watch.result, watch.changes, inputs, variant.donated, options.places
         )
     else:
-        memos = watch.refuse_lost(memos=True, or_else="use filter_jit(mutate=True), ")
+        memos = watch.refuse_lost(", use filter_jit(mutate=True)")
         outcome, outputs = record(watch, watch.result, memos, inputs)
     refuse_wrapping(outputs, lambda i: f"In {watch.name}, {path_to(outputs[i], named)}")
     variant.new_statics += watch.new_statics
+    variant.assigned |= watch.assigned
     if watch.changed_statics or watch.shared_changes:
         variant.jitted = None  # The compiled code would not repeat that change.
     return outcome, outputs
@@ -166,7 +169,7 @@ def compiled_for(fun: Any, options: Options) -> Compiled:
         return kept
     statics = None
     with contextlib.suppress(AttributeError, TypeError, ValueError):  # The call will say.
-        statics = split([owner])[2]
+        statics = split([owner], is_array)[2]
     # A class lives for good, so it keeps the code for only its last few sets of statics.
     key = name_of(fun), options.key, statics
     if function is not None:

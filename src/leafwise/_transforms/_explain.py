@@ -10,7 +10,7 @@ import jax
 from leafwise._compare import Comparison, listing, same_static
 from leafwise._core.leaves import is_array
 from leafwise._text import brief
-from leafwise._transforms._graph import any_leaf, build, split
+from leafwise._transforms._graph import build, split
 from leafwise._transforms._naming import Arguments
 
 _REMEMBERED = 16
@@ -30,7 +30,7 @@ class Explainer:
 
     def record(self, named: Arguments) -> None:
         """Note a trace with these arguments."""
-        leaves, _, graph = split([named], any_leaf)
+        leaves, _, graph = split([named])
         (trace,), _ = build(graph, list(map(_abstract, leaves)))
         causes = [list(_AsTraced().differences(old, trace)) for old in self._traces]
         if causes:

@@ -2,34 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import (
-    Any,
-    Concatenate,
-    Literal,
-    ParamSpec,
-    Protocol,
-    TypeAlias,
-    TypeVar,
-    overload,
-)
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
 from leafwise._core.leaves import is_array, is_inexact, is_key, is_numeric
-from leafwise._core.traversal import combine_leaves, flatten
+from leafwise._core.traversal import flatten
 from leafwise._select import free_steps, settings_of
-from leafwise._transforms._graph import any_leaf, build, split
+from leafwise._transforms._callables import note_recipe
+from leafwise._transforms._graph import build, every_object, split
 from leafwise._transforms._outcome import call_watched
-from leafwise._transforms._per_function import note_recipe
 from leafwise._transforms._transformed import check_callable
+from leafwise._transforms._watch import hand_back
 from leafwise._vectors import Packed, zero_untrainable
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Loss: TypeAlias = Callable[Concatenate[Any, P], Any]
-Yes: TypeAlias = Literal[True]
-No: TypeAlias = Literal[False]
+Loss = Callable[Concatenate[Any, P], Any]
+Yes = Literal[True]
+No = Literal[False]
 
 
 # Protocols, since mypy can't pass a generic `Callable` on to `filter_jit`.
@@ -75,7 +67,7 @@ def filter_value_and_grad(
     check_callable("filter_grad", fun)
 
     @functools.wraps(fun, updated=())
-    def value_and_grad(tree: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_grad(tree: Any, /, *args: Any, **kwargs: Any) -> Any:
         leaves, form = flatten(tree)
         settings = settings_of(form, free_steps(tree, free))
         chosen = {i: x for i, x in enumerate(leaves) if settings[i].free and is_inexact(x)}
@@ -87,31 +79,36 @@ def filter_value_and_grad(
 
         rest: list[Any] = []
 
-        def of_chosen(values: dict[int, Any]) -> tuple[Any, list[Any]]:
+        def of_chosen(values: dict[int, Any]) -> tuple[Any, dict[int, Any]]:
             merged = [values.get(i, leaf) for i, leaf in enumerate(leaves)]
 
             def copy() -> Any:
                 # As under `jax.grad`, only this argument is a copy, with each part its own.
                 copied = form.unflatten(merged)
-                return (None, (copied, *args), kwargs), _objects(copied)
+                return (None, (copied, *args), kwargs), every_object(copied)
 
-            result = call_watched(fun, copy, _objects(tree))
+            watch = call_watched(
+                fun, copy, every_object(tree), " in aux, with has_aux=True"
+            )
+            result = watch.result
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
                 raise TypeError("With has_aux=True, the function must return (value, aux).")
             value, aux = result if has_aux else (result, None)
-            parts, _, graph = split([aux], any_leaf)
-            rest[:] = graph, [None if is_array(x) else x for x in parts]
-            return value, [x if is_array(x) else None for x in parts]
+            parts, _, graph = split([aux])
+            rest[:] = graph, parts, watch.assigned  # JAX would refuse a string in `aux`.
+            return value, {i: x for i, x in enumerate(parts) if is_array(x)}
 
         (value, arrays), found = jax.value_and_grad(of_chosen, has_aux=True)(chosen)
-        (aux,), _ = build(rest[0], combine_leaves(arrays, rest[1]))
+        graph, parts, assigned = rest
+        (aux,), _ = build(graph, [arrays.get(i, x) for i, x in enumerate(parts)])
         gradient = form.unflatten(
             _of_free(found[i], settings[i].entries) if i in found else _no_gradient(leaf)
             for i, leaf in enumerate(leaves)
         )
         if Packed in form.classes:  # Its fields share a leaf.
             gradient = zero_untrainable(gradient)
-        return (value, aux) if has_aux else value, gradient
+        result = (value, aux) if has_aux else value, gradient
+        return hand_back(tree, result, assigned)
 
     return note_recipe(value_and_grad, filter_value_and_grad, has_aux=has_aux, free=free)
 
@@ -171,10 +168,6 @@ def filter_grad(
         return (gradient, value[1]) if has_aux else gradient
 
     return note_recipe(grad, filter_grad, has_aux=has_aux, free=free)
-
-
-def _objects(tree: Any) -> list[Any]:
-    return split([tree], any_leaf, ordered=False, repeats=False)[1]
 
 
 def _of_free(gradient: Any, entries: Any) -> Any:

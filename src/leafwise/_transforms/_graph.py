@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax.tree_util as jtu
 
 from leafwise._core.fields import CHILD, Mixed
-from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, endless, is_array, is_enum
+from leafwise._core.leaves import JAX_TYPES, MAX_DEPTH, endless, is_enum
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import flatten
 
@@ -49,7 +49,7 @@ _SORTED: dict[type, Callable[[Any], Any]] = {Mixed: lambda m: (m.children, (m.au
 
 def split(
     trees: Iterable[Any],
-    is_dynamic: Callable[[Any], bool] = is_array,
+    is_dynamic: Callable[[Any], bool] = lambda _: True,
     *,
     ordered: bool = True,
     repeats: bool = True,
@@ -63,6 +63,7 @@ def split(
     Args:
         trees: The trees. An object in several of them counts as repeated.
         is_dynamic: Which leaves stay out of the graph. JAX arrays always do, strings never.
+            By default all others do, so that `split` and `build` only copy the nodes.
         ordered: Whether dicts keep their order, or are sorted as JAX sorts them.
         repeats: Whether an object that comes twice stays one object.
         whole: The `id`s of objects to treat as dynamic leaves.
@@ -192,20 +193,20 @@ def build(graph: Graph, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return [slots[i] for i in trees], [slots[i] for i in objects]
 
 
-def any_leaf(_: Any) -> bool:
-    """Make every leaf dynamic, so that `split` and `build` only copy the nodes."""
-    return True
-
-
 def leaves_of(tree: Any) -> list[Any]:
     """Give the leaves of `tree`, but for its strings."""
-    return split([tree], any_leaf)[0]
+    return split([tree])[0]
 
 
 def members_in(trees: Sequence[Any]) -> set[int]:
     """Give the `id`s of the enum members in `trees`, for `whole`."""
-    enums = filter(is_enum, split(trees, any_leaf)[1])
+    enums = filter(is_enum, split(trees)[1])
     return {id(each) for each in enums if each._name_ in type(each).__members__}
+
+
+def every_object(tree: Any) -> list[Any]:
+    """Give the objects of `tree` in JAX's order, so that they pair up with those of a copy."""
+    return split([tree], ordered=False, repeats=False)[1]
 
 
 def rejoin(copy: Any, original: Any, axes: Sequence[int | None]) -> Any:
@@ -213,15 +214,13 @@ def rejoin(copy: Any, original: Any, axes: Sequence[int | None]) -> Any:
 
     `copy` was unflattened from the treedef of `original`. `axes` has an entry for each leaf.
     """
-    if not has_repeats(split([original], any_leaf)[2]):
+    if not has_repeats(split([original])[2]):
         return copy
-    copied = flatten(copy)[0]
+    copied = flatten(copy)[0]  # Kept, so that the `id`s stay theirs.
     axis_of = dict(zip(map(id, copied), axes, strict=True))
-    theirs = split([original], any_leaf, ordered=False, repeats=False)[1]
-    ours = split([copy], any_leaf, ordered=False, repeats=False)[1]
     labels = {
         id(own): (id(other), *(axis_of.get(id(leaf)) for leaf in flatten(own)[0]))
-        for other, own in zip(theirs, ours, strict=True)
+        for other, own in zip(every_object(original), every_object(copy), strict=True)
     }
-    leaves, _, graph = split([copy], any_leaf, label=lambda x: labels.get(id(x), id(x)))
+    leaves, _, graph = split([copy], label=lambda x: labels.get(id(x), id(x)))
     return build(graph, leaves)[0][0]

@@ -13,15 +13,15 @@ from leafwise._core.fields import CHILD
 from leafwise._core.leaves import JAX_TYPES, is_array, is_node, is_traced, refuse_wrapping
 from leafwise._core.statics import Identity, freeze
 from leafwise._core.traversal import merge
+from leafwise._transforms._callables import state_of, take_apart
 from leafwise._transforms._compiled import Compiled, Variant, compiled_for, opened
 from leafwise._transforms._graph import build, split
 from leafwise._transforms._jax_internals import is_eager
 from leafwise._transforms._naming import Arguments
 from leafwise._transforms._options import Options, distinct
-from leafwise._transforms._per_function import state_of, take_apart
 from leafwise._transforms._snapshot import path_to
 from leafwise._transforms._transformed import Transformed, check_callable
-from leafwise._transforms._watch import key_of
+from leafwise._transforms._watch import hand_back, key_of
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -98,7 +98,9 @@ def filter_jit(
     Raises:
         TypeError: Without `mutate`, `fun` assigns to a field of an argument, and returns
             neither that object nor a new one of its class that is made from the new value.
-            Or it leaves a traced array where JAX does not look, as in a plain object.
+            With `mutate`, a transform inside `fun` assigns to its copy of such an object,
+            and nothing that `fun` assigns is made from that transform's result. Or `fun`
+            leaves a traced array where JAX does not look, as in a plain object.
         ValueError: `fun` reads a NumPy integer that JAX would wrap around.
     """
     given = {
@@ -126,9 +128,10 @@ class Jitted(Transformed, Generic[P, R]):
         self._state = state_of(fun) if self._owner is None else None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        _, jitted, arrays, objects = self._prepare(args, kwargs)
+        variant, jitted, arrays, objects = self._prepare(args, kwargs)
         outcome, outputs = opened(jitted(*arrays))
-        return outcome(objects, arrays, outputs)  # type: ignore[no-any-return]
+        result = outcome(objects, arrays, outputs)
+        return hand_back(objects, result, variant.assigned) if variant.assigned else result
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
         """Lower for these arguments, in which a `ShapeDtypeStruct` may stand for an array."""

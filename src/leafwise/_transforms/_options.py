@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from leafwise._core.leaves import is_jax_array
+from leafwise._core.leaves import is_array, is_jax_array
 from leafwise._core.statics import freeze
 from leafwise._transforms._graph import Graph, build, leaves_of, split
 from leafwise._transforms._naming import parameter_names
@@ -68,7 +68,7 @@ class Options:
         """Give the positions of the arrays of `result` that each of `out_shardings` covers."""
         if not self.places:
             return []
-        arrays, _, graph = split([result])
+        arrays, _, graph = split([result], is_array)
         (tree,), positions = _located(graph, arrays)
         return [positions(x) for _, x in _covered("out_shardings", self._outputs, tree)]
 

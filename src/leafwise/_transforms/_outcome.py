@@ -4,25 +4,18 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from leafwise._core.fields import declared_fields, has_layout
-from leafwise._core.leaves import is_jax_array, is_node
+from leafwise._core.fields import has_layout
+from leafwise._core.leaves import is_array, is_jax_array, is_node
 from leafwise._core.statics import freeze
 from leafwise._core.support import cached_names
+from leafwise._transforms._callables import take_apart
 from leafwise._transforms._contents import ABSENT, contents, read, write
-from leafwise._transforms._graph import (
-    Program,
-    any_leaf,
-    build,
-    leaves_of,
-    members_in,
-    split,
-)
-from leafwise._transforms._per_function import take_apart
+from leafwise._transforms._graph import Program, build, leaves_of, members_in, split
 from leafwise._transforms._snapshot import Change, Spot
-from leafwise._transforms._watch import Watch
+from leafwise._transforms._watch import Watch, hand_back
 
 
 class Outcome:
@@ -46,11 +39,12 @@ def record(
     inputs: Sequence[Any] = (),
     donated: Collection[int] | None = None,
     placed: bool = False,
+    is_dynamic: Any = is_array,
     **how: Any,
 ) -> tuple[Outcome, list[Any]]:
     """Give the outcome that makes `changes` and gives `result`, and the outputs that it needs.
 
-    The outputs start with the leaves of `split([result], **how)`. For a step in place,
+    The outputs start with the leaves that `split` finds in `result`. For a step in place,
     `inputs` are its arrays, and `donated` the positions of those that the call deletes. There,
     an argument that is returned needs no outputs, unless they are `placed` by `out_shardings`.
     """
@@ -65,9 +59,9 @@ def record(
         whole = members_in(trees).union(callers)
     else:  # Each array of the result is an output, at the same position in every branch.
         whole = {i for i, spot in callers.items() if not _has_leaves(spot.value)}
-    leaves, made, graph = split(trees, whole=whole, **how)
+    leaves, made, graph = split(trees, is_dynamic, whole=whole, **how)
 
-    returned = split([result], whole=() if placed else whole, **how)[0]
+    returned = split([result], is_dynamic, whole=() if placed else whole, **how)[0]
     outputs = [leaf for leaf in returned if id(leaf) not in whole]
     count, computed = len(outputs), {id(x): i for i, x in enumerate(outputs)}
     for leaf in filter(is_jax_array, leaves) if in_place else ():
@@ -131,12 +125,8 @@ def _stale_caches(changes: Sequence[Change]) -> list[tuple[Spot, str, Any]]:
 
     Copies start without cached values, so no trace shows which the function would drop.
     """
-    stale = {spot: type(spot.value) for change in changes for spot in change.spot.lineage()}
-    return [
-        (spot, name, ABSENT)
-        for spot, cls in stale.items()
-        for name in cached_names(cls) - {field.name for field in declared_fields(cls)}
-    ]
+    stale = dict.fromkeys(spot for change in changes for spot in change.spot.lineage())
+    return [(s, name, ABSENT) for s in stale for name in cached_names(type(s.value))]
 
 
 def _refills(callers: dict[int, Spot], deleted: set[int]) -> list[tuple[Spot, Any, Any]]:
@@ -161,16 +151,23 @@ def _has_leaves(value: Any) -> bool:
     return is_node(value) and bool(leaves_of(value))
 
 
-def call_watched(function: Any, copy: Callable[[], Any], objects: list[Any]) -> Any:
+def call_watched(function: Any, copy: Any, objects: list[Any], repair: str = "") -> Watch:
     """Call `function` now, as `Watch` describes. `objects` are the originals of the copies."""
     watch = Watch(function, copy)
-    if memos := watch.refuse_lost(memos=True):
+    if memos := watch.refuse_lost(repair):
         record(watch, None, memos)[0](objects, (), ())
-    return watch.result
+    return watch
 
 
-def call_on_copies(fun: Any, args: Any, kwargs: Any = None) -> Any:
-    """Call `fun` on copies of its arguments, and refuse an assignment that would be lost."""
+def call_on_copies(fun: Any, args: Any, kwargs: Any = None, assigned: Any = None) -> Any:
+    """Call `fun` on copies of its arguments, and refuse an assignment that would be lost.
+
+    A transform that calls `hand_back` itself gives a dict, to be filled with `Watch.assigned`.
+    """
     function, owner = take_apart(fun)
-    leaves, objects, graph = split((owner, tuple(args), kwargs), any_leaf)
-    return call_watched(function, lambda: build(graph, leaves), objects)
+    leaves, objects, graph = split((owner, tuple(args), kwargs))
+    watch = call_watched(function, lambda: build(graph, leaves), objects)
+    if assigned is None:
+        return hand_back(objects, watch.result, watch.assigned)
+    assigned.update(watch.assigned)
+    return watch.result

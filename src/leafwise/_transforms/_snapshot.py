@@ -1,7 +1,9 @@
 """What the objects in some trees held at one moment, and what has changed since."""
 
 import collections
+import contextlib
 import dataclasses
+import enum
 import gc
 import itertools
 import operator
@@ -12,18 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leafwise._core.fields import disposable_names, has_layout
-from leafwise._core.leaves import is_enum, is_node
+from leafwise._core.leaves import is_array, is_enum, is_jax_array, is_node
 from leafwise._core.statics import freeze
 from leafwise._core.traversal import parts_of
-from leafwise._transforms._contents import (
-    ABSENT,
-    COLLECTIONS,
-    WHOLE,
-    contents,
-    is_atom,
-    variables,
-)
+from leafwise._transforms._contents import ABSENT, COLLECTIONS, WHOLE, contents
 from leafwise._transforms._graph import leaves_of, members_in, split
+
+_ATOMS = (str, bytes, int, float, complex, type, enum.Enum, types.ModuleType, np.generic)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -78,10 +75,9 @@ class Spot:
         """List what has been assigned, added or removed here."""
         value, before, after = self.value, self.contents, contents(self.value)
         if issubclass(type(value), COLLECTIONS) and list(before) != list(after):
-            items = [
-                x if isinstance(value, dict) else [*x.values()] for x in (before, after)
-            ]
-            return [Change(self, WHOLE, *items)]
+            if isinstance(value, dict):
+                return [Change(self, WHOLE, before, after)]
+            return [Change(self, WHOLE, [*before.values()], [*after.values()])]
         # Only the key of a copied set or array shows what it holds.
         is_bulk = type(value) in (set, bytearray, np.ndarray) and not self.shared
         if is_bulk and freeze(value) != freeze(self.twin):
@@ -90,9 +86,8 @@ class Spot:
         found = [Change(self, step, old, new) for step, old, new in pairs if old is not new]
         # Another library's node may keep a cache beside what it shows to JAX.
         is_foreign = found and has_fields(value) and not has_layout(type(value))
-        return (
-            [] if is_foreign and not self.shared and equivalent(value, self.twin) else found
-        )
+        is_same = is_foreign and not self.shared and equivalent(value, self.twin)
+        return [] if is_same else found
 
 
 class Change(NamedTuple):
@@ -160,21 +155,20 @@ class Snapshot:
         )
         while pending:
             step, value, twin, holder, watched = pending.popleft()
-            if is_atom(value) or (value is twin and type(value) is np.ndarray):
+            if _is_atom(value) or (value is twin and type(value) is np.ndarray):
                 continue
             # `isinstance` also knows the weak proxy of a function.
             is_function = not is_node(value) and isinstance(value, types.FunctionType)
-            watched = not is_function and (
-                watched or id(value) in also or has_fields(value)
-            )
+            watched = watched or id(value) in also or has_fields(value)
+            watched &= not is_function
             # The garbage collector tracks nothing that holds only numbers and strings.
             is_wanted = watched or is_function or (deep and gc.is_tracked(value))
             known = self.spots.get(id(value))
             if not is_wanted or (known and known.watched >= watched):
                 continue
-            parts = variables(value) if is_function else contents(value)
+            parts = _variables(value) if is_function else contents(value)
             spot = self.spots[id(value)] = Spot(value, twin, holder, step, parts, watched)
-            others = parts if spot.shared else {} if is_atom(twin) else contents(twin)
+            others = parts if spot.shared else {} if _is_atom(twin) else contents(twin)
             pending += [(k, v, others.get(k), spot, watched) for k, v in parts.items()]
 
     def find(self, test: Callable[[Any], bool]) -> Iterator[tuple[Spot, Any]]:
@@ -187,6 +181,31 @@ class Snapshot:
     def path_to(self, array: Any) -> str:
         """Spell the path to an array, or give `""`."""
         return next((spot.path(step) for spot, step in self.find(lambda x: x is array)), "")
+
+
+def _is_atom(value: Any) -> bool:
+    """Tell whether `value` has no parts that a user's function could change."""
+    return value is None or issubclass(type(value), _ATOMS) or is_jax_array(value)
+
+
+def _variables(function: Any) -> dict[str, Any]:
+    """Give what a Python function closes over, and the globals that its code names."""
+    scope, codes = function.__globals__, [function.__code__]
+    if str(scope.get("__name__")).startswith("jax."):  # JAX looks after its own tracers.
+        return {"__wrapped__": vars(function).get("__wrapped__")}
+    for code in codes:
+        codes += [inner for inner in code.co_consts if type(inner) is types.CodeType]
+    named = {name: scope.get(name) for code in codes for name in code.co_names}
+    # The functions of other modules would lead to half the process.
+    found = {
+        name: value
+        for name, value in named.items()
+        if type(value) is not types.FunctionType or value.__globals__ is scope
+    }
+    for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not yet assigned.
+            found[name] = cell.cell_contents
+    return found | {"__defaults__": function.__defaults__} | (function.__kwdefaults__ or {})
 
 
 def path_to(array: Any, named: Sequence[tuple[str, Any]]) -> str:
@@ -203,9 +222,8 @@ def equivalent(old: Any, new: Any) -> bool:
     """Tell whether two values have the same structure, the same arrays and equal statics."""
     try:
         members = members_in([old, new])  # Each flatten gives them another array.
-        (ours, _, graph), (theirs, _, other) = (
-            split([x], whole=members) for x in (old, new)
-        )
+        ours, _, graph = split([old], is_array, whole=members)
+        theirs, _, other = split([new], is_array, whole=members)
         return graph == other and all(map(operator.is_, ours, theirs))
     except (AttributeError, TypeError, ValueError):  # What JAX now refuses has changed.
         return False

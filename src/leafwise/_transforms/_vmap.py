@@ -25,11 +25,12 @@ from leafwise._core.leaves import (
 from leafwise._core.statics import freeze, thaw
 from leafwise._core.traversal import flatten, flatten_with_paths, steps_of
 from leafwise._select import covering, prefix_places
+from leafwise._transforms._callables import is_model, note_recipe
 from leafwise._transforms._graph import rejoin
 from leafwise._transforms._naming import parameter_names, spelled
 from leafwise._transforms._outcome import call_on_copies
-from leafwise._transforms._per_function import is_model, note_recipe
 from leafwise._transforms._transformed import Transformed, check_callable
+from leafwise._transforms._watch import hand_back
 
 
 @overload
@@ -171,6 +172,7 @@ jtu.register_pytree_node(
 def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
     in_axes = tuple(batch.axes.values())
     returned: list[Any] = []
+    assigned: dict[type, str] = {}
     arrays = [_mappable(batch, index) for index in batch.axes]
     size = batch.size if arrays else options["axis_size"]
     is_concrete = not any(map(is_traced, arrays))
@@ -178,7 +180,7 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
     def run(new: dict[int, Any]) -> Any:
         row = dict(enumerate(batch.leaves)) | new
         tree = rejoin(batch.row([*row.values()]), call, list(map(batch.axes.get, row)))
-        return call_on_copies(fun, *tree[1:])
+        return call_on_copies(fun, tree[1], tree[2], assigned)
 
     def of_row(*rows: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         mapped = dict(zip(batch.axes, rows, strict=True))
@@ -230,7 +232,7 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
             shared[index] = np.moveaxis(leaf, 0, axis).copy()
         else:
             shared[index] = jnp.moveaxis(split(leaf, 0), 0, axis)
-    return result.joined(shared, axes)
+    return hand_back((fun, call), result.joined(shared, axes), assigned)
 
 
 def _mappable(batch: Batch, index: int) -> Any:

@@ -11,27 +11,26 @@ import contextlib
 import contextvars
 import functools
 import re
+import textwrap
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.tree_util as jtu
+from jax.extend.core import get_opaque_trace_state
 
-from leafwise._core.leaves import is_inexact, is_jax_array, is_node
+from leafwise._core.leaves import is_inexact, is_jax_array, is_node, is_traced
 from leafwise._core.statics import freeze
 from leafwise._core.traversal import steps_of
+from leafwise._transforms._callables import state_of, unwrapped
 from leafwise._transforms._contents import COLLECTIONS, WHOLE, contents, write
-from leafwise._transforms._graph import any_leaf, build, leaves_of, split
+from leafwise._transforms._graph import build, leaves_of, split
 from leafwise._transforms._jax_internals import ends_with_this_trace, is_eager, origins
 from leafwise._transforms._naming import Arguments, name_of
-from leafwise._transforms._per_function import state_of, unwrapped
 from leafwise._transforms._snapshot import Change, Snapshot, Spot, equivalent, has_fields
 
-_MOST_PATHS = 5
-
-# The `id`s of the objects of the compiled function or loop that is being traced.
-_enclosing = contextvars.ContextVar[Container[int]]("enclosing", default=())
+# The call that is under way, of which a new one is a part.
+_enclosing = contextvars.ContextVar["Watch | None"]("enclosing", default=None)
 
 
 class Watch:
@@ -55,13 +54,20 @@ class Watch:
         self._function, self.name = function, name_of(function)
         self.arguments = Arguments.of((owner, args, kwargs), function)
         twins = [twin for _, twin in self.copy_arguments()]
-        self.before = Snapshot(self.arguments + beside, twins, self._once, _enclosing.get())
+        outer: Container[int] = each._guarded if (each := _enclosing.get()) else ()
+        self.before = Snapshot(self.arguments + beside, twins, self._once, outer)
         self._watched = {i: spot for i, spot in self.before.spots.items() if spot.watched}
+        # A branch may not change the objects of the compiled function or loop around it.
+        self._guarded: Container[int] = self._watched if self._once else outer
         keys = {spot: key_of(spot.value) for spot in _plain(self.before) if self._once}
         self.new_statics: list[tuple[Any, Any]] = []
         """The plain objects that leave the call and did not enter it, with their keys."""
+        self.assigned: dict[type, str] = {}
+        """For each class whose fields were assigned on a copy, a clause that says where."""
+        self._inner_results: list[tuple[str, list[Any]]] = []
+        self._trace = get_opaque_trace_state()
 
-        token = _enclosing.set(self._watched if self._once else _enclosing.get())
+        token = _enclosing.set(self)
         try:
             self.result = function(*args, **kwargs or {})
         except Exception as error:
@@ -85,7 +91,7 @@ class Watch:
         """Replace each `arrays[3]` in one of JAX's errors by the path that the user knows."""
         leaves = {
             "arrays" + "".join(f"[{step}]" for step in steps_of(path)): leaf
-            for path, leaf in jtu.tree_leaves_with_path(traced)
+            for path, leaf in jax.tree.leaves_with_path(traced)
         }
         return re.sub(
             r"\barrays(\[\d+\])+",
@@ -134,10 +140,10 @@ class Watch:
     def inspect(self, verb: str, named: Arguments) -> Snapshot:
         """Look at what leaves the trace, and refuse a tracer where JAX will not find it."""
         try:
-            leaves, _, graph = split([tree for _, tree in named], any_leaf)
+            leaves, _, graph = split([tree for _, tree in named])
         except Exception:
             self.undo()
-            named.explain_error(any_leaf)
+            named.explain_error(lambda _: True)
             raise
         after, old = Snapshot(named, build(graph, leaves)[0], self._once), self.before.spots
         for spot, step in after.find(ends_with_this_trace):
@@ -147,32 +153,31 @@ class Watch:
         self.new_statics += [(value, key_of(value)) for value in new]
         return after
 
-    def refuse_lost(self, *, memos: bool = False, or_else: str = "") -> list[Change]:
+    def refuse_lost(self, repair: str = "", *, memos: bool = True) -> list[Change]:
         """Refuse the assignments to copies that the result does not carry.
 
         With `memos`, give the new entries of dicts in static fields, to be written back.
         """
-        filled = [c for c in self.changes if memos and c.step is WHOLE and c.fills_a_memo()]
-        lost = self._lost(filled)
-        if any(lost.values()) and not self._once:
+        filled, others = list[Change](), list[Change]()
+        for change in self.changes:
+            is_memo = memos and change.step is WHOLE and change.fills_a_memo()
+            (filled if is_memo else others).append(change)
+        carried = self._carried(others)
+        if not self._once and not all(carried.values()):
             with contextlib.suppress(Exception):  # What can't be traced stays refused.
-                traced = self._lost_when_traced()
-                lost = {
-                    path: may for path, may in lost.items() if path in traced or not may
-                }
-        if lost:
+                carried |= self._carried_when_traced()
+        if lost := [path for path, is_carried in carried.items() if not is_carried]:
             raise self._refusal(
-                f"changes {_listed(list(lost))}, but only on a copy of its argument, so the "
-                f"caller would never see that. Return the changed object, {or_else}or "
-                "change a copy."
+                f"changes {_listed(lost)}, but only on a copy of its argument, so the caller "
+                f"would never see that. Return the changed object{repair}, or change a copy."
             )
         return filled
 
-    def _lost(self, written: Sequence[Change]) -> dict[str, bool]:
-        """Give the path of each lost assignment, and whether the result has its class.
+    def _carried(self, changes: Sequence[Change]) -> dict[str, bool]:
+        """Tell for the path of each assignment to a field whether the result carries it.
 
-        The result carries an assignment if it holds the changed object, or a new one of that
-        class that is made from the new value, as after `tree.where` or a loop.
+        It does if it holds the changed object, or a new one of that class that is made from
+        the new value, as after `tree.where` or a loop.
         """
         after = self.inspect("returns", Arguments([("result", self.result)])).spots
         new = [spot for i, spot in after.items() if i not in self.before.spots]
@@ -183,47 +188,63 @@ class Watch:
             found = [spot for spot in new if type(spot.value) is cls]
             return found, origins(leaves_of([spot.value for spot in found]))
 
-        lost = {}
-        for change in self.changes:
-            field = change.step
+        carried = {}
+        for change in filter(Change.matters, changes):
+            field, is_returned = change.step, False
             for owner in change.spot.lineage():
-                if id(owner.value) in after or has_fields(owner.value):
+                is_returned |= id(owner.value) in after
+                if has_fields(owner.value):
                     break
                 field = owner.step
             else:
                 continue  # A bare dict or list is a copy, as under `jax.jit`.
-            is_written = any(change is each for each in written)
-            if id(owner.value) in after or is_written or not change.matters():
+            self.assigned[type(owner.value)] = f"{self.name} changes {change.path}"
+            if is_returned:
                 continue
             others, made_from = successors(type(owner.value))  # type: ignore[arg-type]
             old = set(map(id, leaves_of(change.old))) if change.step is WHOLE else ()
             if sources := {id(x) for x in leaves_of(change.new) if is_computed(x)} - {*old}:
-                is_carried = any(source in made_from for source in sources)
+                carried[change.path] = any(source in made_from for source in sources)
             else:  # A constant leaves no record. It is there, or an array has its place.
                 value = contents(owner.value).get(field)
                 found = [other.contents.get(field) for other in others]
                 has_array = any(map(is_jax_array, leaves_of(found)))
-                is_carried = has_array or any(equivalent(x, value) for x in found)
-            if not is_carried:
-                lost[change.path] = bool(others)
-        return lost
+                carried[change.path] = has_array or any(equivalent(x, value) for x in found)
+        return carried
 
-    def _lost_when_traced(self) -> Container[str]:
+    def _carried_when_traced(self) -> dict[str, bool]:
         """Trace the call once more, since `vmap` and `grad` keep no record of origins."""
         function, copy = self._given
-        leaves, _, graph = split(copy()[0], any_leaf)
-        lost: list[str] = []
+        leaves, _, graph = split(copy()[0])
+        carried: dict[str, bool] = {}
 
         def trace(arrays: dict[int, Any]) -> None:
             traced = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
             watch = Watch(function, lambda: build(graph, traced), ())
-            lost.extend(watch._lost(()))
+            carried.update(watch._carried(watch.changes))
             watch.undo()
 
         arrays = {i: x for i, x in enumerate(leaves) if is_jax_array(x) or is_inexact(x)}
         with jax.disable_jit(False):
             jax.eval_shape(trace, arrays)
-        return lost
+        return carried
+
+    def refuse_unwritten(self) -> None:
+        """Refuse a step in place that writes back nothing of what an inner transform assigned.
+
+        The inner transform changed its own copies, and has only returned them.
+        """
+        written = origins(leaves_of([change.new for change in self.changes]))
+        for clause, arrays in self._inner_results if self._once else ():
+            # A constant leaves no record, so then any change may be the one.
+            if not (any(id(x) in written for x in arrays) if arrays else self.changes):
+                raise self._refusal(
+                    f"would lose a change in spite of mutate=True: {clause}, but below "
+                    "another transform, which works on copies. Assign that transform's "
+                    "result to a field, as in world.rows = filter_vmap(step)(world.rows), or "
+                    "leave out mutate=True and use the result. For a mere trial, change a copy."
+                )
+        self.assigned.clear()  # All is written back.
 
     def refuse_shared_changes(self, *, memos: bool) -> None:
         """Refuse changes to shared objects, for a branch or a body that is traced once."""
@@ -245,6 +266,24 @@ class Watch:
             )
 
 
+def hand_back(given: Any, result: Any, assigned: Mapping[type, str]) -> Any:
+    """Give the `result` of a transform that has `assigned` to its copies of the tree `given`.
+
+    If those are copies of the enclosing call's objects, that call has to pass the result on.
+    """
+    watch = _enclosing.get()
+    # With one of JAX's own transforms in between, the result can't be followed.
+    if assigned and watch and watch._trace == get_opaque_trace_state():
+        (leaves, objects, _), own = split([given]), set(map(id, watch.objects))
+        classes = {type(each) for each in objects if id(each) in own}
+        old = set(map(id, leaves))
+        new = [x for x in leaves_of(result) if is_traced(x) and id(x) not in old]
+        for cls in filter(classes.__contains__, assigned):
+            watch.assigned[cls] = assigned[cls]
+            watch._inner_results.append((assigned[cls], new))
+    return result
+
+
 def key_of(value: Any) -> Any:
     """Give the static key of `value`, or `None` if it has none."""
     with contextlib.suppress(TypeError, ValueError):  # A closure may hold anything.
@@ -255,9 +294,8 @@ def _plain(snapshot: Snapshot) -> list[Spot]:
     return [s for s in snapshot.spots.values() if s.watched and s.outermost_plain() is s]
 
 
-def _listed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
-    return ", ".join(paths[:_MOST_PATHS]) + more
+def _listed(paths: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(paths), 400, placeholder=" and more")
 
 
 def _keeps_a_tracer(change: Change) -> bool:
@@ -276,7 +314,7 @@ def _why_shared(spot: Spot) -> str:
     if is_node(outermost):
         return (
             f"JAX does not trace this {name}. Keep it in a data field of an argument that is "
-            "traced, and return that."
+            "traced, or change a copy, and return that (under filter_grad, in aux)."
         )
     return (
         f"the class {name} is no pytree, so JAX does not look inside. Define it with "
