@@ -5,10 +5,11 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import AxisType
 
-from leafwise.optimize import minimize
-from tests.support import run_python
+from leafwise.optimize import Problem, least_squares, minimize
 
 
 def test_fits_that_overlap_leave_the_warnings_alone():
@@ -48,29 +49,60 @@ def test_matrix_products_have_the_highest_precision():
     assert "HIGHEST" in seen[-1]
 
 
-def test_several_devices():
-    run_python("""
-        import jax, jax.numpy as jnp, numpy as np
-        jax.config.update("jax_num_cpu_devices", 2)
-        from leafwise.optimize import Problem, least_squares, minimize
+@pytest.mark.parametrize("jac", [None, "2-point"])
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+def test_a_fit_inside_a_transform_is_refused_whatever_it_reads(transform, jac):
+    for residuals in (lambda a, y: a - y, lambda a, _: a - 2):
+        with pytest.raises(TypeError, match="Optimistix"):
+            transform(
+                lambda y, f=residuals: least_squares(lambda a: f(a, y), 1.0, jac=jac)
+            )(2.0)
 
-        y, second = np.arange(8, dtype=np.float32), jax.devices()[1]
-        start = jax.device_put(jnp.ones(()), second)
-        fit = least_squares(lambda a, y: (a - y, jnp.float32(a)), start, (y,), has_aux=True)
-        assert fit.params == 3.5 and fit.params.devices() == fit.aux.devices() == {second}
 
-        def noisy(a, y):
-            jax.debug.callback(lambda _: None, a)
-            shape = jax.ShapeDtypeStruct(y.shape, y.dtype)
-            return jnp.sum((a - jax.pure_callback(np.abs, shape, y)) ** 2)
+Y = np.arange(8, dtype=np.float32)
 
-        for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
-            mesh = jax.make_mesh((2,), ("rows",), (kind,))
-            rows = jax.device_put(y, jax.NamedSharding(mesh, jax.P("rows")))
-            with jax.set_mesh(mesh):
-                assert np.isclose(least_squares(lambda a, y: a - y, 1.0, (rows,)).params, 3.5)
-            if kind == jax.sharding.AxisType.Auto:
-                for loss, args in [(noisy, (rows,)), (lambda a: noisy(a, rows), ())]:
-                    fit = minimize(loss, 1.0, args, callback=lambda _: None)
-                    assert np.isclose(fit.params, 3.5)
-    """)
+
+def spread(kind):
+    mesh = jax.make_mesh((2,), ("rows",), (kind,))
+    return mesh, jax.device_put(Y, jax.NamedSharding(mesh, jax.P("rows")))
+
+
+def with_callback(a, y):
+    def checked(a, y):
+        if a > 50:
+            raise RuntimeError("Too far.")
+        return y
+
+    return jnp.sum((a - jax.pure_callback(checked, y, jax.lax.stop_gradient(a), y)) ** 2)
+
+
+def test_a_fit_runs_on_the_device_of_its_start():
+    second = jax.devices()[1]
+    start = jax.device_put(jnp.ones(()), second)
+    fit = least_squares(lambda a, y: (a - y, jnp.float32(a)), start, (Y,), has_aux=True)
+    assert fit.params == 3.5
+    assert fit.params.devices() == fit.aux.devices() == {second}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_data(kind):
+    mesh, rows = spread(kind)
+    with jax.set_mesh(mesh):
+        assert least_squares(lambda a, y: a - y, 1.0, (rows,)).x == pytest.approx(3.5)
+
+
+@pytest.mark.parametrize("x64", [None, True])
+def test_a_callback_on_sharded_data(x64):
+    rows = spread(AxisType.Auto)[1]
+    for loss, args in [(with_callback, (rows,)), (lambda a: with_callback(a, rows), ())]:
+        assert minimize(loss, 1.0, args, x64=x64).x == pytest.approx(3.5, rel=1e-12)
+        assert np.isnan(Problem(loss, 1.0, args, x64=x64).fun([60.0]))
+
+
+def test_a_callback_under_a_mesh_is_in_single_precision():
+    mesh, rows = spread(AxisType.Auto)
+    with jax.set_mesh(mesh):
+        for data in (Y, rows):
+            assert minimize(with_callback, 1.0, (data,)).x == pytest.approx(3.5)
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            minimize(with_callback, 1.0, (rows,), x64=True)

@@ -4,13 +4,11 @@ import contextlib
 import re
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import numpy as np
-
-from leafwise._core.leaves import is_traced
+from jax.extend.core import get_opaque_trace_state
 
 
 def x64_is_on() -> bool:
@@ -18,9 +16,11 @@ def x64_is_on() -> bool:
     return bool(jax.enable_x64.value)
 
 
-def refuse_tracers(leaves: Iterable[Any]) -> None:
-    """Refuse a fit whose parameters or data belong to an outer trace."""
-    if any(map(is_traced, leaves)):
+def refuse_transforms() -> None:
+    """Refuse a fit that runs inside one of JAX's traces."""
+    with jax.core.eval_context():
+        outside = get_opaque_trace_state()
+    if get_opaque_trace_state() != outside:
         raise TypeError(
             "SciPy runs on the host, so a fit can't run inside jit, grad or vmap. Use "
             "Optimistix to compile or differentiate a fit. For many fits at once, pass "

@@ -77,6 +77,14 @@ def test_the_nearest_point_of_each_domain(domain, start, target, nearest, jac):
     np.testing.assert_allclose(fit.params.value, nearest, atol=1e-5)
 
 
+def test_a_held_entry_of_a_complex_leaf():
+    target, free = np.array([2 + 1j, 1 + 4j]), np.array([True, False])
+    fit = least_squares(lambda p: p - target, np.array([1j, 3j]), free=free, bounds=(-9, 9))
+    assert fit.params == pytest.approx([2 + 1j, 3j])
+    assert fit.stderr == pytest.approx([1 + 1j, 0])
+    assert fit.names == ["[0].real", "[0].imag"]
+
+
 def test_a_batch_a_problem_and_a_start_outside():
     y = np.random.default_rng(0).dirichlet([5, 5, 5], 4)
     fits = least_squares(lambda p, y: p.value - y, Shares(y[::-1]), (y,), in_axes=0)

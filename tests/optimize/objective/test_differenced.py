@@ -74,6 +74,25 @@ def test_a_step_at_which_the_function_raises_is_shortened():
         least_squares(math.log, -1.0, jac="2-point")
 
 
+def test_a_step_at_which_the_residuals_turn_complex_is_shortened():
+    fit = least_squares(lambda a: float(a - 1) ** 0.5 - 0.01, 9.0, jac="2-point")
+    assert fit.success
+    assert fit.x == pytest.approx(1.0001, rel=1e-9)
+
+
+def test_a_model_may_change_its_arguments_in_place():
+    def residuals(p, t, y):
+        t -= p["center"]
+        p["held"] *= t
+        return p["held"] - y
+
+    start = {"center": 0.5, "held": np.full(30, 2.0)}
+    options = {"jac": "2-point", "free": lambda p: p["center"]}
+    fit = least_squares(residuals, start, (T, 2 * (T - 3)), **options)
+    assert fit.x == pytest.approx(3)
+    assert (T[0], fit.params["held"][0]) == (0, 2)
+
+
 def test_residuals_that_change_in_number_are_refused():
     with pytest.raises(ValueError, match=r"gave 8 residuals at the start.*np\.where"):
         least_squares(lambda a: (a - 3) * np.ones(30)[a > T], 1.0, jac="2-point")

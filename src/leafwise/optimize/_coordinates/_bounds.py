@@ -1,6 +1,5 @@
 """Read `bounds=`: a prefix tree of pairs, or SciPy's `Bounds` on the vector."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -38,15 +37,13 @@ def vector_bounds(bounds: scipy.optimize.Bounds, size: int) -> np.ndarray:
     return np.array([low + np.zeros(size), high + np.zeros(size)])
 
 
-def scipy_readings(bounds: Any, size: int) -> Iterator[str]:
-    """Say how to pass `bounds` that have one of the forms that SciPy's functions take."""
-    if not isinstance(bounds, (tuple, list, np.ndarray)) or getattr(bounds, "ndim", 2) != 2:
-        return
-    lengths = {len([*each]) if np.iterable(each) else None for each in bounds}
-    if len(bounds) == 2 and size in lengths and lengths <= {size, None}:
-        yield _AS_SCIPY
-    if len(bounds) == size and lengths == {2}:
-        yield "For a pair per entry, write Bounds(*zip(*pairs)), with ±np.inf for None."
+def scipy_forms(bounds: Any) -> str:
+    """Say how to pass SciPy's forms of bounds, if `bounds` may be one of them."""
+    is_sequence = isinstance(bounds, (tuple, list)) or getattr(bounds, "ndim", 0) == 2
+    as_pairs = "For a pair per entry, write Bounds(*zip(*pairs)), with ±np.inf for None."
+    return (
+        f" {_AS_SCIPY} {as_pairs}" if is_sequence and any(map(np.iterable, bounds)) else ""
+    )
 
 
 def refuse_two_readings(bounds: Any, start: np.ndarray, limits: np.ndarray) -> None:

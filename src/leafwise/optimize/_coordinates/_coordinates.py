@@ -1,7 +1,7 @@
 """Every map between the tree and the solver's vector."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -17,7 +17,7 @@ from leafwise.optimize._coordinates import _bounds
 from leafwise.optimize._coordinates._checks import check_leaves, check_nodes
 from leafwise.optimize._coordinates._embedding import Embedding, Template
 from leafwise.optimize._coordinates._ties import tied_leaves
-from leafwise.optimize._modes import refuse_tracers
+from leafwise.optimize._modes import refuse_transforms
 
 MAX_DENSE = 200
 """Up to this many parameters, a fit works in double precision and may form a Hessian."""
@@ -37,19 +37,11 @@ class Coordinates:
     """
 
     def __init__(
-        self,
-        params: Any,
-        free: Any = None,
-        bounds: Any = None,
-        tie: Callable[[Any], Any] | None = None,
-        x64: bool | None = None,
-        *,
-        traces: bool = True,
+        self, params: Any, free: Any, bounds: Any, tie: Any, x64: Any, traces: bool = True
     ) -> None:
+        refuse_transforms()
         self.template, self.tie, self.x64 = Template(params), tie, x64
-        leaves = self.template.leaves
-        refuse_tracers(jax.tree.leaves(leaves))
-        selected = free_steps(params, free)
+        leaves, selected = self.template.leaves, free_steps(params, free)
         self._plan = plan_for(Flattened.of(params), selected, inexact_only=True)
         settings = settings_of(self.template.form, selected)
         self.paths = [setting.path for setting in settings]
@@ -77,6 +69,7 @@ class Coordinates:
     @classmethod
     def of_leaves(cls, params: Any, indices: Any, values: Any, *, is_double: bool) -> Self:
         """Give coordinates that are the `values` of some leaves, to evaluate a function there."""
+        refuse_transforms()
         self = cls.__new__(cls)
         self.template, self.tie, self.charts, self.tied = Template(params), None, {}, []
         self.free = self.varying = Embedding(self.template.leaves, indices)
@@ -95,8 +88,7 @@ class Coordinates:
             boxes = {i: self._pair(i) for i in self.free.indices if not self._has_domain(i)}
             charts = [self._plan.chart(i, boxes.get(i)) for i in self.free.indices]
         except (TypeError, ValueError) as error:
-            readings = _bounds.scipy_readings(bounds, self.start.size)
-            error.args = (" ".join([str(error), *readings]),)
+            error.args = (str(error) + _bounds.scipy_forms(bounds),)
             raise
         self.low = self.free.per_entry(chart.low for chart in charts)
         self.high = self.free.per_entry(chart.high for chart in charts)
@@ -250,11 +242,9 @@ class Coordinates:
 
     def at_edge(self, x: np.ndarray) -> list[str]:
         """Give the paths of the leaves that lie on the edge of their domain."""
-        return [
-            path_text(self.paths[index])
-            for index, chart in self.charts.items()
-            if chart.is_on_edge(x[self.free.spans[index]])
-        ]
+        parts = {i: x[self.free.spans[i]] for i in filter(self._has_domain, self.charts)}
+        edges = [i for i, part in parts.items() if self.charts[i].is_on_edge(part)]
+        return [path_text(self.paths[index]) for index in edges]
 
     @functools.cached_property
     def sources(self) -> np.ndarray:

@@ -46,9 +46,8 @@ class Template:
         """Give the tree with these leaves."""
         tree = self.form.unflatten(leaves)
         # These dicts are new, so they can be put in order in place.
-        for keys, each in zip(
-            self._orders, self._orders and self._dicts(tree), strict=False
-        ):
+        dicts = self._dicts(tree) if self._orders else []
+        for keys, each in zip(self._orders, dicts, strict=False):
             for key in keys if each.keys() == set(keys) else ():
                 each[key] = each.pop(key)
         return tree

@@ -57,8 +57,6 @@ class _Lagrangian:
     def __init__(self, objective: Objective, x: np.ndarray, scale: np.ndarray) -> None:
         self._objective, self._x, self._scale = objective, x, scale
         self.gradient, self._hessian = objective.gradient(x), objective.hessian(x)
-        if not np.isfinite(self._hessian).all():  # As where the chain rule meets 0 * inf.
-            self._hessian = objective.hessian(x, objective.eps ** (1 / 3) * scale)
         self._inner = (objective.low < x) & (x < objective.high)
         rules, self._terms = objective.constraints, list[Any]()
         self._normals = self._equalities = np.zeros((0, x.size))

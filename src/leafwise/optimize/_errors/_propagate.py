@@ -29,12 +29,12 @@ def propagate(spread: Spread, params: Any, function: Any, jac: Any, args: Any) -
         layouts[:] = [(result, list(arrays))]
         return list(arrays.values())
 
-    options = {"jac": jac, "is_double": spread.is_double, "floats": 0, "names": ["args"]}
+    options = {"jac": jac, "is_double": spread.is_double}
     if jac:
         # A value of 0 says nothing of the step that a difference needs, but its error does.
         options["scale"] = abs(spread.values) + np.nan_to_num(spread.errors(), posinf=0)
     point = params, spread.indices, spread.values
-    values, slopes = linearize(numbers, *point, (args,), **options)
+    values, slopes = linearize(numbers, *point, args, **options)
     [(result, indices)] = layouts
 
     def tree(vector: np.ndarray) -> Any:

@@ -29,7 +29,7 @@ def from_residuals(
 
     `counts` marks the residuals that are data points, if the caller knows them.
     """
-    residuals, eps = solution.fields.fun, objective.slope_eps
+    residuals, eps = solution.fields.fun, objective.function.slope_eps
     is_free, parts, is_sparse = objective.low < objective.high, [], False
     for _, given in solution.linearizations():
         jacobian = given if is_free.all() else given * is_free

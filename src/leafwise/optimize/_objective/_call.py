@@ -65,35 +65,27 @@ class Call:
 
     def outputs(self, result: Any, xp: Any) -> dict[Any, Any]:
         """Check the main result, and give its leaves by path as arrays of the module `xp`."""
-        if self.scalar:
-            return {(): _loss(result, xp)}
-        found = ([()], [result]) if is_array(result) else flatten_with_paths(result)[:2]
-        arrays = {p: _residual(p, leaf, xp) for p, leaf in zip(*found, strict=True)}
+        is_one = self.scalar or is_array(result)
+        found = ([()], [result]) if is_one else flatten_with_paths(result)[:2]
+        arrays = {p: _numbers(p, leaf, xp) for p, leaf in zip(*found, strict=True)}
+        if self.scalar and (arrays[()].size != 1 or arrays[()].dtype.kind == "c"):
+            raise TypeError(
+                f"The loss must be a real scalar, but is {describe(arrays[()])}. Sum it, take "
+                "its real part or its magnitude, or use least_squares for residuals."
+            )
         if not any(array.size for array in arrays.values()):
             raise ValueError("The function gives no residuals. Return at least one number.")
         return arrays
 
 
-def _loss(value: Any, xp: Any) -> Any:
-    if not is_numeric(value) or is_key(value):
-        found, repair = brief(value), "For a result (loss, aux), pass has_aux=True."
-    elif (loss := xp.asarray(value)).size != 1:
-        found, repair = describe(loss), "Sum it, or use least_squares for residuals."
-    elif loss.dtype.kind == "c":
-        found, repair = describe(loss), "Take its real part or its magnitude."
-    else:
-        return loss
-    raise TypeError(f"The loss must be a real scalar, but is {found}. {repair}")
-
-
-def _residual(path: Any, leaf: Any, xp: Any) -> Any:
+def _numbers(path: Any, leaf: Any, xp: Any) -> Any:
     if xp is np and hasattr(leaf, "__array__"):
         # A mask may mark where the function is undefined, as that of `np.ma.log` does.
         leaf = np.ma.filled(leaf * 1.0, np.nan) if np.ma.isMA(leaf) else np.asarray(leaf)
     if not is_numeric(leaf) or is_key(leaf):
         raise TypeError(
-            f"The residual at {path_text(path)} is {brief(leaf)}, not a number. "
-            "For a result (residuals, aux), pass has_aux=True."
+            f"The result at {path_text(path)} is {brief(leaf)}, not a number. "
+            "For a result (value, aux), pass has_aux=True."
         )
     if (array := leaf if isinstance(leaf, xp.ndarray) else xp.asarray(leaf)).dtype == bool:
         raise TypeError(

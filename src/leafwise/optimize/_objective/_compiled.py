@@ -5,14 +5,19 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import subjaxprs
 
-from leafwise.optimize._modes import standard_promotion
+from leafwise.optimize._modes import standard_promotion, x64_is_on
 from leafwise.optimize._objective._trace import Trace
 
 # Each gives the list that holds a key's executable. No entry holds a trace, and so none holds
 # the user's arrays. But a key with a callback holds whatever that closes over, so few are kept.
 _plain: Callable[[Hashable], list[Any]] = functools.lru_cache(128)(lambda _: [])
 _with_objects: Callable[[Hashable], list[Any]] = functools.lru_cache(6)(lambda _: [])
+# A program with less work than this runs for no longer than it takes to call it, even if LLVM
+# does not optimize it. That halves the time to compile it.
+_SMALL = 30_000
+_UNOPTIMIZED: Any = {"xla_backend_optimization_level": 0}
 
 
 @standard_promotion()
@@ -38,6 +43,23 @@ def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any) -> Any:
     if not (found := (_with_objects if trace.survey.holds_objects else _plain)(key)):
         # The lambda is new, so JAX has no trace of it to reuse.
         # An argument that it does not use may still tell the device.
-        jitted = jax.jit(lambda *each: program(*each), keep_unused=True)
-        found.append(jitted.lower(*arguments).compile())
+        traced = jax.jit(lambda *each: program(*each), keep_unused=True).trace(*arguments)
+        options = _UNOPTIMIZED if _work(traced.jaxpr) < _SMALL else None
+        found.append(traced.lower().compile(options))
+    # Several devices call back from threads of their own, which are in JAX's global mode. The
+    # callback would fail on one, and the others wait for it until XLA aborts the process.
+    differs = trace.survey.calls_back and x64_is_on() > jax.enable_x64.get_global()
+    if differs and any(each.num_devices > 1 for each in found[0].output_shardings):
+        raise ValueError(
+            "A callback under a mesh gets doubles only in JAX's global x64 mode. Pass "
+            'x64=False, or call jax.config.update("jax_enable_x64", True) first.'
+        )
     return found[0]
+
+
+def _work(jaxpr: Any) -> float:
+    """Count the numbers that a jaxpr's operations read and write. A loop has no limit."""
+    if any(eqn.primitive.name in ("while", "scan") for eqn in jaxpr.eqns):
+        return float("inf")
+    avals = [var.aval for eqn in jaxpr.eqns for var in (*eqn.invars, *eqn.outvars)]
+    return sum([*(getattr(a, "size", 0) for a in avals), *map(_work, subjaxprs(jaxpr))])

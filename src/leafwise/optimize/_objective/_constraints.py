@@ -15,30 +15,25 @@ _LIMITS = {"eq": (0.0, 0.0), "ineq": (0.0, np.inf)}
 
 
 class Constraint(NamedTuple):
-    """`low <= value(x) <= high`, for some rows of a function, or for a sparse matrix."""
+    """`low <= value(x) <= high`, for a function or for a sparse matrix."""
 
     low: np.ndarray
     high: np.ndarray
-    function: Function | None = None
-    matrix: Any = None
-    rows: slice = slice(None)
-    keep_feasible: Any = False
+    function: Function | None
+    matrix: Any
+    keep_feasible: Any
 
     def value(self, x: np.ndarray) -> np.ndarray:
         """Give the constrained values."""
-        return self.function.value(x)[self.rows] if self.function else self.matrix @ x
+        return self.function.value(x) if self.function else self.matrix @ x
 
     def jacobian(self, x: np.ndarray) -> Any:
         """Give their derivatives."""
-        return self.function.derivative(x)[self.rows] if self.function else self.matrix
+        return self.function.derivative(x) if self.function else self.matrix
 
     def hessian(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Give the Hessian of their weighted sum."""
-        if self.function is None:
-            return np.zeros((x.size, x.size))
-        full = np.zeros(self.function.size)
-        full[self.rows] = weights
-        return self.function.hessian(x, full)
+        return self.function.hessian(x, weights) if self.function else np.zeros(x.shape * 2)
 
 
 def constraints_of(given: Any, coordinates: Coordinates) -> list[Constraint]:
@@ -49,8 +44,7 @@ def constraints_of(given: Any, coordinates: Coordinates) -> list[Constraint]:
 
 
 def _constraint(given: Any, name: str, coordinates: Coordinates) -> Constraint:
-    function: Any = None
-    matrix: Any = None
+    function = matrix = None
     if isinstance(given, LinearConstraint):
         matrix = scipy.sparse.csr_array(given.A, dtype=float)
         coordinates.check_columns(matrix, name)
@@ -63,7 +57,7 @@ def _constraint(given: Any, name: str, coordinates: Coordinates) -> Constraint:
             f"{name} is {given!r}. Give a NonlinearConstraint, a LinearConstraint, or "
             "{'type': 'eq' or 'ineq', 'fun': function of the tree}."
         )
-    rows = function.size if function else matrix.shape[0]
+    rows = function.size if function else np.shape(given.A)[0]
     limits = _LIMITS[given["type"]] if isinstance(given, dict) else (given.lb, given.ub)
     if any(np.asarray(s).dtype.hasobject or np.size(s) not in (1, rows) for s in limits):
         raise ValueError(
@@ -71,5 +65,4 @@ def _constraint(given: Any, name: str, coordinates: Coordinates) -> Constraint:
             "length in the order of its leaves. Subtract a tree of limits in the function."
         )
     low, high = (np.ravel(side) + np.zeros(rows) for side in limits)
-    keep = getattr(given, "keep_feasible", False)
-    return Constraint(low, high, function, matrix, keep_feasible=keep)
+    return Constraint(low, high, function, matrix, getattr(given, "keep_feasible", False))

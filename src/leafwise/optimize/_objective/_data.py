@@ -15,22 +15,18 @@ _MASKED = (
     "`x[~y.mask], y.compressed()`."
 )
 _UNTRACED = (
-    'To call the function with NumPy values instead, pass jac="2-point" to curve_fit or '
-    "least_squares. Data are not traced either if the function closes over them."
+    "The function needs the value of a parameter, or of an array from `args`, which JAX traces. "
+    "Write jnp.exp for np.exp or math.exp, jax.scipy for SciPy, jnp.stack to make an array, and "
+    "jnp.where for `if` or a mask, and call .to_numpy() on a Series. To call it with NumPy values "
+    'instead, pass jac="2-point" to curve_fit or least_squares. Data are not traced either if the '
+    "function closes over them."
 )
-_CAUSES: dict[type, str] = {
-    jax.errors.TracerArrayConversionError: (
-        "The function hands a parameter, or an array from `args`, to NumPy, SciPy or pandas. "
-        "Write jnp.exp for np.exp, use jax.scipy for SciPy, and call .to_numpy() on a Series."
-    ),
-    jax.errors.ConcretizationTypeError: (
-        "The function needs the value of a parameter, or of an array from `args`. Write "
-        "jnp.sqrt for math.sqrt, and jnp.stack to make an array."
-    ),
-    jax.errors.TracerBoolConversionError: "Write jnp.where for `if`, on a traced value.",
-    jax.errors.TracerIntegerConversionError: "The function needs a traced integer's value.",
-    jax.errors.NonConcreteBooleanIndexError: "Write jnp.where in place of a traced mask.",
-}
+_NEEDS_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
 
 
 def mask_of(leaf: Any) -> Any:
@@ -119,8 +115,8 @@ def explained() -> Iterator[None]:
             message = f"The function reads a masked array, and JAX has no masks. {_MASKED}"
             raise ValueError(message) from None
         # NumPy raises its own error from JAX's when a tracer is stored in an array.
-        if cause := _CAUSES.get(type(error)) or _CAUSES.get(type(error.__cause__)):
-            error.args = (f"{cause} {_UNTRACED}\n\nThe error was: {error}",)
+        if any(isinstance(each, _NEEDS_VALUE) for each in (error, error.__cause__)):
+            error.args = (f"{_UNTRACED}\n\nThe error was: {error}",)
         raise
 
 
@@ -128,7 +124,6 @@ def first_not_finite(array: Any) -> str | None:
     """Say what and where the first NaN or infinity of `array` is, if it has one."""
     if not is_inexact(array) or np.isfinite(array := np.asarray(array)).all():
         return None
-    bad = np.isnan(array) if np.isnan(array).any() else ~np.isfinite(array)
-    at = np.unravel_index(np.argmax(bad), array.shape)
-    kind = "NaN" if np.isnan(array[at]) else "an infinity"
-    return f"{kind} at [{','.join(map(str, at))}]" if at else kind
+    kind, test = ("NaN", np.isnan) if np.isnan(array).any() else ("an infinity", np.isinf)
+    index = ",".join(map(str, np.argwhere(test(array))[0]))
+    return f"{kind} at [{index}]" if index else kind

@@ -1,6 +1,7 @@
 """A function that is called with NumPy leaves, so that nothing is traced or compiled."""
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,17 +16,16 @@ from leafwise.optimize._objective._internals import forget_all_conversions
 
 
 class Differenced(Function):
-    """Has only finite differences, of this `order`. Some inputs arrive in other `dtypes`."""
+    """Residuals with finite differences of this `order`. Some inputs arrive in other `dtypes`."""
 
     def __init__(self, call: Call, order: int, dtypes: Mapping[int, Any]) -> None:
         super().__init__(call)
-        self.order, self._has_scalars = order, not any(self.coordinates.free.real_shapes)
+        self.order = order
         # These are copies, since the caller may fill the arrays with the next data.
         for index, array in self.inputs.items():
             if not is_key(array):
                 self.inputs[index] = np.array(array, dtypes.get(index), subok=True)[()]
         self._learn(call.outputs(self._first_result(), np))
-        self._is_real = self._outputs.is_complex == (False,)
 
     def _first_result(self) -> Any:
         """Call the function at the start, and choose JAX's mode in case that it uses JAX."""
@@ -45,29 +45,36 @@ class Differenced(Function):
         return self.lane(0)._at(start)[0]
 
     def _at(self, x: np.ndarray) -> tuple[Any, Any]:
-        pieces = (
-            x if self._has_scalars else [a[()] for a in self.coordinates.free.arrays(x)]
-        )
+        free = self.coordinates.free
+        pieces = [a[()] for a in free.arrays(x)] if any(free.real_shapes) else x
+        # The function may write `x -= center`, which must not reach its next call.
+        inputs = map(copy.copy, self.inputs.values())
         with jax.enable_x64(self._x64):
-            return self._call(pieces, self.inputs.values())
+            return self._call(pieces, inputs)
+
+    def _vector(self, result: Any) -> np.ndarray:
+        is_plain = type(result) is np.ndarray and result.dtype == float
+        if is_plain and self._outputs.is_complex == (False,):
+            return result.flatten()  # This is the usual case, and much quicker.
+        arrays = self.call.outputs(result, np).values()
+        # Python's `x ** 0.5` gives a complex number where NumPy's gives NaN.
+        if sum(map(np.iscomplexobj, arrays)) > sum(self._outputs.is_complex):
+            raise ValueError("A residual that was real at the start is complex.")
+        return self._outputs.vector(arrays)
 
     def _compute(self, x: np.ndarray, _: bool) -> tuple[np.ndarray, Any]:
         try:
-            result = self._at(x)[0]
+            value = self._vector(self._at(x)[0])
         except (ArithmeticError, ValueError) as error:  # As from `math.log`.
             if self.trouble is None:
                 raise
             return self._undefined(f"{type(error).__name__}: {error}")
-        if type(result) is np.ndarray and result.dtype == float and self._is_real:
-            value = result.flatten()  # This is the usual case, and much quicker.
-        else:
-            value = self._outputs.vector(self.call.outputs(result, np).values())
         if value.size != self.size:
             raise ValueError(
                 f"The function gave {self.size} residuals at the start, and {value.size} "
                 "later. Return the same points each time, with np.where for a mask."
             )
-        return value.reshape(()) if self.call.scalar else value, None
+        return value, None
 
     def aux(self, x: np.ndarray) -> Any:
         """Give the auxiliary result."""

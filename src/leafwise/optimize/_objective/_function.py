@@ -1,6 +1,7 @@
 """A user's function of the solver's vector, with derivatives by finite differences."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from leafwise._core.leaves import describe, is_array, is_enum, is_inexact
 from leafwise.optimize._coordinates import Embedding
-from leafwise.optimize._modes import refuse_tracers
 from leafwise.optimize._objective._call import Call, split_aux
 from leafwise.optimize._objective._data import first_not_finite
 from leafwise.optimize._objective._survey import spacing
@@ -20,6 +20,8 @@ _STENCILS: dict[int, Any] = {
     1: [[(1, 1)], [(-1, -1)]],
     2: [[(-1, -0.5), (1, 0.5)], [(1, 2), (2, -0.5)], [(-1, -2), (-2, 0.5)]],
 }
+# The bytes of a point, its value and its derivative.
+_NOWHERE: tuple[bytes, Any, Any] = b"", None, None
 
 
 class Function:
@@ -48,14 +50,15 @@ class Function:
     sizes: Any = 0.0
     trouble: list[str] | None = None
     watcher: Callable[[np.ndarray], None] | None = None
-    _last: tuple[bytes, Any, Any] = b"", None, None
 
     def __init__(self, call: Call) -> None:
         self.call, self.coordinates, count = call, call.coordinates, len(call.params.leaves)
         low, high = call.coordinates.low, call.coordinates.high
         # Differences stay in this box. An entry that equal bounds hold has a slope too.
         self._box = low, np.where(high > low, high, np.inf)
-        refuse_tracers(call.leaves)
+        # Solvers ask for the value and the derivative in separate calls, and the verdict goes back
+        # to earlier points. These are the latest derivative's, the latest value's and the start.
+        self._known = [_NOWHERE] * 3
         # A number or a member in `args` stays as it is, so that it may be static, or in an `if`.
         self.inputs = {
             index: jax.tree.leaves(leaf)[0] if is_enum(leaf) else leaf
@@ -86,7 +89,7 @@ class Function:
     def lane(self, lane: int) -> Self:
         """Give the function of one fit of a batch."""
         other = copy.copy(self)
-        other._last, other.trouble = Function._last, None
+        other._known, other.trouble = [_NOWHERE] * 3, None
         rows = {i: self.inputs[i][lane] for i in self.call.mapped if i in self.inputs}
         other.inputs = self.inputs | rows
         return other
@@ -101,13 +104,14 @@ class Function:
         return np.full(() if self.call.scalar else self.size, np.nan), None
 
     def _evaluate(self, x: np.ndarray, derivative: bool) -> tuple[bytes, Any, Any]:
-        # Solvers ask for the value and the derivative at one point in separate calls.
-        last, where = self._last, x.tobytes()
-        if last[0] != where or (derivative and last[2] is None):
-            last = self._last = where, *self._compute(x, derivative)
-            if self.watcher:
-                self.watcher(last[1])
-        return last
+        where = x.tobytes()
+        for known in self._known:
+            if known[0] == where and not (derivative and known[2] is None):
+                return known
+        known = self._known[1] = where, *self._compute(x, derivative)
+        if self.watcher:
+            self.watcher(known[1])
+        return known
 
     def value(self, x: np.ndarray) -> np.ndarray:
         """Give the loss or the residuals."""
@@ -118,7 +122,7 @@ class Function:
         where, value, slopes = self._evaluate(x, not self.order)
         if slopes is None:
             slopes = self._differences(x, value, np.arange(x.size))
-            self._last = where, value, slopes
+        self._known[0] = where, value, slopes
         return slopes
 
     def _lengths(self, x: np.ndarray) -> np.ndarray:
@@ -137,54 +141,57 @@ class Function:
             steps = np.minimum(steps, np.maximum(up, down) / 3) * np.where(up < down, -1, 1)
         return (x + steps) - x  # This much is added after rounding.
 
-    def changes(self, x: np.ndarray, value: Any, steps: np.ndarray, of: Any = None) -> Any:
+    def _changes(self, x: Any, value: Any, steps: Any, of: Any = None, n: int = 0) -> Any:
         """Give the derivative times each row of `steps`, by differences within the bounds.
 
         It is that `of` another function, or else of this one. `value` is its value at `x`.
+        The nth formula is tried first, and then the next for the rows that are not finite.
         """
-        low, high = np.minimum(self._box[0], x), np.maximum(self._box[1], x)
+        low, high = self._box
+        box = self.coordinates.bounded_name and (np.minimum(low, x), np.maximum(high, x))
 
         def at(point: np.ndarray) -> Any:
-            if self.coordinates.bounded_name and np.any((point < low) | (point > high)):
+            if box and np.any((point < box[0]) | (point > box[1])):
                 return np.nan * value
             return of(point) if of else self._compute(point, False)[0]
 
-        changes, rows = np.zeros((len(steps), *value.shape)), np.arange(len(steps))
-        for stencil in _STENCILS[2 if of else self.order or 2]:
-            if rows.size:
-                terms = (w * ([*map(at, x + n * steps[rows])] - value) for n, w in stencil)
-                changes[rows] = sum(terms)
-                rows = rows[~np.isfinite(changes[rows].reshape(rows.size, -1).sum(axis=1))]
+        first, *others = _STENCILS[2 if of else self.order or 2][n:]
+        changes: Any = sum(w * ([*map(at, x + k * steps)] - value) for k, w in first)
+        if others and not (is_finite := np.isfinite(changes)).all():
+            rows = ~is_finite.reshape(len(steps), -1).all(axis=1)
+            changes[rows] = self._changes(x, value, steps[rows], of, n + 1)
         return changes
 
     def _differences(self, x: np.ndarray, value: Any, entries: np.ndarray) -> np.ndarray:
         """Give the derivatives by some `entries`, on a last axis."""
         slopes, lengths = np.zeros((*value.shape, x.size)), self._lengths(x)
-        if not np.isfinite(largest := np.abs(value).max()):
+        if not math.isfinite(largest := np.abs(value).max()):
             return np.nan * slopes
-        # Beyond this, a step would say nothing of an entry that has no effect.
-        longest = np.maximum(np.maximum(np.abs(self.coordinates.start), lengths), 1.0)
         while entries.size:
             steps = self.steps(x, lengths)
             rows = steps * (np.arange(x.size) == entries[:, None])
-            slopes[..., entries] = self.changes(x, value, rows).T / steps[entries]
+            slopes[..., entries] = self._changes(x, value, rows).T / steps[entries]
             # An entry near zero is no measure of its own size. If its step was lost in the
             # rounding of the other terms, take a longer one.
             effects = np.abs(slopes).reshape(-1, x.size).max(axis=0)
             terms = largest + effects @ np.abs(x)
-            is_lost = (effects * lengths <= 1e-3 * terms) & (lengths < longest)
-            entries = entries[is_lost[entries]]
+            if not (is_lost := effects * lengths <= 1e-3 * terms).any():
+                break
+            # Beyond this, a step would say nothing of an entry that has no effect.
+            longest = np.maximum(np.maximum(np.abs(self.coordinates.start), lengths), 1.0)
+            entries = entries[(is_lost & (lengths < longest))[entries]]
             lengths = np.minimum(np.fmin(0.1 * terms / effects, 1e4 * lengths), longest)
         return slopes
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Give the slope along each row of `directions`, which are shares of the `steps`."""
-        return self.changes(x, self.value(x), directions).T
+        return self._changes(x, self.value(x), directions).T
 
     def hessp(self, x: np.ndarray, p: np.ndarray, weights: Any = 1.0) -> np.ndarray:
         """Multiply `p` by the Hessian of the outputs' weighted sum."""
-        share = self.slope_eps ** (1 / 3) / (np.abs(p / self._lengths(x)).max() or 1.0)
-        [change] = self.changes(x, self.derivative(x), share * p[None], self.derivative)
+        lengths = np.minimum(self._lengths(x), self._box[1] - self._box[0])
+        share = self.slope_eps ** (1 / 3) / (np.abs(p / lengths).max() or 1.0)
+        [change] = self._changes(x, self.derivative(x), share * p[None], self.derivative)
         return np.dot(weights, change / share)
 
     def hessian(self, x: np.ndarray, weights: Any = 1.0) -> np.ndarray:
@@ -203,7 +210,7 @@ class Function:
                 f"The derivative by {self.coordinates.first_name(is_bad.any(axis=0))} is not "
                 "finite at the start, as that of sqrt, log or a norm is at 0. Start elsewhere."
             )
-        self.trouble = []
+        self.trouble, self._known[2] = [], (x.tobytes(), value, None)
 
     def _first_bad(self, value: np.ndarray) -> str:
         pairs = zip(self._outputs.indices, self._outputs.arrays(value), strict=True)

@@ -26,7 +26,7 @@ def forget_conversion(constant: Any) -> weakref.ref[Any] | None:
         for reference in weakref.getweakrefs(constant):
             if reference.__callback__ is not None:
                 reference.__callback__(reference)
-        if constant.dtype.name in ("float32", "complex64", "int32", "uint32"):
+        if constant.dtype in (np.float32, np.complex64, np.int32, np.uint32):
             return weakref.ref(constant)
     return None
 

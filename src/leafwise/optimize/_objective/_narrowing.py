@@ -43,9 +43,8 @@ def _is_integer(array: Any) -> bool:
 
 def range_of(array: Any) -> Range:
     """Give the least and the greatest of an array of integers, and `None` for any other."""
-    if not (
-        isinstance(array, int) or (_is_integer(array) and is_array(array) and array.size)
-    ):
+    has_integers = _is_integer(array) and is_array(array) and array.size
+    if not (has_integers or isinstance(array, int)):
         return None
     return float(np.min(np.asarray(array))), float(np.max(np.asarray(array)))
 
@@ -63,10 +62,8 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
         return range_of(atom.val) if type(atom) is core.Literal else known.get(atom)
 
     for eqn in jaxpr.eqns:
-        operands, inner = (
-            list(map(read, eqn.invars)),
-            list(core.jaxprs_in_params(eqn.params)),
-        )
+        operands = list(map(read, eqn.invars))
+        inner = list(core.jaxprs_in_params(eqn.params))
         # A call, a branch or the first step of a loop takes the last of the operands.
         for each in inner:
             results = overflows(each, operands[len(operands) - len(each.invars) :], found)

@@ -13,26 +13,18 @@ from leafwise.optimize._objective._robust import Robust
 
 
 class Objective:
-    """A scalar loss of the vector. An entry whose bounds are equal is held."""
+    """A scalar loss of the vector. An entry whose bounds are equal is held.
+
+    Attributes:
+        functions: The function of the loss, and those of the constraints.
+        eps: The relative spacing of the coarsest numbers in the computation.
+    """
 
     def __init__(self, function: Function, constraints: Sequence[Constraint] = ()) -> None:
         self.function, self.constraints = function, list(constraints)
         self.low, self.high = function.coordinates.low, function.coordinates.high
-
-    @property
-    def functions(self) -> list[Function]:
-        """The function of the loss, and those of the constraints."""
-        return [self.function, *(c.function for c in self.constraints if c.function)]
-
-    @property
-    def eps(self) -> float:
-        """The relative spacing of the coarsest numbers in the computation."""
-        return max(each.eps for each in self.functions)
-
-    @property
-    def slope_eps(self) -> float:
-        """The relative error of a derivative."""
-        return max(each.slope_eps for each in self.functions)
+        self.functions = [function, *(c.function for c in constraints if c.function)]
+        self.eps = max(each.eps for each in self.functions)
 
     def holding(self, entry: int, value: float) -> Self:
         """Give the objective in which one entry is held at `value`."""
@@ -50,15 +42,8 @@ class Objective:
         """Give the gradient of the loss."""
         return self.function.derivative(x)
 
-    def hessian(self, x: np.ndarray, steps: np.ndarray | None = None) -> np.ndarray:
-        """Give the Hessian. With `steps`, it is from differences, and compiles nothing."""
-        if steps is None:
-            return self._exact_hessian(x)
-        changes = self.function.changes(x, self.gradient(x), np.diag(steps), self.gradient)
-        columns = changes / steps[:, None]
-        return (columns + columns.T) / 2
-
-    def _exact_hessian(self, x: np.ndarray) -> np.ndarray:
+    def hessian(self, x: np.ndarray) -> np.ndarray:
+        """Give the Hessian of the function, which must be a scalar."""
         return self.function.hessian(x)
 
 
@@ -91,7 +76,7 @@ class Squares(Objective):
 
     def linearized(self, x: np.ndarray) -> tuple[Any, np.ndarray, Any]:
         """Give the cost, and the residuals and the Jacobian of its Gauss-Newton model."""
-        jacobian = self.jacobian(x)
+        jacobian = self.jacobian(x)  # This gives the residuals too.
         return self.robust.linearized(self.residuals(x), jacobian)
 
     def value(self, x: np.ndarray) -> float:
@@ -104,8 +89,3 @@ class Squares(Objective):
         """Give the gradient of the cost."""
         jacobian = self.jacobian(x)
         return self.robust.terms(self.residuals(x))[1] @ jacobian
-
-    def _exact_hessian(self, x: np.ndarray) -> np.ndarray:
-        jacobian = self.jacobian(x).toarray() if self.is_sparse else self.jacobian(x)
-        _, pull, stiffness = self.robust.terms(self.residuals(x))
-        return (jacobian.T * stiffness) @ jacobian + self.function.hessian(x, pull)

@@ -69,11 +69,7 @@ def _is_the_same(wide: Traced) -> bool:
     """Tell whether the function computes in double what the user's call would compute."""
     survey = wide.keep_data().trace.survey
     if survey.holds_objects:
-        # A callback's dtypes show only when it runs. If it then fails on one of several
-        # devices, the others wait for it until XLA aborts the process, so that is not tried.
-        if wide.is_sharded:
-            return x64_is_on()
-        try:
+        try:  # A callback's dtypes show only when it runs.
             with _internals.unlogged_callbacks():
                 wide.lane(0).value(wide.coordinates.start)
         except Exception:

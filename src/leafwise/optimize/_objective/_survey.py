@@ -36,6 +36,7 @@ class Survey:
         key: Equal for two jaxprs only if they compute the same from their inputs.
         hides_rules: Whether derivatives depend on Python code that the key does not show.
         holds_objects: Whether the key holds a user's object, such as a callback.
+        calls_back: Whether it needs the result of a callback.
         narrowest: The spacing of the coarsest float that a varying value is rounded to.
         wide_draws: Whether it draws 64-bit random numbers.
         primitives: The names of its operations.
@@ -50,6 +51,7 @@ class Survey:
         self.hides_rules = self.holds_objects = self.wide_draws = False
         self.narrowest = 0.0
         self.key = self._jaxpr(jaxpr, varying)
+        self.calls_back = not self.primitives.isdisjoint({"pure_callback", "io_callback"})
 
     def _jaxpr(self, jaxpr: Any, varying: Sequence[bool]) -> Hashable:
         moving = set(itertools.compress(jaxpr.invars, itertools.cycle(varying)))

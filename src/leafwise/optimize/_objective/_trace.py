@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from leafwise.optimize._modes import refuse_tracers
 from leafwise.optimize._objective._internals import forget_conversion
 from leafwise.optimize._objective._survey import Survey
 
@@ -53,7 +52,6 @@ class Trace(NamedTuple):
 def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> Trace:
     # The lambda is new, so JAX has no trace of it to reuse.
     closed = jax.make_jaxpr(lambda inputs: function(*inputs))(list(inputs))
-    refuse_tracers(closed.consts)
     jaxpr, new_var = closed.jaxpr, core.gensym()
     lifted: dict[Any, float] = {}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,18 @@ def _as_real(array: jax.Array) -> jax.Array:
     return jnp.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
+def _explicit_sharding(array: Any) -> Any:
+    """Give the sharding that is part of an array's type, as under a mesh with explicit axes."""
+    sharding = jax.typeof(array).sharding if is_jax_array(array) else None
+    return sharding if sharding and any(sharding.spec) else None
+
+
+def _gathered(array: Any) -> Any:
+    """Free an array from its devices if it has several, unless that would change its type."""
+    is_spread = is_jax_array(array) and len(array.devices()) > 1
+    return jax.device_get(array) if is_spread and not _explicit_sharding(array) else array
+
+
 class Traced(Function):
     """Traces the call in JAX's present mode. Call `keep_data` before it is evaluated.
 
@@ -43,8 +56,9 @@ class Traced(Function):
 
     Attributes:
         modes: The programs that give the derivative, with the cheaper one first.
-        is_sharded: Whether any array is spread over several devices.
     """
+
+    _gives_both = False
 
     def __init__(self, call: Call, is_double: bool, dtypes: Mapping[int, Any]) -> None:
         super().__init__(call)
@@ -53,27 +67,24 @@ class Traced(Function):
         reals = [jnp.finfo(self._dtype(call.params.leaves[i])).dtype for i in free.indices]
         widest = max(np.dtype(np.float32), *reals, key=lambda dtype: dtype.itemsize)
         self._buffer = Buffer(free.real_shapes, tuple(reals), widest)
-        pieces = map(jax.ShapeDtypeStruct, free.real_shapes, reals)
+        pieces = map(jax.core.ShapedArray, free.real_shapes, reals)
         shapes = [*map(self._abstract, self.inputs), *pieces]
         self.trace = Trace.of(self._flat, shapes, len(reals))
         self.eps = max(self.eps, self.trace.survey.narrowest, *map(spacing, reals))
         is_tall = not call.scalar and self._buffer.size <= self.size
         self.modes = (Programs.forward, Programs.reverse)[:: 1 if is_tall else -1]
         self._executables: dict[Any, Any] = {}
-        self._gives_both = False
 
     def _dtype(self, leaf: Any) -> Any:
         if not is_array(leaf) or (self.is_double and is_inexact(leaf)):
             return _canonical(complex if np.iscomplexobj(leaf) else float)
         return _canonical(leaf.dtype if is_key(leaf) else leaf.dtype.newbyteorder("="))
 
-    def _abstract(self, index: int) -> jax.ShapeDtypeStruct:
+    def _abstract(self, index: int) -> jax.core.ShapedArray:
         array, is_mapped = self.inputs[index], index in self.call.mapped
-        # Under a mesh with explicit axes, the sharding is part of an array's type.
-        sharding = jax.typeof(array).sharding if is_jax_array(array) else None
-        sharding = sharding if sharding and any(sharding.spec) and not is_mapped else None
+        sharding = None if is_mapped else _explicit_sharding(array)
         shape = np.shape(array)[is_mapped:]
-        return jax.ShapeDtypeStruct(shape, self._dtypes[index], sharding=sharding)
+        return jax.core.ShapedArray(shape, self._dtypes[index], sharding=sharding)
 
     def _flat(self, *traced: Any) -> list[Any]:
         """Call the user's function, from and to flat lists of real arrays."""
@@ -92,17 +103,20 @@ class Traced(Function):
     def keep_data(self) -> "Traced":
         """Copy the inputs, so that no later change reaches them, and move all to the device."""
         constants = self.trace.constants
+        if self.trace.survey.calls_back:
+            # If a callback raises on one of several devices, XLA aborts the process.
+            constants = list(map(_gathered, constants))
+            self.inputs = {index: _gathered(a) for index, a in self.inputs.items()}
         # Compiled code runs where its committed arguments are. The first constant is always
         # there, so it carries the device of the data, or else that of the parameters.
         arrays = *self.inputs.values(), *constants, *self.call.params.leaves
         places = [a.devices() for a in arrays if is_jax_array(a) and a.committed]
-        self.is_sharded = any(len(devices) > 1 for devices in places)
         for i, array in self.inputs.items():
             # Rows are picked in NumPy, since JAX would compile a program to pick them.
             if not is_jax_array(array) or (i in self.call.mapped and not is_key(array)):
                 self.inputs[i] = np.array(array, self._dtypes[i])
         with jax.enable_x64(self.x64):
-            if places and not self.is_sharded:
+            if places and max(map(len, places)) == 1:
                 constants = [jax.device_put(constants[0], *places[0]), *constants[1:]]
             # A batch moves its rows chunk by chunk.
             shared = {i: a for i, a in self.inputs.items() if i not in self.call.mapped}
@@ -120,7 +134,7 @@ class Traced(Function):
         with jax.enable_x64(self.x64):
             inputs = [a[lanes] if i in mapped else a for i, a in self.inputs.items()]
             arguments = self._constants, tuple(inputs), *arrays
-            if (key := (programs, *map(np.shape, arrays))) not in self._executables:
+            if (key := (programs, *[a.shape for a in arrays])) not in self._executables:
                 rows = tuple(0 if index in mapped else None for index in self.inputs)
                 axes = () if lanes is None else (None, rows, 0, *[None] * len(arrays[1:]))
                 self._executables[key] = self._compile(programs, axes, arguments)
@@ -153,17 +167,17 @@ class Traced(Function):
 
     def _compute(self, x: np.ndarray, derivative: bool) -> tuple[np.ndarray, Any]:
         programs = self.modes if derivative or self._gives_both else (Programs.value,)
+        # Once the start has passed, a callback that raises only marks a step as too long.
         may_raise = self.trouble is not None and self.trace.survey.holds_objects
+        errors = (jax.errors.JaxRuntimeError, ValueError) if may_raise else ()
         try:
             with unlogged_callbacks() if may_raise else contextlib.nullcontext():
                 value, *slopes = self._numbers(programs, x)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not may_raise:
-                raise
+        except errors as error:
             return self._undefined(callback_error(error))
         # One program for the value and the derivative spares a compilation.
         self._gives_both |= derivative and (self.call.scalar or x.size <= _CHEAP_JACOBIAN)
-        if slopes and np.isfinite(slopes[0].sum()):
+        if slopes and math.isfinite(slopes[0].sum()):
             return value, slopes[0]
         return value, self._mended(x, value, slopes[0]) if derivative else None
 

@@ -60,15 +60,13 @@ def linearize(
     params: Any,
     indices: Sequence[int],
     values: np.ndarray,
-    args: tuple[Any, ...],
+    args: Any,
     *,
-    jac: str | None = None,
-    is_double: bool = True,
+    jac: str | None,
+    is_double: bool,
     scale: Any = None,
-    floats: int | None = None,
-    names: Sequence[str] | None = None,
 ) -> list[np.ndarray]:
-    """Give the outputs of `function(params, *args)`, and their slopes by the `values`.
+    """Give the outputs of `function(params, args)`, and their slopes by the `values`.
 
     Those are the entries of the leaves at `indices`. If they have a batch axis, so do all
     arrays of `params`. `scale` has their sizes, for finite differences.
@@ -77,7 +75,7 @@ def linearize(
     if values.ndim > 1:
         [params], mapped, _ = split_lanes([params], [0], ["params"])
     coordinates = Coordinates.of_leaves(params, indices, values, is_double=is_double)
-    call = Call(function, coordinates, args, names=names, floats=floats, mapped=mapped)
+    call = Call(function, coordinates, (args,), names=["args"], floats=0, mapped=mapped)
     made = function_of(call, jac and "3-point")
     if scale is not None:
         made.sizes = np.nan_to_num(np.atleast_2d(scale), posinf=0).min(axis=0)
