@@ -20,6 +20,7 @@ CORE_TESTS = [
     "tests/compare",
     "tests/compat",
     "tests/core",
+    "tests/domains",
     "tests/released",
     "tests/select",
     "tests/text",
@@ -48,7 +49,9 @@ def install(session: nox.Session, *groups: str) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, except those that need torch."""
     install(session, "test")
-    session.run("python", *PYTEST, *session.posargs)
+    # Most of the time goes into compiling code that runs once, so XLA need not optimize it.
+    flags = os.environ.get("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    session.run("python", *PYTEST, *session.posargs, env={"XLA_FLAGS": flags})
 
 
 @nox.session
@@ -121,7 +124,9 @@ def torch(session: nox.Session) -> None:
     """Run the tests that need torch."""
     install(session, "test", "test-torch")
     session.run("python", "-c", "import torch, transformers, optree")  # No silent skips.
-    session.run("pytest", "-q", "-n", "2", "-k", "torch or plot or checkpoints.md", *session.posargs)
+    session.run(
+        "pytest", "-q", "-n", "2", "-k", "torch or plot or checkpoints.md", *session.posargs
+    )
 
 
 @nox.session

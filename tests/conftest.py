@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -19,6 +20,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _skip_old_objects():
+    # Each full collection would walk every library and every trace of earlier modules.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

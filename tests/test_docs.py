@@ -7,12 +7,11 @@ import ast
 import contextlib
 import importlib.util
 import re
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
+from tests.scripts import run_script
 from tests.support import ROOT, import_nnx
 
 _BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
@@ -50,12 +49,10 @@ def run(code, folder):
     skip_without_extras(code)
     script = folder / "example.py"
     script.write_text(code)
-    done = subprocess.run(
-        [sys.executable, script], capture_output=True, text=True, cwd=folder
-    )
-    assert done.returncode == 0, done.stderr
-    assert "LeafwiseWarning" not in done.stderr
-    return done.stdout
+    status, printed, errors = run_script(script)
+    assert status == 0, errors
+    assert "LeafwiseWarning" not in errors
+    return printed
 
 
 @with_examples(PAGES)

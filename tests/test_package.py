@@ -54,7 +54,8 @@ def test_a_package_is_imported_through_what_it_exports():
     for file in (ROOT / "src" / "leafwise").rglob("*.py"):
         own = file.relative_to(ROOT / "src").parts[1]
         inner = re.findall(r"from leafwise\.(\w+)(?:\._| import _)", file.read_text())
-        assert set(inner) <= {own}, file
+        # Old pickles name private modules, so `_released` has to reach them.
+        assert set(inner) <= {own} or own == "_released.py", file
 
 
 def test_the_version_is_the_projects():

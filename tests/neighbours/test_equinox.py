@@ -57,11 +57,14 @@ def test_tree_at_on_an_auto_field():
     assert eqx.tree_at(lambda a: a.s[0], A(x, [x, "relu"]), x + 1) == A(x, [x + 1, "relu"])
 
 
-@pytest.mark.parametrize("cls", [P, Lazy])
-def test_tree_at_on_an_enum(cls):
-    a = A(cls.A, cls.A)
-    assert eqx.tree_at(lambda a: a.x, a, cls.B) == A(cls.B, cls.A)
-    assert eqx.tree_at(lambda a: a.s, a, cls.B) == A(cls.A, cls.B)
+def test_tree_at_on_an_enum():
+    a = A(Lazy.A, Lazy.A)
+    assert eqx.tree_at(lambda a: a.x, a, Lazy.B) == A(Lazy.B, Lazy.A)
+    assert eqx.tree_at(lambda a: a.s, a, Lazy.B) == A(Lazy.A, Lazy.B)
+    # A member gives a new leaf each time, so `tree_at` can't find it by identity.
+    with pytest.raises(ValueError, match="`where` must"):
+        eqx.tree_at(lambda a: a.x, A(P.A, P.A), P.B)
+    assert tree.update(A(P.A, P.A), lambda a: a.x, P.B) == A(P.B, P.A)
 
 
 def test_tree_at_cannot_reach_what_jax_does_not_see():

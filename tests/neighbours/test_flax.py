@@ -62,10 +62,12 @@ def test_linen_with_our_options_parameters_and_carry():
     assert gradient["params"]["gain"] == Layer(jnp.full(2, 3.0))
 
 
-def test_flax_serialization_takes_the_leaves_but_not_the_class():
+def test_flax_serialization_takes_the_class_or_its_leaves():
     layer = Layer(jnp.ones(2))
-    with pytest.raises(TypeError, match="can not serialize 'Layer'"):
-        flax.serialization.to_bytes(layer)
+    stored = flax.serialization.to_bytes(layer)
+    assert (
+        jax.device_put(flax.serialization.from_bytes(Layer(jnp.zeros(2)), stored)) == layer
+    )
     leaves, treedef = jax.tree.flatten(layer)
     loaded = flax.serialization.from_bytes(leaves, flax.serialization.to_bytes(leaves))
     assert jax.device_put(treedef.unflatten(loaded)) == layer

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 SAMPLE = pathlib.Path(__file__).with_name("user_code.py")
 REJECTED = {
     n for n, line in enumerate(SAMPLE.read_text().splitlines(), 1) if "# rejected" in line
@@ -24,6 +26,7 @@ def check(folder, *command):
     return done.stdout
 
 
+@pytest.mark.exhaustive  # It reads all of JAX first.
 def test_mypy(tmp_path):
     output = check(tmp_path, "mypy", "--strict")
     assert (
