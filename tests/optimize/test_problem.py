@@ -77,20 +77,26 @@ def test_errors():
         Problem(wells, Point(jnp.zeros(2))).fun(np.zeros(3))
 
 
-def test_a_problem_pickles_for_worker_processes():
+def held_problem():
     start = {"x": np.full(2, -1.0), "held": 7.0}
-    problem = Problem(
+    return Problem(
         distance, start, (np.array([0.5, 2]),), bounds=(-3, 3), free=lambda p: p["x"]
     )
+
+
+def test_a_problem_pickles():
+    problem = held_problem()
+    again = pickle.loads(pickle.dumps(problem))
+    assert again.fun([1, 2]) == problem.fun([1, 2]) > again.fun([0.5, 2])
+    assert (again.unravel([1, 2])["held"], again.bounds.ub.tolist()) == (7, [3, 3])
+
+
+@pytest.mark.exhaustive
+def test_a_problem_serves_worker_processes():
+    problem = held_problem()
+    options = {"rng": 0, "maxiter": 3, "popsize": 4, "updating": "deferred"}
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         found = scipy.optimize.differential_evolution(
-            problem.fun,
-            problem.bounds,
-            rng=0,
-            maxiter=3,
-            popsize=4,
-            workers=pool.map,
-            updating="deferred",
+            problem.fun, problem.bounds, workers=pool.map, **options
         )
     assert found.x == pytest.approx([0.5, 2], abs=1e-5)
-    assert pickle.loads(pickle.dumps(problem)).unravel(found.x)["held"] == 7

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,10 +17,9 @@ T = np.linspace(0, 4, 30)
 Y = 2.5 * np.exp(-1.3 * T) + 0.01 * np.sin(17 * T)
 
 
-@pytest.mark.parametrize("jac", ["2-point", "3-point"])
 @pytest.mark.parametrize(("unit", "offset"), [(1.0, 0.0), (1e-12, 1.0), (1e9, 1e-12)])
 @pytest.mark.parametrize("bounds", [None, {"rate": (0, None)}])
-def test_the_traced_fit_is_the_oracle(jac, unit, offset, bounds):
+def test_the_traced_fit_is_the_oracle(unit, offset, bounds):
     def results(xp, **options):
         def model(p, t):
             return p["height"] * xp.exp(-p["rate"] / unit * t) + p["offset"]
@@ -31,9 +31,9 @@ def test_the_traced_fit_is_the_oracle(jac, unit, offset, bounds):
         return [*fit.x, *fit.stderr.values(), *fit.interval(lambda p: p["rate"]), *band]
 
     with compilations() as seen:
-        found = results(np, jac=jac)
+        found = [results(np, jac=jac) for jac in ("2-point", "3-point")]
     assert not seen
-    np.testing.assert_allclose(found, results(jnp), rtol=2e-4)
+    np.testing.assert_allclose(found, [results(jnp)] * 2, rtol=2e-4)
 
 
 def test_scipys_functions_ties_and_aux():
@@ -78,6 +78,15 @@ def test_a_step_at_which_the_residuals_turn_complex_is_shortened():
     fit = least_squares(lambda a: float(a - 1) ** 0.5 - 0.01, 9.0, jac="2-point")
     assert fit.success
     assert fit.x == pytest.approx(1.0001, rel=1e-9)
+
+
+def test_jax_inside_the_model_draws_the_numbers_that_it_draws_outside():
+    def residuals(a, key):
+        return np.asarray(a - jax.random.uniform(key), float)
+
+    fit = least_squares(residuals, 1.0, (jax.random.key(0),), jac="2-point")
+    assert fit.success
+    assert fit.x == pytest.approx(float(jax.random.uniform(jax.random.key(0))))
 
 
 def test_a_model_may_change_its_arguments_in_place():

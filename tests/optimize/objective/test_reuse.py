@@ -134,18 +134,19 @@ class Holder:
         return a * X - self.y
 
 
-@pytest.mark.parametrize(
-    "bind",
-    [lambda y: Holder(y).residuals, lambda y: functools.partial(lambda y, a: a * X - y, y)],
-)
-@pytest.mark.parametrize("array", [np.array, jnp.array])
-def test_the_data_of_a_dropped_fit_are_freed(bind, array):
-    y = array(2 * X)
-    assert least_squares(bind(y), 1.0).x == pytest.approx(2)
-    reference = weakref.ref(y)
-    del y
+def test_the_data_of_a_dropped_fit_are_freed():
+    def reference(bind, array):
+        y = array(2 * X)
+        assert least_squares(bind(y), 1.0).x == pytest.approx(2)
+        return weakref.ref(y)
+
+    binds = (
+        lambda y: Holder(y).residuals,
+        lambda y: functools.partial(lambda y, a: a * X - y, y),
+    )
+    references = [reference(b, array) for b in binds for array in (np.array, jnp.array)]
     gc.collect()
-    assert reference() is None
+    assert [each() for each in references] == [None] * 4
 
 
 def test_a_small_fit_compiles_one_program_however_it_is_watched(capsys):
@@ -190,10 +191,8 @@ def test_an_enum_that_was_defined_again():
 
 def test_the_settings_of_the_random_generator():
     def residuals(a):
-        return a - jax.random.uniform(jax.random.key(0), (3,), np.float32)
+        return a - jax.random.uniform(jax.random.key(0), (), np.float32)
 
     for setting in (True, False):
         with jax.threefry_partitionable(setting):
-            assert least_squares(residuals, 1.0).x == pytest.approx(
-                -float(residuals(0.0).mean())
-            )
+            assert least_squares(residuals, 1.0).x == pytest.approx(-float(residuals(0.0)))

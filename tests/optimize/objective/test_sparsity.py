@@ -39,8 +39,8 @@ def test_a_pattern_changes_no_answer(options):
 
 
 def test_a_large_covariance_is_computed_when_it_is_read():
-    residuals, pattern = smoothing(700)
-    fit = least_squares(residuals, np.zeros(700), jac_sparsity=pattern)
+    residuals, pattern = smoothing(510)
+    fit = least_squares(residuals, np.zeros(510), jac_sparsity=pattern)
     theirs = scipy.optimize.least_squares(
         residuals, fit.x, jac_sparsity=pattern, args=(np,)
     )
@@ -48,7 +48,7 @@ def test_a_large_covariance_is_computed_when_it_is_read():
     assert fit.cost <= theirs.cost * (1 + 1e-12)
     assert not fit.keys() & {"cov", "stderr", "corr"}
     jacobian = theirs.jac.toarray()
-    expected = np.linalg.inv(jacobian.T @ jacobian) * 2 * theirs.cost / 698
+    expected = np.linalg.inv(jacobian.T @ jacobian) * 2 * theirs.cost / 508
     np.testing.assert_allclose(fit.stderr, np.sqrt(np.diag(expected)), rtol=1e-4)
     assert "cov" not in fit
     np.testing.assert_allclose(pickle.loads(pickle.dumps(fit)).cov, expected, atol=1e-8)

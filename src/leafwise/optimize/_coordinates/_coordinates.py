@@ -95,6 +95,8 @@ class Coordinates:
         if isinstance(bounds, scipy.optimize.Bounds):
             limits = _bounds.vector_bounds(bounds, self.start.size)
             self.low, self.high = np.clip(limits, self.low, self.high)
+            # `x` sorts the keys of a dict. If the start also keeps to the bounds in the order in
+            # which the caller wrote it, they may be meant for that order.
             start = self.start[order := self._given_order]
             if np.all((limits[0] <= start) & (start <= limits[1])):
                 differs = np.any(limits != limits[:, order], axis=0)

@@ -13,6 +13,7 @@ from leafwise.optimize._modes import x64_is_on
 from leafwise.optimize._objective._call import Call
 from leafwise.optimize._objective._function import Function
 from leafwise.optimize._objective._internals import forget_all_conversions
+from leafwise.optimize._objective._survey import spacing
 
 
 class Differenced(Function):
@@ -25,24 +26,32 @@ class Differenced(Function):
         for index, array in self.inputs.items():
             if not is_key(array):
                 self.inputs[index] = np.array(array, dtypes.get(index), subok=True)[()]
-        self._learn(call.outputs(self._first_result(), np))
-
-    def _first_result(self) -> Any:
-        """Call the function at the start, and choose JAX's mode in case that it uses JAX."""
-        self._x64, start = x64_is_on(), self.coordinates.start
-        # Whatever JAX computes from the parameters begins with a transfer.
-        with contextlib.suppress(Exception), jax.transfer_guard("disallow_explicit"):
-            return self.lane(0)._at(start)[0]
-        # Single precision inside the function could swallow the steps, unseen.
-        forget_all_conversions()
+        self._x64 = x64_is_on()
         try:
-            self._x64 = True
-            return self.lane(0)._at(start)[0]
-        except Exception:  # Any other cause than doubles comes again.
-            self._x64 = x64_is_on()
-        finally:
-            forget_all_conversions()
-        return self.lane(0)._at(start)[0]
+            # Whatever JAX computes from the parameters begins with a transfer.
+            with jax.transfer_guard("disallow_explicit"):
+                self._learn(self._at_start())
+            return
+        except Exception:  # Any other cause than JAX comes again.
+            # Single precision inside the function could swallow the steps, unseen.
+            self._x64 = x64_is_on() or self._is_the_same_in_double()
+        self._learn(self._at_start())
+        self.eps = max(self.eps, spacing(float if self._x64 else np.float32))
+
+    def _at_start(self) -> dict[Any, Any]:
+        return self.call.outputs(self.lane(0)._at(self.coordinates.start)[0], np)
+
+    def _is_the_same_in_double(self) -> bool:
+        """Tell whether the function runs in JAX's x64 mode, and draws no random numbers."""
+        self._x64, results = True, set()
+        forget_all_conversions()
+        # The numbers would be others in double. Only they depend on this setting.
+        with contextlib.suppress(Exception):
+            for setting in (True, False):
+                with jax.threefry_partitionable(setting):
+                    results.add(tuple(a.tobytes() for a in self._at_start().values()))
+        forget_all_conversions()
+        return len(results) == 1
 
     def _at(self, x: np.ndarray) -> tuple[Any, Any]:
         free = self.coordinates.free

@@ -60,6 +60,7 @@ class Function:
         # to earlier points. These are the latest derivative's, the latest value's and the start.
         self._known = [_NOWHERE] * 3
         # A number or a member in `args` stays as it is, so that it may be static, or in an `if`.
+        # A free leaf with a chart is an input too, since it supplies the held entries.
         self.inputs = {
             index: jax.tree.leaves(leaf)[0] if is_enum(leaf) else leaf
             for index, leaf in enumerate(call.leaves)

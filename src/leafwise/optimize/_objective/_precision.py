@@ -49,7 +49,7 @@ def _in_either(call: Call) -> Traced:
     try:
         single = _traced(call, False)
         return (single if x64_is_on() else _checked(single, wide)).keep_data()
-    except _LostError:
+    except _LostError:  # Doubles are then worth their price, even in a large fit.
         if wide and call.coordinates.x64 is None and _is_the_same(wide):
             return wide
         raise
@@ -94,6 +94,7 @@ def _without_overflow(cls: Any, call: Call, option: Any) -> Any:
     is_wide = cls is Differenced or x64_is_on()
     real, widest = map(np.dtype, ("f8", "i8") if is_wide else ("f4", "i4"))
     ranges = {i: limits for i, a in enumerate(call.leaves) if (limits := range_of(a))}
+    # A float holds every integer up to this size.
     exact = [i for i in ranges if np.abs(ranges[i]).max() <= 2 / np.finfo(real).eps]
 
     def attempt(indices: Iterable[int], dtype: Any) -> Any:
@@ -101,6 +102,7 @@ def _without_overflow(cls: Any, call: Call, option: Any) -> Any:
             function = indices and cls(call, option, dict.fromkeys(indices, dtype))
             return None if _overflows(function) else function
 
+    # The `x` of `curve_fit` is tried as floats at once. Other integers change only if they must.
     if function := attempt([i for i in exact if call.places[i][0] == call.floats], real):
         return function
     if not (found := _overflows(plain := cls(call, option, {}))):

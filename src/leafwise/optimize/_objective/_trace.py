@@ -56,6 +56,7 @@ def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> 
     lifted: dict[Any, float] = {}
 
     def lift(atom: Any) -> Any:
+        """Make an argument of a float in the code, so that another value compiles nothing."""
         if type(atom) is not core.Literal:
             return atom
         forget_conversion(atom.val)

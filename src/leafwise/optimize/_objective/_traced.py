@@ -71,6 +71,7 @@ class Traced(Function):
         shapes = [*map(self._abstract, self.inputs), *pieces]
         self.trace = Trace.of(self._flat, shapes, len(reals))
         self.eps = max(self.eps, self.trace.survey.narrowest, *map(spacing, reals))
+        # Forward mode costs one pass per parameter, and reverse mode one per output.
         is_tall = not call.scalar and self._buffer.size <= self.size
         self.modes = (Programs.forward, Programs.reverse)[:: 1 if is_tall else -1]
         self._executables: dict[Any, Any] = {}
