@@ -41,7 +41,7 @@ def places(figure):
 
 
 def wide():
-    return Model([Layer(np.ones(3), 0.0) for _ in range(5000)])
+    return Model([Layer(np.ones(3), 0.0) for _ in range(1002)])
 
 
 def deep():
@@ -159,12 +159,12 @@ def test_tracers_abstract_and_deleted_arrays_have_the_same_places():
 
 
 def test_a_wide_tree_says_what_it_folds():
-    fold = ".layers[2] … [4998] | 9,994 leaves, 4,997 statics | [8:19996]"
+    fold = ".layers[2] … [1000] | 1,998 leaves, 999 statics | [8:4004]"
     figure = flattening(wide(), max_rows=18)
     text = "\n".join(lines(figure))
-    assert f"… 4,997 more | folded | {fold}" in text
-    assert "Folded into 1 row: 9,994 leaves, 4,997 statics." in text
-    assert places(figure)[".layers[4999].w"] == slice(19996, 19999)
+    assert f"… 999 more | folded | {fold}" in text
+    assert "Folded into 1 row: 1,998 leaves, 999 statics." in text
+    assert places(figure)[".layers[1001].w"] == slice(4004, 4007)
 
 
 def test_a_deep_tree_says_what_it_folds():
@@ -194,7 +194,9 @@ def test_no_text_overlaps_or_leaves_the_figure(make):
     figure = flattening(make())
     renderer = FigureCanvasAgg(figure).get_renderer()
     boxes = [text.get_window_extent(renderer) for text in figure.axes[0].texts]
-    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    low, high = np.moveaxis([box.get_points() for box in boxes], 1, 0)
+    begins_before = (low[:, None] <= high).all(-1)
+    assert (begins_before & begins_before.T).sum() == len(boxes)  # Each meets only itself.
     assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
     assert max(figure.get_size_inches()) < 18
 

@@ -1,17 +1,16 @@
 """Assertions for your own tests."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
-import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._compare import diff, listing, mismatch, same_static
 from leafwise._core.fields import attributes
 from leafwise._core.leaves import (
-    TreeDef,
     is_array,
     is_container,
     is_enum,
@@ -20,7 +19,7 @@ from leafwise._core.leaves import (
     open_node,
     path_text,
 )
-from leafwise._core.traversal import Visit, flatten, flatten_with_paths, walk
+from leafwise._core.traversal import flatten, flatten_with_paths, walk
 from leafwise._text import brief
 from leafwise._transforms import filter_jit
 
@@ -74,94 +73,86 @@ def check_pytree(obj: Any) -> None:
             f"{type(obj).__name__} is no pytree: JAX takes it as one opaque leaf. "
             "Decorate it with @leafwise.define, or call register_generic."
         )
-    nodes = _attempt(3, "Flattening", lambda: flatten(obj) and list(walk(obj)))
-    for visit in reversed(nodes):  # Children first, so that the innermost culprit is named.
-        if visit.role is True and is_node(visit.value) and not is_container(visit.value):
-            _check_node(visit)
+    with _law(3, "Flattening"):
+        flatten(obj)
+        visits = list(walk(obj))
+    # Children first, so that the innermost culprit is named.
+    for path, node, role, _ in reversed(visits):
+        if role is True and is_node(node) and not is_container(node):
+            name = f"{type(node).__name__} at {path_text(path)}"
+            with _law(2, f"The treedef of {name}"):
+                _check_statics(node)
+            for kind, make in _PLACEHOLDERS.items():
+                with _law(1, f"Rebuilding {name} with {kind} as leaves"):
+                    _check_any_leaves(node, make)
+            if not is_enum(node):  # A member may come back unresolved.
+                with _law(3, f"A round trip of {name}"):
+                    _check_round_trip(node)
     with jax.disable_jit(False):  # Or every call would count as a trace.
         _check_jit(obj)
 
 
-def _fail(law: int, message: str) -> NoReturn:
-    raise AssertionError(f"Law {law} ({_LAWS[law]}) is broken. {message}")
+class _BrokenError(Exception):
+    """The end of a sentence whose subject `_law` knows."""
 
 
-def _attempt(law: int, what: str, action: Callable[..., Any], *arguments: Any) -> Any:
+@contextlib.contextmanager
+def _law(number: int, subject: str) -> Iterator[None]:
+    """Report a fault that a check finds, or any error of the user's class, as a broken law."""
+    heading = f"Law {number} ({_LAWS[number]}) is broken. {subject}"
     try:
-        return action(*arguments)
+        yield
+    except _BrokenError as fault:
+        raise AssertionError(f"{heading} {fault}") from None
     except Exception as error:
-        raise AssertionError(
-            f"Law {law} ({_LAWS[law]}) is broken. {what} raised {type(error).__name__}: {error}"
-        ) from error
+        raise AssertionError(f"{heading} raised {type(error).__name__}: {error}") from error
 
 
-def _check_node(visit: Visit) -> None:
-    name = f"{type(visit.value).__name__} at {path_text(visit.path)}"
-    _check_statics(visit.value, name)
-    _check_any_leaves(visit.value, name)
-    if not is_enum(visit.value):  # A member may come back unresolved.
-        _check_round_trip(visit.value, name)
-
-
-def _check_any_leaves(node: Any, name: str) -> None:
-    treedef: TreeDef = jtu.tree_structure(node)
+def _check_any_leaves(node: Any, make: Callable[[int], Any]) -> None:
+    treedef = flatten(node)[1].treedef
     if flatten_with_paths(node)[2] != treedef:
-        _fail(1, f"The two flatten callbacks of {name} disagree.")
-    for kind, make in _PLACEHOLDERS.items():
-        given = list(map(make, range(treedef.num_leaves)))
-        what = f"Rebuilding {name} with {kind} as leaves"
-        rebuilt = _attempt(1, what, treedef.unflatten, given)
-        paths, leaves, again = _attempt(1, what, flatten_with_paths, rebuilt)
-        if again != treedef:
-            _fail(1, mismatch(f"{what} changed its structure:", node, rebuilt))
-        for path, before, after in zip(paths, given, leaves, strict=True):
-            if before is not after:
-                _fail(
-                    1,
-                    f"{what} turned {path_text(path)} from {brief(before)} into {brief(after)}. "
-                    "Unflatten must store each child as given, in the order of flatten.",
-                )
-
-
-def _check_round_trip(node: Any, name: str) -> None:
-    leaves, form = flatten(node)
-    rebuilt = _attempt(3, f"Rebuilding {name}", form.unflatten, leaves)
-    if type(rebuilt) is not type(node):
-        _fail(3, f"{name} comes back as a {type(rebuilt).__name__}.")
-    before, after = attributes(node), attributes(rebuilt)
-    for attribute, value in before.items():
-        if attribute not in after:
-            _fail(3, f"A round trip of {name} drops its attribute {attribute!r}.")
-        if value is not after[attribute] and (found := diff(value, after[attribute])):
-            _fail(
-                3,
-                listing(
-                    f"A round trip of {name} changes its attribute {attribute!r}:", found
-                ),
+        raise _BrokenError("is ambiguous: its two flatten callbacks disagree.")
+    given = list(map(make, range(treedef.num_leaves)))
+    paths, leaves, again = flatten_with_paths(rebuilt := treedef.unflatten(given))
+    if again != treedef:
+        raise _BrokenError(mismatch("changed its structure:", node, rebuilt))
+    for path, before, after in zip(paths, given, leaves, strict=True):
+        if before is not after:
+            raise _BrokenError(
+                f"turned {path_text(path)} from {brief(before)} into {brief(after)}. "
+                "Unflatten must store each child as given, in the order of flatten."
             )
 
 
-def _check_statics(node: Any, name: str) -> None:
-    treedef = open_node(node)[2]
-    own = attributes(node)
+def _check_round_trip(node: Any) -> None:
+    leaves, form = flatten(node)
+    rebuilt = form.unflatten(leaves)
+    if type(rebuilt) is not type(node):
+        raise _BrokenError(f"gives a {type(rebuilt).__name__}.")
+    after = attributes(rebuilt)
+    for name, value in attributes(node).items():
+        if name not in after:
+            raise _BrokenError(f"drops its attribute {name!r}.")
+        if value is not after[name] and (found := diff(value, after[name])):
+            raise _BrokenError(listing(f"changes its attribute {name!r}:", found))
+
+
+def _check_statics(node: Any) -> None:
+    treedef, own = open_node(node)[2], attributes(node)
     for part in _contents(treedef.node_data()[1]):
         holder = next((f" ({key})" for key, value in own.items() if value is part), "")
         if is_jax_array(part) or (is_array(part) and part.size > 1):
-            _fail(
-                2,
-                f"The treedef of {name} holds the array {brief(part)}{holder}. Make it a child.",
-            )
+            raise _BrokenError(f"holds the array {brief(part)}{holder}. Make it a child.")
         if holder and isinstance(part, (list, dict, set, np.ndarray)):
-            _fail(
-                2,
-                f"The treedef of {name} aliases a {type(part).__name__}{holder}, so a change in "
-                "place would reuse stale compiled code. Store a tuple.",
+            raise _BrokenError(
+                f"aliases a {type(part).__name__}{holder}, so a change in place would reuse "
+                "stale compiled code. Store a tuple."
             )
-    if _attempt(2, f"Comparing treedefs of {name}", lambda: open_node(node)[2] != treedef):
-        _fail(2, f"Flattening {name} twice gives unequal treedefs, so every call retraces.")
-    for attribute, value in own.items():
-        if type(value) in (str, int, float) and _goes_unseen(node, attribute, value):
-            _fail(2, f"The treedef of {name} carries {attribute!r}, but its == ignores it.")
+    if open_node(node)[2] != treedef:
+        raise _BrokenError("differs at each flatten, so every call retraces.")
+    for name, value in own.items():
+        if type(value) in (str, int, float) and _goes_unseen(node, name, value):
+            raise _BrokenError(f"carries {name!r}, but its == ignores it.")
 
 
 def _contents(aux: Any) -> Iterator[Any]:
@@ -174,21 +165,15 @@ def _contents(aux: Any) -> Iterator[Any]:
 def _goes_unseen(node: Any, attribute: str, value: Any) -> bool:
     """Tell whether a changed attribute reaches unflatten through an equal treedef."""
     other = value + ("x" if type(value) is str else 1)
-    try:
-        changed = copy.copy(node)
-        if changed is node:
-            return False
-        object.__setattr__(changed, attribute, other)
-        _, children, treedef = open_node(node)
-        theirs = open_node(changed)[2]
-        carried = getattr(theirs.unflatten(children), attribute)
-    except Exception:  # The class need not accept a value that it never gets.
-        return False
-    return (
-        bool(theirs == treedef)
-        and same_static(carried, other)
-        and not same_static(value, other)
-    )
+    # The class need not accept a value that it never gets.
+    with contextlib.suppress(Exception):
+        if (changed := copy.copy(node)) is not node and not same_static(value, other):
+            object.__setattr__(changed, attribute, other)
+            _, children, treedef = open_node(node)
+            theirs = open_node(changed)[2]
+            carried = getattr(theirs.unflatten(children), attribute)
+            return bool(theirs == treedef) and same_static(carried, other)
+    return False
 
 
 def _check_jit(obj: Any) -> None:
@@ -199,12 +184,13 @@ def _check_jit(obj: Any) -> None:
         traces.append(None)
         return tree
 
-    leaves, treedef = flatten(obj)
-    # Both are rebuilt, since that sorts the keys of dicts, and their order is static.
-    _attempt(2, "A jit call", lambda: identity(treedef.unflatten(leaves)))
-    result = _attempt(2, "A second jit call", lambda: identity(treedef.unflatten(leaves)))
-    if len(traces) > 1:
-        _fail(2, "A rebuilt copy of the tree caused a second trace.")
-    expected = treedef.unflatten([jax.device_put(x) if is_array(x) else x for x in leaves])
-    if found := diff(expected, result):
-        _fail(3, listing("A jitted identity changes the tree:", found))
+    leaves, form = flatten(obj)
+    with _law(2, "A jit call on a rebuilt copy"):
+        # Both are rebuilt, since that sorts the keys of dicts, and their order is static.
+        results = [identity(form.unflatten(leaves)) for _ in range(2)]
+        if len(traces) > 1:
+            raise _BrokenError("caused a second trace.")
+    expected = form.unflatten([jax.device_put(x) if is_array(x) else x for x in leaves])
+    with _law(3, "A jitted identity"):
+        if found := diff(expected, results[1]):
+            raise _BrokenError(listing("changes the tree:", found))

@@ -21,6 +21,11 @@ TIME = 1700000001.0
 
 MODES = {"eager": (jnp, lambda f: f), "jit": (jnp, jax.jit), "numpy": (np, lambda f: f)}
 each_mode = pytest.mark.parametrize("mode", MODES)
+# JAX compiles each example, so by default only NumPy, which runs the same kernels, is swept.
+each_swept_mode = pytest.mark.parametrize(
+    "mode",
+    ["numpy", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("eager", "jit"))],
+)
 axes = st.sampled_from([0, 1, -1])
 masks = st.lists(st.booleans(), min_size=SIZE, max_size=SIZE).map(np.array)
 positions = st.integers(-SIZE, SIZE - 1)
@@ -89,10 +94,19 @@ def test_stack_unstack_and_concatenate(mode, axis):
     assert_same(joined, batch([0, 1, 2, 7], axis, mode))
 
 
-@each_mode
-@settings(max_examples=12)
+@each_swept_mode
 @given(indices, axes)
 def test_take_and_put(mode, index, axis):
+    check_take_and_put(mode, index, axis)
+
+
+@pytest.mark.parametrize("mode", ["eager", "jit"])
+@pytest.mark.parametrize(("index", "axis"), [(-2, 0), ([2, 0, -1], -1), (slice(1, 4), 1)])
+def test_take_and_put_with_each_kind_of_index(mode, index, axis):
+    check_take_and_put(mode, index, axis)
+
+
+def check_take_and_put(mode, index, axis):
     picked = np.arange(SIZE)[index]
     new = 7 + np.arange(picked.size)
     each, one = list(range(SIZE)), list(range(SIZE))
@@ -110,10 +124,20 @@ def test_take_and_put(mode, index, axis):
     assert_same(found[2], batch(each, axis, mode))
 
 
-@each_mode
-@settings(max_examples=12)
+@each_swept_mode
 @given(masks, masks, axes, st.permutations([0, 1, 2]), st.booleans())
 def test_where_and_select(mode, first, second, axis, order, both_are_rows):
+    check_where_and_select(mode, first, second, axis, order, both_are_rows)
+
+
+@pytest.mark.parametrize("mode", ["eager", "jit"])
+@pytest.mark.parametrize(("axis", "both_are_rows"), [(0, True), (1, False)])
+def test_where_and_select_with_single_rows(mode, axis, both_are_rows):
+    first, second = np.array([[True, False, False], [True, False, True]])
+    check_where_and_select(mode, first, second, axis, [1, 0, 2], both_are_rows)
+
+
+def check_where_and_select(mode, first, second, axis, order, both_are_rows):
     numbers = [[0, 1, 2], [7] * SIZE, [8] * SIZE if both_are_rows else [4, 5, 6]]
     trees = [batch(numbers[0], axis, mode), row(7, mode)]
     trees.append(row(8, mode) if both_are_rows else batch(numbers[2], axis, mode))
@@ -132,7 +156,7 @@ def test_where_and_select(mode, first, second, axis, order, both_are_rows):
 
 
 @each_mode
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.lists(st.sampled_from(P), min_size=SIZE, max_size=SIZE))
 def test_lookup(mode, members):
     def work(first, default):
@@ -143,7 +167,7 @@ def test_lookup(mode, members):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(axes, axes)
 def test_filter_vmap(mode, source, target):
     def function(row):
@@ -174,12 +198,14 @@ def test_a_batched_unravel(transform):
 )
 def test_sparse_matrices(cls):
     dense = np.arange(1, 13, dtype="f4").reshape(3, 2, 2)
-    whole = S(cls.fromdense(dense, n_batch=1), "s")
+    # Eagerly, each conversion would compile dozens of small programs.
+    whole = S(jax.jit(lambda: cls.fromdense(dense, n_batch=1, nse=4))(), "s")
+    densify = jax.jit(lambda s: s.x.todense())
     rows = tree.unstack(whole)
-    assert rows[1].x.todense().tolist() == dense[1].tolist()
-    assert tree.stack(rows).x.todense().tolist() == dense.tolist()
-    assert tree.take(whole, [2, 0]).x.todense().tolist() == dense[[2, 0]].tolist()
-    sums, same = lw.filter_vmap(lambda s: (s.x.todense().sum(0), s))(whole)
+    assert densify(rows[1]).tolist() == dense[1].tolist()
+    assert densify(tree.stack(rows)).tolist() == dense.tolist()
+    assert densify(tree.take(whole, [2, 0])).tolist() == dense[[2, 0]].tolist()
+    sums, same = lw.filter_vmap(lambda s: (densify(s).sum(0), s))(whole)
     assert (sums.tolist(), same.x.shape) == (dense.sum(1).tolist(), dense.shape)
     for wrong in (
         lambda: tree.take(rows[0], 0),

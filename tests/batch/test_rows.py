@@ -158,7 +158,7 @@ def test_traced_masks_and_slices_name_their_repair():
         (jnp.ones(2, "f2"), 1e6, ValueError, r"\.x holds a number that f16"),
         (jnp.ones(2, "u1"), 300, ValueError, r"\.x holds an integer that u8"),
         (jnp.ones(2, "u4"), jnp.int32(-1), ValueError, r"\.x holds an integer that u32"),
-        (jnp.ones(2), "a", ValueError, r"At \.x, tree has"),
+        (jnp.ones(2), "a", ValueError, r"At \.x, tree and value differ"),
         (jnp.ones(2), None, ValueError, r"(?s)same structure.*\.x"),
     ],
 )

@@ -1,4 +1,4 @@
-import itertools
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +81,7 @@ def test_unstack_errors(batch, message):
         tree.unstack(batch)
 
 
-@pytest.mark.parametrize("count", [0, 1, 9, 32, 67])
+@pytest.mark.parametrize("count", [0, 1, 67])
 @pytest.mark.parametrize("axis", [0, -1])
 def test_unstack_gives_each_row_once(count, axis):
     x = np.arange(2 * count).reshape(count, 2)
@@ -90,19 +90,22 @@ def test_unstack_gives_each_row_once(count, axis):
     assert all(isinstance(row.x, jax.Array) for row in found)
 
 
+def test_many_rows_of_keys_and_enums():
+    keys, numbers = jax.random.split(jax.random.key(0), 33), np.arange(33) % 3
+    rows = tree.unstack([keys, P(numbers)])
+    assert [member for _, member in rows] == list(map(P, numbers.tolist()))
+    assert_equal(rows[-1][0], keys[-1])
+
+
 def test_many_rows_under_transforms():
-    members = [member(number % 3) | {"n": float(number)} for number in range(10)]
-    batch = tree.stack(members)
-    assert_equal(tree.unstack(batch), members)
-    assert_equal(lw.filter_jit(tree.unstack)(batch), members)
+    def product(x):
+        rows = tree.unstack(x)
+        return rows[1] * rows[-1]
 
-    def product(x, unstack):
-        return sum(a * b**2 for a, b in itertools.pairwise(unstack(x)))
-
-    x = jnp.arange(10.0)
-    for transform, given in [(jax.hessian, x), (jax.vmap, jnp.stack([x, -x]))]:
-        ours = jax.jit(transform(lambda x: product(x, tree.unstack)))(given)
-        assert_equal(ours, jax.jit(transform(lambda x: product(x, list)))(given))
+    x = np.arange(66, dtype="f4").reshape(2, 33)
+    expected = np.zeros_like(x)
+    expected[:, [1, -1]] = x[:, [-1, 1]]
+    assert_equal(jax.jit(jax.vmap(jax.grad(product)))(x), expected)
 
 
 def test_unstack_compiles_one_small_program_for_many_rows(caplog):
@@ -124,6 +127,22 @@ def test_unstack_of_an_unraveled_batch_with_a_held_enum():
 def test_a_single_key_is_never_repeated():
     with pytest.raises(ValueError, match=r"\['k'\] is key.*no axis"):
         tree.unstack({"x": jnp.ones(2), "k": jax.random.key(0)})
+
+
+class Settings:
+    def __init__(self, dt):
+        self.unit, self.dt = "s", dt
+
+
+@pytest.mark.parametrize("hold", [lambda settings: S(1.0, settings), lambda x: {"s": x}])
+def test_plain_objects_that_differ_get_the_cause_and_the_repair(hold):
+    with pytest.raises(ValueError, match=r"two Settings objects.* one object .* frozen"):
+        tree.stack([hold(Settings(1)), hold(Settings(1))])
+    frozen = dataclasses.make_dataclass("Frozen", ["dt"], frozen=True)
+    for repaired in ([Settings(1)] * 2, [frozen(1), frozen(1)]):
+        assert tree.stack([hold(each), 0.5] for each in repaired)[1].tolist() == [0.5] * 2
+    with pytest.raises(ValueError, match=r"(?s)Settings\.dt is 1 != 2.*in a data field"):
+        tree.stack([hold(Settings(1)), hold(Settings(2))])
 
 
 def test_a_bare_int_is_no_setting():

@@ -77,7 +77,7 @@ def test_equal_leaves_that_are_no_arrays_pass_through():
 @pytest.mark.parametrize(
     ("x", "y", "axis", "message"),
     [
-        ({"k": "a"}, {"k": "b"}, None, r"\['k'\], x has 'a' and y has 'b'"),
+        ({"k": "a"}, {"k": "b"}, None, r"\['k'\], x and y differ: 'a' != 'b'"),
         ({"k": np.ones(2)}, {"k": "b"}, None, r"\['k'\]"),
         ([S(1.0, "a")], [S(1.0, "b")], None, r"\[0\]\.s: static value differs"),
         ({"k": 1}, {"j": 1}, None, r"\['k'\]: structure"),

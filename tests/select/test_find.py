@@ -146,7 +146,7 @@ def test_it_is_a_static_value():
     [
         (lambda: tree.find("Layer"), TypeError, "a class, a tuple of classes"),
         (lambda: tree.find(list[int]), TypeError, "a class, a tuple of classes"),
-        (lambda: tree.find(Layer, "w"), TypeError, "a selector as `then`"),
+        (lambda: tree.find(Layer, "w"), TypeError, r"`lambda m: m\.w`"),
         (lambda: tree.find(lambda x: x.ndim > 1), TypeError, "the Model at the root"),
         (
             lambda: tree.find(lambda x: isinstance(x, jax.Array) and x > 0),

@@ -84,7 +84,14 @@ def test_dicts_named_tuples_and_nodes_without_keys():
         (lambda m: m.rate * 2, TypeError, "no part of the tree"),
         (lambda m: jnp.ones(1), TypeError, "no part of the tree"),
         (lambda m: None, TypeError, "no part of the tree"),
-        ("rate", TypeError, "prefix tree of bools"),
+        (
+            lambda m: m.layers[0].w.at[0].set(1.0),
+            TypeError,
+            r"no part of the tree.*tree\.apply\(.*lambda w: w\.at\[0\]\.set",
+        ),
+        ("rate", TypeError, r"A name is no selector.*`lambda m: m\.rate`"),
+        (["rate", "scale"], TypeError, r"`lambda m: \(m\.rate, m\.scale\)`"),
+        (3, TypeError, "prefix tree of bools"),
         (Model(True), TypeError, r"bools, got .* at \.rate"),
         ({"rat": True}, ValueError, "Did you mean 'rate'"),
         ({"rate": True}, ValueError, r"lacks \.layers"),
@@ -114,3 +121,16 @@ def test_is_none_and_shapes_may_choose():
 def test_a_misspelt_key_gets_a_suggestion():
     with pytest.raises(LookupError, match="Did you mean 'weight'"):
         tree.update({"weight": 1}, lambda d: d["wieght"], 2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda d: tree.update(d, "w", 2.0),
+        lambda d: lw.ravel(d, free=["w"]),
+        lambda d: lw.filter_grad(lambda d: d["w"], free="w")(d),
+    ],
+)
+def test_a_key_as_a_selector_gets_its_function(use):
+    with pytest.raises(TypeError, match=r"`lambda m: m\['w'\]`"):
+        use({"w": 1.0})

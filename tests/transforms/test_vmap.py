@@ -104,7 +104,7 @@ def test_written_anew_it_traces_once_for_each_choice_of_axes():
 @pytest.mark.parametrize(
     ("options", "given", "error", "message"),
     [
-        ({}, A(X, jnp.ones(3)), ValueError, r"a\.x is f32\[2,3\] but .*\.s is"),
+        ({}, A(X, jnp.ones(3)), ValueError, r"a\.s is f32\[3\], but a\.x has 2 rows"),
         ({}, A(X, KEYS[0]), ValueError, r"^a\.s is key.*no axis 0"),
         ({}, [1.0, 2.0], ValueError, "No argument holds an array"),
         ({"in_axes": (0, 0)}, (X, X), ValueError, r"2 entries.* in_axes=\(\(0, 0\),\)"),
@@ -115,7 +115,7 @@ def test_written_anew_it_traces_once_for_each_choice_of_axes():
         ({"in_axes": (A(0, "a"),)}, A(X, X), ValueError, r"no entry for \[0\]\.s"),
         ({"in_axes": (A(True, 0),)}, A(X, X), TypeError, r"in_axes.*True at \[0\]\.x"),
         ({"out_axes": A(0, None)}, A(X, X), ValueError, r"differs between rows at \.s"),
-        ({"out_axes": 2}, A(X, "s"), ValueError, r"f32\[2,3\] at \.x.*axis 2"),
+        ({"out_axes": 2}, A(X, "s"), ValueError, r"\(2, 3\) at \.x.*axis 2"),
     ],
 )
 def test_errors_name_the_path(options, given, error, message):

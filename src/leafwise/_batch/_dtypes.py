@@ -12,10 +12,12 @@ from leafwise._core.leaves import (
     dtype_name,
     is_array,
     is_jax_array,
+    is_key,
     is_numeric,
     is_shaped,
     is_traced,
     refuse_lossy,
+    why_unreadable,
 )
 
 Where = Callable[[], str]
@@ -44,9 +46,7 @@ def is_numpy(leaf: Any) -> bool:
 def refuse_foreign(leaf: Any, where: Where) -> None:
     """Refuse an array that neither JAX nor NumPy can split and join without a loss."""
     if isinstance(leaf, np.ma.MaskedArray):
-        raise TypeError(
-            f"{where()} is a masked array. Use .filled(), or keep its mask apart."
-        )
+        raise TypeError(f"{where()} is a masked array. Use .filled() first.")
     if not (is_jax_array(leaf) or is_numpy(leaf)) and is_shaped(leaf):
         raise TypeError(
             f"{where()} is a {type(leaf).__name__}, not a JAX or NumPy array. Convert it "
@@ -54,7 +54,7 @@ def refuse_foreign(leaf: Any, where: Where) -> None:
         )
 
 
-def needs_numpy(leaves: Sequence[Any]) -> bool:
+def _needs_numpy(leaves: Sequence[Any]) -> bool:
     """Tell whether some leaves are NumPy's. Beside a JAX array, only if JAX would change one."""
     ours = list(filter(is_numpy, leaves))
     if not any(map(is_jax_array, leaves)):
@@ -64,13 +64,16 @@ def needs_numpy(leaves: Sequence[Any]) -> bool:
     return any(((x != y) & (x == x)).any() for x, y in zip(ours, cast, strict=True))
 
 
-def checked(xp: Any, column: Sequence[Any], where: Where, keeps_first: bool) -> Any:
-    """Give a column for `xp` to work on, if the dtype of the result holds each leaf.
+def checked(column: Any, control: Sequence[Any], where: Where, keeps_first: bool) -> Any:
+    """Give the library for a column, and the column for it, if the result's dtype holds it.
 
     That dtype is the common one, or with `keeps_first` that of the first leaf.
     """
-    if xp is np:
-        column = [jax.device_get(leaf) if is_jax_array(leaf) else leaf for leaf in column]
+    keeps_first = keeps_first and np.ndim(column[0]) > 0  # A shared number is promoted.
+    xp: Any = jnp
+    is_readable = not any(is_key(x) or why_unreadable(x) for x in (*control, *column))
+    if is_readable and _needs_numpy(column[:1] if keeps_first else column):
+        xp, column = np, [jax.device_get(x) if is_jax_array(x) else x for x in column]
     if not all(map(is_numeric, column)):
         if xp is jnp:
             raise TypeError(
@@ -90,7 +93,7 @@ def checked(xp: Any, column: Sequence[Any], where: Where, keeps_first: bool) -> 
     if _kind(dtype) < len(_KINDS):
         with jax.transfer_guard("allow"):
             _refuse_losses(xp, column, dtype, where, keeps_first)
-    return [np.asarray(leaf, dtype) for leaf in column] if xp is np else tuple(column)
+    return xp, [np.asarray(leaf, dtype) for leaf in column] if xp is np else column
 
 
 def _refuse_losses(xp: Any, column: Any, dtype: Any, where: Where, is_cast: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, Columns, fused
-from leafwise._batch._rule import Batch, row_shape, with_axis
+from leafwise._batch._rule import Batch, Leaves, row_shape, with_axis
 from leafwise._core.leaves import describe, is_array, is_traced, replicated, why_unreadable
 from leafwise._core.traversal import flatten
 from leafwise._text import brief
@@ -44,8 +44,9 @@ def take(tree: T, index: Index, axis: int = 0) -> T:
     """
     axis = operator.index(axis)
     batch = Batch(tree, axis)
-    compute, at = fused(_take_leaf, axis), _positions(index, batch)
-    return Columns([tree], ["tree"]).map(batch.shared.__contains__, compute, [at])
+    at, length = _positions(index, batch)
+    compute = fused(_take_leaf, axis, length)
+    return Columns([batch]).map(batch.shared.__contains__, compute, [at])
 
 
 def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
@@ -72,17 +73,20 @@ def put(tree: T, index: Index, value: T, axis: int = 0) -> T:
         axis: The batch axis.
     """
     axis = operator.index(axis)
-    batch, both = Batch(tree, axis), Columns([tree, value], ["tree", "value"])
-    at = _positions(index, batch)
-    is_run = isinstance(index, slice) and index.step in (None, 1) and at.size > 0
-    at = at if is_run else _without_repeats(at, batch.size)
+    batch = Batch(tree, axis, "tree")
+    both = Columns([batch, Leaves(value, "value")])
+    at, length = _positions(index, batch)
     stays = functools.partial(both.is_shared, axis)
-    compute = fused(_put_leaf, axis, batch.size, is_run)
-    return both.map(stays, compute, [at], keeps_first=True)
+    compute = fused(_put_leaf, axis, length, batch.size)
+    return both.map(stays, compute, [_without_repeats(at, batch.size)], keeps_first=True)
 
 
-def _positions(index: Any, batch: Batch) -> Any:
-    """Give an index as an array of positions, so that a loop over indices compiles once."""
+def _positions(index: Any, batch: Batch) -> tuple[Any, int | None]:
+    """Give the start and the length of a run of rows, or else positions and `None`.
+
+    A run is copied several times faster. Its start is an array, as positions are, so that
+    a loop over indices compiles once.
+    """
     size = batch.size
     if isinstance(index, slice):
         if any(map(is_traced, (index.start, index.stop, index.step))):
@@ -90,22 +94,25 @@ def _positions(index: Any, batch: Batch) -> Any:
                 "A slice can't have traced bounds, since they decide the shape. "
                 "Index with start + jnp.arange(length)."
             )
-        return np.arange(*index.indices(size), dtype=np.int32)
+        run = range(size)[index]
+        if run.step == 1:
+            return np.int32(run.start), len(run)
+        return np.arange(run.start, run.stop, run.step, np.int32), None
     if isinstance(index, (list, range)):
         traced = any(map(is_traced, flatten(index)[0]))
         index = (jnp if traced else np).asarray(index, None if index else int)
     if isinstance(index, bool) or not isinstance(index, int):
         _check_kind(index)
     if why_unreadable(index):
-        return index
+        return index, None
     values = np.asarray(jax.device_get(index))
     if values.dtype == bool:
         if len(values) != size:
-            raise IndexError(f"The mask has {len(values)} entries, but {_rows(batch)}.")
+            raise IndexError(f"The mask has length {len(values)}, but {batch.size_text()}.")
         values = np.flatnonzero(values)
     elif (wrong := values[(values < -size) | (values >= size)]).size:
-        raise IndexError(f"Index {wrong[0]} is outside the batch: {_rows(batch)}.")
-    return values.astype(np.int32)
+        raise IndexError(f"Index {wrong[0]} is outside the batch: {batch.size_text()}.")
+    return values.astype(np.int32), None
 
 
 def _check_kind(index: Any) -> None:
@@ -124,11 +131,6 @@ def _check_kind(index: Any) -> None:
         )
 
 
-def _rows(batch: Batch) -> str:
-    first, axis = next(iter(batch.axes.items()))
-    return f"{batch.leaf_name(first)} has {batch.size} rows along axis {axis}"
-
-
 def _without_repeats(at: Any, size: int) -> Any:
     """Move all but the last of equal positions outside the batch. A GPU would pick any."""
     if why_unreadable(at) or at.size < 2:
@@ -139,46 +141,46 @@ def _without_repeats(at: Any, size: int) -> Any:
     return kept
 
 
-def _take_leaf(xp: Any, control: list[Any], column: Column, axis: int) -> Any:
+def _take_leaf(xp: Any, control: Any, column: Column, axis: int, length: Any) -> Any:
+    (at,), (leaf,) = control, column
     if xp is np:
-        return np.take(column[0], control[0], axis)
-    return _at(replicated(jnp.asarray(column[0])), control[0], axis).get(mode="clip")
+        return np.take(leaf, at if length is None else at + np.arange(length), axis)
+    whole = replicated(jnp.asarray(leaf))
+    if length is None:
+        return _at(whole, at, axis).get(mode="clip")
+    return jax.lax.dynamic_slice_in_dim(whole, at, length, axis)
 
 
-def _put_leaf(
-    xp: Any, control: Any, column: Column, axis: int, size: int, is_run: bool
-) -> Any:
+def _put_leaf(xp: Any, control: Any, column: Any, axis: int, length: Any, size: int) -> Any:
     (at,), (leaf, value) = control, column
     array, rows = with_axis(leaf, size, axis, xp), xp.asarray(value)
     if not np.ndim(leaf):  # A shared number is promoted as it gets its axis.
         array = xp.where(True, array, xp.zeros_like(rows, shape=()))
     axis %= array.ndim
-    row = row_shape(array, axis)
-    shape = (*row[:axis], *at.shape, *row[axis:])
+    row, lanes = row_shape(array, axis), at.shape if length is None else (length,)
+    shape = (*row[:axis], *lanes, *row[axis:])
     if rows.shape == row:
-        rows = xp.expand_dims(rows, tuple(range(axis, axis + at.ndim)))
+        rows = xp.expand_dims(rows, tuple(range(axis, axis + len(lanes))))
     elif rows.shape not in ((), shape):
-        many = f", or {shape} for one row per index" if at.ndim else ""
+        many = f", or {shape} for one row per index" if lanes else ""
         raise ValueError(
             f"the batch has {describe(array)} and the value has {describe(rows)}. "
             f"Give it the shape {row} of a row{many}."
         )
     if xp is np:
+        at = at if length is None else at + np.arange(length)
         result, before, kept = array.copy(), (slice(None),) * axis, at < size
         result[(*before, at[kept])] = np.broadcast_to(rows, shape)[(*before, kept)]
         return result
     whole = replicated(array)
     rows = replicated(rows if rows.dtype == array.dtype else rows.astype(array.dtype))
     rows = jnp.broadcast_to(rows, shape)
-    if is_run:  # One copy is several times faster than a scatter.
-        result = jax.lax.dynamic_update_slice_in_dim(whole, rows, at[0], axis)
-    else:
+    if length is None:
         result = _at(whole, at, axis).set(rows, mode="drop")
-    return (
-        result
-        if whole is array
-        else jax.sharding.reshard(result, jax.typeof(array).sharding)
-    )
+    else:
+        result = jax.lax.dynamic_update_slice_in_dim(whole, rows, at, axis)
+    sharding = jax.typeof(array).sharding
+    return result if whole is array else jax.sharding.reshard(result, sharding)
 
 
 def _at(array: jax.Array, positions: Any, axis: int) -> Any:

@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._batch._sparse import check_sparse, unflatten
+from leafwise._batch._sparse import check_sparse, mend_shapes
 from leafwise._core.fields import has_layout
 from leafwise._core.leaves import (
-    TreeDef,
     describe,
     is_array,
     is_jax_array,
@@ -41,8 +40,9 @@ _WAS_SHARED = (
 class Leaves:
     """A flattened tree, and what its nodes say about each leaf."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, name: str = "") -> None:
         self.leaves, self.form = flatten(tree)
+        self.name = name
 
     @functools.cached_property
     def parents(self) -> list[Any]:
@@ -62,15 +62,16 @@ class Leaves:
         """Tell whether a leaf is surely data: a field of our classes, or the whole tree."""
         return self.parents[index] is None or has_layout(self.parents[index])
 
-    def joined(self, new: dict[int, Any], axes: Sequence[int | None]) -> Any:
-        """Build the batch of rows like this tree, with `new` leaves that got their `axes`."""
-        leaves = [new.get(index, leaf) for index, leaf in enumerate(self.leaves)]
-        batch = unflatten(self.form, leaves, lambda index: axes[index] is not None)
-        check_sparse(batch, self.form, axes)
-        return batch
+    def rebuilt(self, leaves: Sequence[Any], axes: Sequence[Any] = ()) -> Any:
+        """Build a tree of this form from other leaves. `axes` has the new axis of each."""
+        tree = self.form.unflatten(leaves)
+        mend_shapes(tree, self.form, self.leaves)
+        if axes:
+            check_sparse(tree, self.form, axes)
+        return tree
 
 
-def _parents(treedef: TreeDef, parent: type | None) -> list[Any]:
+def _parents(treedef: Any, parent: type | None) -> list[Any]:
     if (node := treedef.node_data()) is None:
         return [parent]
     return [cls for child in treedef.children() for cls in _parents(child, node[0])]
@@ -88,28 +89,28 @@ class Batch(Leaves):
         repair: str = _REPAIR,
     ) -> None:
         """Take one axis for all leaves, or one for each. Errors say `name + spell(path)`."""
-        super().__init__(tree)
-        self._name, self._spell = name, spell
+        super().__init__(tree, name)
+        self._spell = spell
         axes = [axis] * len(self.leaves) if isinstance(axis, int) else axis
         check_sparse(tree, self.form, axes)
-        asked = {index: each for index, each in enumerate(axes) if each is not None}
-        self.axes = {index: each for index, each in asked.items() if self._has_axis(index)}
+        self.axes: dict[int, int] = {}
         """The batch axis of each leaf that has one, by the leaf's position."""
-        self.shared = asked.keys() - self.axes.keys()
-        first = next(iter(self.axes), 0)
-        for index, own in self.axes.items():
-            leaf = self.leaves[index]
-            if not -len(leaf.shape) <= own < len(leaf.shape):
+        for index, (leaf, own) in enumerate(zip(self.leaves, axes, strict=True)):
+            shape = shape_of(leaf)
+            if own is None or not (shape or self._needs_axis(index)):
+                continue
+            if not -len(shape) <= own < len(shape):
                 raise ValueError(
                     f"{self.leaf_name(index)} is {describe(leaf)}, which has no axis {own}. "
-                    f"{repair}{_WAS_SHARED * (not leaf.shape and not is_key(leaf))}"
+                    f"{repair}{_WAS_SHARED * (not shape and not is_key(leaf))}"
                 )
-            if leaf.shape[own] != self.size:
+            self.axes[index] = own
+            if shape[own] != self.size:
                 raise ValueError(
-                    f"{self.leaf_name(first)} is {describe(self.leaves[first])} but "
-                    f"{self.leaf_name(index)} is {describe(leaf)}. Their sizes along axis "
-                    f"{own} must agree. {repair}"
+                    f"{self.leaf_name(index)} is {describe(leaf)}, but {self.size_text()}. "
+                    f"Their sizes must agree. {repair}"
                 )
+        self.shared = {n for n, own in enumerate(axes) if own is not None} - set(self.axes)
 
     @functools.cached_property
     def size(self) -> int:
@@ -117,26 +118,31 @@ class Batch(Leaves):
         for index, axis in self.axes.items():
             return self.leaves[index].shape[axis]
         raise ValueError(
-            f"{self._name or 'The tree'} holds no array with a batch axis, so it has no "
+            f"{self.name or 'The tree'} holds no array with a batch axis, so it has no "
             "rows. Make a batch of single trees with tree.stack."
         )
 
-    def row(self, leaves: Sequence[Any]) -> Any:
-        """Build one row from its leaves."""
-        return unflatten(self.form, leaves, self.axes.__contains__)
+    def size_text(self) -> str:
+        """Say for an error which leaf gives the number of rows."""
+        first, axis = next(iter(self.axes.items()))
+        return f"{self.leaf_name(first)} has {self.size} rows along axis {axis}"
 
     def leaf_name(self, index: int) -> str:
         """Spell one leaf's path for an error."""
-        return self._name + self._spell(self.form.paths()[index]) or "the root"
+        return self.name + self._spell(self.form.paths()[index]) or "the root"
 
-    def _has_axis(self, index: int) -> bool:
+    def _needs_axis(self, index: int) -> bool:
+        """Tell a scalar that the rows can't share."""
         leaf = self.leaves[index]
-        if is_shaped(leaf) and leaf.shape:
-            return True
-        # These scalars need the axis, and so are refused. One key would give all rows the same
-        # draws. A typed JAX scalar shows a single row, but a trace makes one of a NumPy scalar.
+        # One key would give all rows the same draws. A typed JAX scalar shows a single row,
+        # but a trace makes one of a NumPy scalar.
         is_single = is_jax_array(leaf) and not is_traced(leaf) and is_typed_scalar(leaf)
         return is_key(leaf) or (is_single and not self.is_enum(index))
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    """Give the shape of any library's array. Unlike `np.shape`, it converts nothing."""
+    return leaf.shape if is_jax_array(leaf) or is_shaped(leaf) else ()
 
 
 def is_axis(axis: Any) -> bool:

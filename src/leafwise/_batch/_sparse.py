@@ -1,7 +1,7 @@
 """JAX's sparse matrices, which keep their shape beside their leaves."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from leafwise._core.traversal import Form, flatten
@@ -29,11 +29,9 @@ def check_sparse(tree: Any, form: Form, axes: Sequence[int | None]) -> None:
             )
 
 
-def unflatten(form: Form, leaves: Sequence[Any], is_resized: Callable[[int], bool]) -> Any:
-    """Build a tree in which the leaves that are `is_resized` have new batch axes."""
-    tree = form.unflatten(leaves)
+def mend_shapes(tree: Any, form: Form, old_leaves: Sequence[Any]) -> None:
+    """Give each matrix whose leaves got other batch axes the shape that goes with them."""
     for index, matrix in _matrices(tree, form):
-        if is_resized(index) and hasattr(matrix, "n_batch"):
+        if hasattr(matrix, "n_batch") and matrix.data.shape != old_leaves[index].shape:
             own = matrix.shape[len(matrix.shape) - matrix.n_sparse - matrix.n_dense :]
             matrix.shape = matrix.data.shape[: matrix.n_batch] + own
-    return tree

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from leafwise._batch._columns import Column, Columns, fused
-from leafwise._batch._rule import Batch, row_shape, with_axis
+from leafwise._batch._rule import Batch, Leaves, row_shape, with_axis
 from leafwise._batch._sparse import check_sparse
 from leafwise._core.leaves import describe, is_array
 
@@ -41,13 +41,13 @@ def stack(trees: Iterable[T], axis: int = 0) -> T:
     the call is refused. So is a traced `uint32` beside a signed integer, without x64. Other
     traced integers can't be checked: a traced 300 beside `uint8` gives 44, as in JAX.
     """
-    members, names = _named(trees, "stack")
-    axis, lined_up = operator.index(axis), Columns(members, names)
+    rows = [Leaves(tree, name) for name, tree in _named(trees, "stack")]
+    axis, lined_up, first = operator.index(axis), Columns(rows), rows[0]
     # Without an array, nothing would get an inner axis, so the scalars are refused.
-    own = axis if any(map(is_array, lined_up.leaves)) else 0
+    own = axis if any(map(is_array, first.leaves)) else 0
     stays = functools.partial(lined_up.is_setting, own)
-    result = lined_up.map(stays, functools.partial(_join, axis, [None] * len(members)))
-    check_sparse(result, lined_up.form, [axis] * len(lined_up.leaves))
+    result = lined_up.map(stays, functools.partial(_join, axis, [None] * len(rows)))
+    check_sparse(result, first.form, [axis] * len(first.leaves))
     return result
 
 
@@ -66,18 +66,17 @@ def concatenate(trees: Iterable[T], axis: int = 0) -> T:
     other number, and a single enum member, is repeated for each row of its batch. Dtypes
     are as in [`stack`][leafwise.tree.stack].
     """
-    members, names = _named(trees, "concatenate")
-    axis, lined_up = operator.index(axis), Columns(members, names)
-    sizes = [Batch(x, axis, name).size for x, name in zip(members, names, strict=True)]
+    axis = operator.index(axis)
+    batches = [Batch(tree, axis, name) for name, tree in _named(trees, "concatenate")]
+    lined_up, sizes = Columns(batches), [batch.size for batch in batches]
     stays = functools.partial(lined_up.is_shared, axis)
     return lined_up.map(stays, functools.partial(_join, axis, sizes))
 
 
-def _named(trees: Iterable[T], verb: str) -> tuple[list[T], list[str]]:
-    members = list(trees)
-    if not members:
-        raise ValueError(f"There is nothing to {verb}. Give at least one tree.")
-    return members, [f"trees[{index}]" for index in range(len(members))]
+def _named(trees: Iterable[T], verb: str) -> list[tuple[str, T]]:
+    if named := [(f"trees[{index}]", tree) for index, tree in enumerate(trees)]:
+        return named
+    raise ValueError(f"There is nothing to {verb}. Give at least one tree.")
 
 
 def _join(axis: int, sizes: Sequence[Any], xp: Any, _: Any, columns: list[Column]) -> Any:
@@ -87,9 +86,8 @@ def _join(axis: int, sizes: Sequence[Any], xp: Any, _: Any, columns: list[Column
         if xp is np or len(column) <= _TREES_PER_CALL:
             # One call per column: those of equal shapes share their compilation.
             return fused(_join_leaf, axis, tuple(sizes))(xp, [], [column])[0]
-        cuts = [
-            slice(n, n + _TREES_PER_CALL) for n in range(0, len(column), _TREES_PER_CALL)
-        ]
+        starts = range(0, len(column), _TREES_PER_CALL)
+        cuts = [slice(start, start + _TREES_PER_CALL) for start in starts]
         parts = [join(column[cut], sizes[cut]) for cut in cuts]
         return join(parts, [part.shape[axis] for part in parts])
 

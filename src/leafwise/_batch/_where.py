@@ -10,9 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise._batch._columns import Column, Columns, fused
-from leafwise._batch._rule import is_typed_scalar
+from leafwise._batch._rule import Leaves, is_typed_scalar, shape_of
 from leafwise._compare import same_static
-from leafwise._core.leaves import is_array, is_numeric, is_traced
+from leafwise._core.leaves import is_array, is_jax_array, is_numeric, is_traced
 from leafwise._core.traversal import flatten
 from leafwise._text import brief
 
@@ -82,7 +82,7 @@ def select(
 
 
 def _choose(conditions: list[Any], trees: Any, names: list[str], axis: int | None) -> Any:
-    masks, lined_up = list(map(_as_mask, conditions)), Columns(trees, names)
+    masks, lined_up = list(map(_as_mask, conditions)), Columns(map(Leaves, trees, names))
     axis = None if axis is None else operator.index(axis)
     adds_axes = any(mask.ndim for mask in masks)
     if adds_axes and axis is None:
@@ -92,14 +92,13 @@ def _choose(conditions: list[Any], trees: Any, names: list[str], axis: int | Non
 
     def stays(index: int) -> bool:
         first, *others = lined_up.columns[index]
-        if not is_numeric(
-            first
-        ):  # Equal arrays of strings need no mask, which may be traced.
+        # Equal arrays of strings need no mask, which may be traced.
+        if not is_numeric(first):
             return all(same_static(first, other) for other in others)
+        if adds_axes:
+            return lined_up.is_setting(axis, index)
         # Scalar masks add no axis, so then no equal number needs to become an array.
-        return (
-            lined_up.is_setting(axis, index) if adds_axes else lined_up.is_shared(0, index)
-        )
+        return lined_up.is_shared(0, index)
 
     return lined_up.map(stays, fused(_choose_leaf, axis), masks)
 
@@ -107,20 +106,18 @@ def _choose(conditions: list[Any], trees: Any, names: list[str], axis: int | Non
 def _as_mask(condition: Any) -> Any:
     if isinstance(condition, np.ma.MaskedArray):
         raise TypeError("The condition is a masked array. Use .filled(False).")
-    if is_array(condition) and not isinstance(condition, (np.ndarray, np.generic)):
+    if is_jax_array(condition):
         return condition
     if isinstance(condition, (list, tuple)) and any(map(is_traced, flatten(condition)[0])):
         return jnp.asarray(condition)
     if not is_array(mask := np.asarray(condition)):
-        raise TypeError(
-            f"The condition must be a bool or an array, got {brief(condition)}."
-        )
+        raise TypeError(f"The condition must be a bool or an array: {brief(condition)}.")
     return mask.astype(bool, copy=False)  # Narrowing would make 2**32 false.
 
 
 def _refuse_two_readings(lined_up: Columns, masks: list[Any]) -> None:
     """Refuse a mask that NumPy puts on the last axes, if it may be meant for the first."""
-    shapes = [max(map(_shape, column), key=len) for column in lined_up.columns]
+    shapes = [max(map(shape_of, column), key=len) for column in lined_up.columns]
     for mask in (mask for mask in masks if mask.size > 1):
         pairs = (zip(mask.shape, shape, strict=False) for shape in shapes)
         fits = all(ours in (1, theirs) for pair in pairs for ours, theirs in pair)
@@ -128,31 +125,26 @@ def _refuse_two_readings(lined_up: Columns, masks: list[Any]) -> None:
         if longer and fits and not any(0 < len(shape) < mask.ndim for shape in shapes):
             raise ValueError(
                 f"A mask of shape {mask.shape} fits the leading axes of every array, but would "
-                f"go along the last axes of {lined_up.form.leaf_name(longer[0])}, whose shape is "
-                f"{shapes[longer[0]]}. Pass axis=0 to choose rows, or "
-                f"axis={-mask.ndim} for columns."
+                f"go along the last axes of {lined_up.first.form.leaf_name(longer[0])}. "
+                f"Pass axis=0 to choose rows, or axis={-mask.ndim} for columns."
             )
 
 
 def _refuse_single_rows(lined_up: Columns) -> None:
     """Refuse trees that all look like one row, since the mask would go along their entries."""
-    shapes = [set(map(_shape, column)) for column in lined_up.columns]
-    arrays = [index for index, each in enumerate(shapes) if each != {()}]
-    if not arrays or any(len(each) > 1 for each in shapes):
-        return
-    for index, column in enumerate(lined_up.columns):
-        is_single = all(map(is_typed_scalar, column)) and not lined_up.is_enum(index)
+    first, columns = lined_up.first, lined_up.columns
+    for index, column in enumerate(columns):
+        is_single = all(map(is_typed_scalar, column)) and not first.is_enum(index)
         if is_single and not lined_up.is_shared(0, index):
+            shapes = [set(map(shape_of, column)) for column in columns]
+            arrays = [n for n, each in enumerate(shapes) if each != {()}]
+            if not arrays or any(len(each) > 1 for each in shapes):
+                return  # There are no entries, or one tree has more axes and is a batch.
             raise ValueError(
-                f"{lined_up.form.leaf_name(index)} has no batch axis, so the trees look like "
-                "single rows. But the mask would choose among the entries of "
-                f"{lined_up.form.leaf_name(arrays[0])}. If they are batches, give every array "
-                f"the axis. If not, {_STACK_FIRST}"
+                f"{first.form.leaf_name(index)} has no batch axis, so the trees look like single "
+                f"rows. But the mask would choose within {first.form.leaf_name(arrays[0])}. "
+                f"If they are batches, give every array the axis. If not, {_STACK_FIRST}"
             )
-
-
-def _shape(leaf: Any) -> tuple[int, ...]:
-    return leaf.shape if is_array(leaf) or isinstance(leaf, np.ndarray) else ()
 
 
 def _choose_leaf(xp: Any, masks: list[Any], column: Column, axis: int | None) -> Any:
@@ -163,14 +155,10 @@ def _choose_leaf(xp: Any, masks: list[Any], column: Column, axis: int | None) ->
     if axis is not None and lanes and rank:
         start = axis + rank if axis < 0 else axis
         if not 0 <= start <= rank - lanes:
-            raise ValueError(
-                f"the leaf has no room for the mask at axis {axis}. Give it the batch axes."
-            )
+            raise ValueError(f"the leaf has no room at axis {axis}. Give it batch axes.")
         leaves = [_as_batch(leaf, rank, start, lanes) for leaf in leaves]
         aligned = [x.reshape(x.shape + (1,) * (rank - start - x.ndim)) for x in masks]
-        hint = (
-            f"Give the mask one entry per row. If the trees are single rows, {_STACK_FIRST}"
-        )
+        hint = f"Give the mask one entry per row. For single rows, {_STACK_FIRST}"
     shape, result = np.broadcast_shapes(*(leaf.shape for leaf in leaves)), leaves.pop()
     for given, mask, choice in reversed(list(zip(masks, aligned, leaves, strict=True))):
         try:
@@ -192,7 +180,8 @@ def _as_batch(leaf: Any, rank: int, start: int, lanes: int) -> Any:
 
 def pick(position: Any, trees: list[Any], names: list[str]) -> Any:
     """Give `trees[position]`. The axes of `position` lead in every numeric leaf."""
-    return Columns(trees, names).map(lambda _: False, fused(_pick_leaf), [position])
+    lined_up = Columns(map(Leaves, trees, names))
+    return lined_up.map(lambda _: False, fused(_pick_leaf), [position])
 
 
 def _pick_leaf(xp: Any, control: list[Any], column: Column) -> Any:

@@ -49,7 +49,7 @@ def instance_hash(self: Any) -> int:
 
 def equal_parts(ours: list[Part], theirs: list[Part], root: Any) -> bool:
     """Compare the parts of `root` with those of another instance of its class."""
-    return next(_EQUALITY.differences_below(ours, theirs, root), None) is None
+    return next(_EQUALITY.between(ours, theirs, root), None) is None
 
 
 def hash_parts(parts: list[Part], level: int = 0) -> int:

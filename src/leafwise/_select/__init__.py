@@ -1,22 +1,13 @@
 """Point at parts of a tree, and edit them."""
 
-from leafwise._select._edit import apply, mask, replace, update
-from leafwise._select._parameters import Selection, Setting, free_steps, settings_of
-from leafwise._select._places import covering
-from leafwise._select._selector import data_steps, find, prefix_places, select_groups
-
-__all__ = [
-    "Selection",
-    "Setting",
-    "apply",
-    "covering",
-    "data_steps",
-    "find",
-    "free_steps",
-    "mask",
-    "prefix_places",
-    "replace",
-    "select_groups",
-    "settings_of",
-    "update",
-]
+from leafwise._select._edit import apply as apply
+from leafwise._select._edit import mask as mask
+from leafwise._select._edit import replace as replace
+from leafwise._select._edit import update as update
+from leafwise._select._parameters import Setting as Setting
+from leafwise._select._parameters import free_steps as free_steps
+from leafwise._select._parameters import settings_of as settings_of
+from leafwise._select._places import covering as covering
+from leafwise._select._selector import find as find
+from leafwise._select._selector import prefix_places as prefix_places
+from leafwise._select._selector import select_groups as select_groups

@@ -16,7 +16,7 @@ from leafwise._select._derived import derive_again
 from leafwise._select._parameters import settings_of
 from leafwise._select._places import Place, covering, refuse_overlap
 from leafwise._select._rebuild import with_parts, with_places
-from leafwise._select._selector import data_steps, select, select_groups
+from leafwise._select._selector import select, select_groups
 
 T = TypeVar("T")
 
@@ -55,18 +55,18 @@ def replace(obj: T, /, **changes: Any) -> T:
         if name in values:
             raise TypeError(f"{cls.__name__}.{name} is given twice. Keep one of its names.")
         values[name] = value
-    for name in () if attrs.has(cls) else values.keys() & fields.keys():
-        if convert := fields[name].metadata.get("converter"):  # As Equinox declares it.
-            values[name] = convert(values[name])
+    changed = [field for name, field in fields.items() if name in values]
+    for field in () if attrs.has(cls) else changed:
+        if convert := field.metadata.get("converter"):  # As Equinox declares it.
+            values[field.name] = convert(values[field.name])
     result = with_parts(obj, values, values)
-    changed = [
-        field for field in fields.values() if field.name in values and attrs.has(cls)
-    ]
-    for field in changed:
-        converted = attrs.setters.convert(result, field, values[field.name])
-        object.__setattr__(result, field.name, converted)
-    for field in changed:
-        attrs.setters.validate(result, field, getattr(result, field.name))
+    if attrs.has(cls):
+        # On the copy, since a converter or a validator may read the other new values.
+        for field in changed:
+            converted = attrs.setters.convert(result, field, values[field.name])
+            object.__setattr__(result, field.name, converted)
+        for field in changed:
+            attrs.setters.validate(result, field, getattr(result, field.name))
     check_annotations(_finish(Place(obj), result, values))
     return result
 
@@ -156,8 +156,8 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
         pairs = zip(settings_of(form, None), leaves, strict=True)
         chosen = [setting.free and _is_inexact(leaf) for setting, leaf in pairs]
     else:
-        masks = data_steps(tree, selector).items()
-        roots = {steps: True if entries is None else entries for steps, entries in masks}
+        places = select(tree, selector, data_only=True)
+        roots = {p.steps: True if p.entries is None else p.entries for p in places}
         chosen = [covering(roots, steps_of(path)) for path in form.paths()]
     return form.unflatten(
         np.where(each, selected, rest) if np.ndim(each) else selected if each else rest
@@ -166,6 +166,5 @@ def mask(tree: T, selector: Any, selected: Any = True, rest: Any = False) -> T:
 
 
 def _is_inexact(leaf: Any) -> bool:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return is_inexact(leaf)
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) if is_abstract else is_inexact(leaf)

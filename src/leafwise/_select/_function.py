@@ -70,33 +70,28 @@ class _Call:
     def sources(self) -> list[list[Place]]:
         """List, for each returned object, the places whose twins come back in its stead."""
         marks = [_mark(item, self._holders) for item in self.items]
-        places = [
-            p for key in dict.fromkeys(map(id, marks)) for p in self._holders.get(key, ())
-        ]
+        keys = dict.fromkeys(map(id, marks))
+        places = [place for key in keys for place in self._holders.get(key, ())]
         # A member gives a new array at each flatten, so that array has no holder.
         if any(id(mark) not in self._holders for mark in marks):
             members = (p for p in self._places.values() if is_enum(p.value))
             places += [self._places[(*place.steps, "value")] for place in members]
 
-        def returned(tried: list[Place], twin: Callable[[Any], Any]) -> list[Any]:
-            found = self._call_on_twins(tried, twin)
-            return found if len(found) == len(marks) else [None] * len(marks)
-
         # Usually one call with twins in all those places tells. But a twin misleads a
         # selector that tests it, as `m.a if m.a is not None else m.b` does. So the chosen
         # places must come back without the others too, and none of the others without them.
         for twin in (_twin, _exact_twin):
-            chosen = returned(places, twin)
+            chosen = self._returned(places, twin)
             others = list(set(places).difference(chosen))
-            if all(chosen) and (not others or returned(chosen, twin) == chosen):
-                if not others or not any(returned(others, twin)):
+            if all(chosen) and (not others or self._returned(chosen, twin) == chosen):
+                if not others or not any(self._returned(others, twin)):
                     return [[place] for place in chosen]
         # Otherwise each place is tried alone, which takes quadratic time.
         alone = dict.fromkeys(places) if len(places) <= MAX_TRIALS else ()
-        trials = [returned([place], _exact_twin) for place in alone]
+        trials = [self._returned([place], _exact_twin) for place in alone]
         return [[each[n] for each in trials if each[n]] for n in range(len(marks))]
 
-    def _call_on_twins(self, places: list[Place], twin: Callable[[Any], Any]) -> list[Any]:
+    def _returned(self, places: list[Place], twin: Callable[[Any], Any]) -> list[Any]:
         """Give, for each object that comes back, the place whose twin it is, or `None`."""
         wanted = {place.steps: place for place in places}
         above = {steps[:length] for steps in wanted for length in range(len(steps))}
@@ -110,7 +105,9 @@ class _Call:
             parts = known.keys() | self._holders.keys()
             marks = [_mark(item, parts) for item in _items(self._function(tree), parts)]
         except Exception:  # It ran on the real tree, so a twin is to blame.
-            return []
+            marks = []
+        if len(marks) != len(self.items):
+            return [None] * len(self.items)
         return [None if id(m) in self._holders else known.get(id(m)) for m in marks]
 
     def place(self, item: Any, sources: list[Place]) -> Place:
@@ -127,7 +124,8 @@ class _Call:
         if not is_held:
             raise TypeError(
                 f"The selector gave {brief(item)}, which is no part of the tree. Return whole "
-                "parts, as `lambda m: (m.rate, m.layers[0])` does, and compute in tree.apply."
+                "parts, and compute in tree.apply. To set one entry of `w`, write "
+                "tree.apply(model, lambda m: m.w, lambda w: w.at[0].set(value))."
             )
         raise TypeError(
             f"The selector gave {brief(item)}, as at {self._holders[id(mark)][0]}, but it is "

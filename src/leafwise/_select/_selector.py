@@ -14,7 +14,7 @@ import numpy as np
 
 from leafwise._core.fields import declared_fields
 from leafwise._core.leaves import MAX_DEPTH, is_array, is_node, is_traced
-from leafwise._core.traversal import Steps, flatten, refuse_endless, suggestion
+from leafwise._core.traversal import flatten, refuse_endless, suggestion
 from leafwise._select._function import selected_by
 from leafwise._select._matching import is_type, matching
 from leafwise._select._places import Place, refuse_overlap
@@ -57,11 +57,7 @@ def find(match: Any, then: Any = None) -> "Find":
             f"find takes a class, a tuple of classes or a predicate, got {brief(match)}. "
             "Write it like find(Layer), or find(lambda part: part is jnp.tanh)."
         )
-    if then is not None and not (callable(then) or is_node(then) or _is_bool(then)):
-        raise TypeError(
-            f"find takes a selector as `then`, got {brief(then)}. "
-            "Write it like find(Layer, lambda layer: layer.weight)."
-        )
+    _refuse_names(then, False)
     return Find(match, then)
 
 
@@ -95,12 +91,8 @@ def select(tree: Any, selector: Any, *, data_only: bool = False) -> list[Place]:
     return [place for group, _ in groups for place in group]
 
 
-def data_steps(tree: Any, selector: Any) -> dict[Steps, np.ndarray | None]:
-    """Give each selected place, with its mask if only some of its entries are selected."""
-    return {place.steps: place.entries for place in select(tree, selector, data_only=True)}
-
-
 def _groups(root: Place, selector: Any, data_only: bool) -> Iterator[Group]:
+    _refuse_names(selector, isinstance(root.value, Mapping))
     if type(selector) is Find:
         for place in matching(selector.match, root):
             if not data_only or place.role is not False:
@@ -118,6 +110,17 @@ def _groups(root: Place, selector: Any, data_only: bool) -> Iterator[Group]:
     else:
         marked = _settings(root, selector, _is_bool, "bools", partial=False)
         yield [place for place, mask in marked if _is_marked(place, mask, data_only)], False
+
+
+def _refuse_names(selector: Any, are_keys: bool) -> None:
+    """Refuse `"rate"` or `["rate", "mass"]`, which other libraries take."""
+    names = selector if type(selector) in (list, tuple, set) else [selector]
+    if names and all(type(name) is str for name in names):
+        parts = ", ".join(f"m[{name!r}]" if are_keys else f"m.{name}" for name in names)
+        raise TypeError(
+            f"A name is no selector, but got {brief(selector)}. Give a function that returns "
+            f"the parts, such as `lambda m: {f'({parts})' if len(names) > 1 else parts}`."
+        )
 
 
 def is_function(selector: Any) -> bool:

@@ -28,14 +28,13 @@ _MAX_ITEMS = 100
 _printing = threading.local()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Text:
+class _Text(str):
     """Stands for a value whose text is already decided."""
 
-    text: str
+    __repr__ = str.__str__
 
-    def __repr__(self) -> str:
-        return self.text
+
+_UNSET = _Text("<unset>")
 
 
 def instance_repr(self: Any) -> str:
@@ -47,9 +46,8 @@ def treescope_repr(self: Any, path: str | None, subtree_renderer: Any) -> Any:
     """Render the fields in Treescope."""
     import treescope  # Only Treescope calls this.
 
-    return treescope.repr_lib.render_object_constructor(
-        type(self), dict(_shown_fields(self)), path, subtree_renderer
-    )
+    render = treescope.repr_lib.render_object_constructor
+    return render(type(self), _shown_fields(self), path, subtree_renderer)
 
 
 def pretty(value: Any) -> str:
@@ -63,7 +61,7 @@ def brief(value: Any, limit: int = 60) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
-def array_text(array: Any) -> str:
+def _array_text(array: Any) -> str:
     """Give the dtype and shape, and the values if they are few and at hand."""
     if reason := why_unreadable(array):
         return f"{describe(array)} <{reason}>"
@@ -77,18 +75,12 @@ def _values_text(values: Any) -> str:
     return f"[{', '.join(map(_values_text, values))}]" if values.ndim else str(values[()])
 
 
-def _shown_fields(obj: Any) -> list[tuple[str, Any]]:
-    shown = []
-    for field in declared_fields(type(obj)):
-        if not field.repr:
-            continue
-        if not hasattr(obj, field.name):
-            shown.append((field.name, _Text("<unset>")))
-            continue
-        value = getattr(obj, field.name)
-        shown.append(
-            (field.name, value if field.repr is True else _Text(field.repr(value)))
-        )
+def _shown_fields(obj: Any) -> dict[str, Any]:
+    shown = {}
+    for field in (field for field in declared_fields(type(obj)) if field.repr):
+        value = getattr(obj, field.name, _UNSET)
+        is_custom = callable(field.repr) and value is not _UNSET
+        shown[field.name] = _Text(field.repr(value)) if is_custom else value
     return shown
 
 
@@ -98,7 +90,7 @@ _Items = tuple[str, list[tuple[str, Any]], str]
 
 def _record_items(obj: Any) -> _Items:
     name = type(obj).__qualname__.rpartition(">.")[2]
-    return f"{name}(", [(f"{key}=", value) for key, value in _shown_fields(obj)], ")"
+    return f"{name}(", [(f"{key}=", item) for key, item in _shown_fields(obj).items()], ")"
 
 
 def _items(value: Any) -> _Items | None:
@@ -111,10 +103,9 @@ def _items(value: Any) -> _Items | None:
     if isinstance(value, dict):
         items = [(f"{key!r}: ", item) for key, item in value.items()]
         return ("{", items, "}") if cls is dict else (f"{cls.__name__}({{", items, "})")
-    if cls is list:
-        return "[", [("", item) for item in value], "]"
-    if cls is tuple:
-        return "(", [("", item) for item in value], ")"
+    if cls in (list, tuple):
+        items = [("", item) for item in value]
+        return ("[", items, "]") if cls is list else ("(", items, ")")
     labels = [f"{name}=" for name in value._fields]
     return f"{cls.__name__}(", list(zip(labels, value, strict=True)), ")"
 
@@ -122,15 +113,12 @@ def _items(value: Any) -> _Items | None:
 def _atom(value: Any) -> str:
     if isinstance(value, types.FunctionType) or type(value).__name__ == "custom_jvp":
         return f"<function {getattr(value, '__name__', '')}>"
-    if is_node(value):
+    if is_node(value) or not is_shaped(value):
         return repr(value)
+    is_small = math.prod(value.shape) <= _SMALL_ARRAY
     if is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
-        if _has_own_text(value) and value.size <= _SMALL_ARRAY:
-            return repr(value)
-        return array_text(value)
-    if is_shaped(value) and math.prod(value.shape) > _SMALL_ARRAY:
-        return f"{type(value).__name__} {describe(value)}"
-    return repr(value)
+        return repr(value) if is_small and _has_own_text(value) else _array_text(value)
+    return repr(value) if is_small else f"{type(value).__name__} {describe(value)}"
 
 
 def _has_own_text(array: Any) -> bool:

@@ -41,22 +41,20 @@ def summary(tree: Any) -> str:
             statics += not empty
             rows.append([where, "empty" if empty else "static", brief(value, 40), ""])
             continue
-        count = math.prod(getattr(leaf, "shape", ()))
-        size = count * getattr(leaf.dtype, "itemsize", 0) if is_shaped(leaf) else 0
-        text = describe(leaf) if is_shaped(leaf) else brief(value, 40)
-        if is_enum(value) and is_shaped(leaf):
-            text = f"{type(value).__name__} {text}"
-        elif is_enum(value):
-            size = 4
+        # A Python number takes no memory of JAX's. A member is an int32 to it.
+        if not is_shaped(leaf):
+            count, size, text = 1, 4 if is_enum(value) else 0, brief(value, 40)
+        else:
+            count = math.prod(leaf.shape)
+            size = count * getattr(leaf.dtype, "itemsize", 0)
+            text = f"{type(value).__name__} " * is_enum(value) + describe(leaf)
         rows.append([where, "data", text, f"{size:,}" if size or is_shaped(leaf) else ""])
         leaves, elements, total = leaves + 1, elements + count, total + size
-    footer = (
-        f"total: {_counted(leaves, 'leaf', 'leaves')}, "
-        f"{_counted(elements, 'element', 'elements')}, {_counted(total, 'byte', 'bytes')}; "
-        f"{_counted(statics, 'static', 'statics')}"
-    )
+    data = f"{counted(leaves, 'leaf', 'leaves')}, {counted(elements, 'element')}"
+    footer = f"total: {data}, {counted(total, 'byte')}; {counted(statics, 'static')}"
     return table(rows, right={3}, footer=footer)
 
 
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"
+def counted(count: int, one: str, many: str = "") -> str:
+    """Give a number with its noun."""
+    return f"{count:,} {one if count == 1 else many or f'{one}s'}"

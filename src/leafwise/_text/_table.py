@@ -3,6 +3,8 @@
 import html
 from collections.abc import Collection, Sequence
 
+Cells = Sequence[Sequence[str]]
+
 
 class Table(str):
     """Text that a prompt shows as it is, without quotes, and a notebook as a table."""
@@ -16,30 +18,19 @@ class Table(str):
         return self._html
 
 
-def table(
-    rows: Sequence[Sequence[str]], right: Collection[int] = (), footer: str = ""
-) -> Table:
+def table(rows: Cells, right: Collection[int] = (), footer: str = "") -> Table:
     """Align `rows`, of which the first is the header. `right` lists the numeric columns."""
-    cells = [
-        [cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in rows
-    ]
+    cells = [[x if x.isprintable() else repr(x)[1:-1] for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]
+    formats = [f"{'>' if n in right else '<'}{width}" for n, width in enumerate(widths)]
+    header, *body = ["  ".join(map(format, row, formats)).rstrip() for row in cells]
     rule = "-" * (sum(widths) + 2 * len(widths) - 2)
-    text = Table(
-        "\n".join([lines[0], rule, *lines[1:], *([rule, footer] if footer else [])])
-    )
+    text = Table("\n".join([header, rule, *body, *([rule, footer] if footer else [])]))
     text._html = _as_html(cells, right, footer)
     return text
 
 
-def _as_html(cells: Sequence[Sequence[str]], right: Collection[int], footer: str) -> str:
+def _as_html(cells: Cells, right: Collection[int], footer: str) -> str:
     def row(tag: str, texts: Sequence[str]) -> str:
         return "".join(
             f'<{tag} style="text-align: {"right" if index in right else "left"}; '

@@ -13,17 +13,9 @@ import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._batch import Batch, Leaves, is_axis, is_inner, is_numpy, refuse_foreign
-from leafwise._core.leaves import (
-    describe,
-    is_array,
-    is_inexact,
-    is_numeric,
-    is_traced,
-    path_text,
-    refuse_lossy,
-)
+from leafwise._core.leaves import is_array, is_inexact, is_numeric, is_traced, refuse_lossy
 from leafwise._core.statics import freeze, thaw
-from leafwise._core.traversal import flatten, flatten_with_paths, steps_of
+from leafwise._core.traversal import flatten, steps_of
 from leafwise._select import covering, prefix_places
 from leafwise._transforms._callables import is_model, note_recipe
 from leafwise._transforms._graph import rejoin
@@ -96,12 +88,8 @@ def filter_vmap(
         axis_name: A name for collectives such as `jax.lax.psum`.
         axis_size: The number of rows, if no argument is mapped.
     """
-    options: dict[str, Any] = {
-        "in_axes": in_axes,
-        "out_axes": out_axes,
-        "axis_name": axis_name,
-        "axis_size": axis_size,
-    }
+    options: dict[str, Any] = {"in_axes": in_axes, "out_axes": out_axes}
+    options |= {"axis_name": axis_name, "axis_size": axis_size}
     if fun is None:
         return functools.partial(filter_vmap, **options)
     check_callable("filter_vmap", fun)
@@ -146,10 +134,7 @@ class Mapped(Transformed):
         )
         size = self._options["axis_size"]
         if batch.axes and size not in (None, batch.size):
-            raise ValueError(
-                f"axis_size is {size}, but {batch.leaf_name(next(iter(batch.axes)))} has "
-                f"{batch.size} rows. Leave axis_size out."
-            )
+            raise ValueError(f"axis_size is {size}, but {batch.size_text()}. Leave it out.")
         if not batch.axes and size is None:
             raise ValueError(
                 "No argument holds an array to map. A list is a tree, so make an array of "
@@ -179,10 +164,11 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
 
     def run(new: dict[int, Any]) -> Any:
         row = dict(enumerate(batch.leaves)) | new
-        tree = rejoin(batch.row([*row.values()]), call, list(map(batch.axes.get, row)))
+        tree = rejoin(batch.rebuilt([*row.values()]), call, list(map(batch.axes.get, row)))
         return call_on_copies(fun, tree[1], tree[2], assigned)
 
     def of_row(*rows: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        """Give the leaves of the result that get the axis, and the tracers that don't."""
         mapped = dict(zip(batch.axes, rows, strict=True))
         result = Leaves(tree := run(mapped))
         axes = _leaf_axes(tree, options["out_axes"], "out_axes")
@@ -204,40 +190,40 @@ def _map(fun: Any, call: Any, batch: Batch, options: dict[str, Any]) -> Any:
             elif is_numeric(leaf):
                 refuse_lossy(leaf, where)
                 stacked[index] = leaf
-        result.leaves = [None if is_traced(leaf) else leaf for leaf in result.leaves]
+        # No tracer may outlive its trace.
+        result.leaves = [jax.typeof(x) if is_traced(x) else x for x in result.leaves]
         returned.extend([result, axes, exact])
         return stacked, shared
 
-    split = _split_of_rows(arrays, in_axes)
+    split = functools.partial(_split, _mesh_axes_of_rows(arrays, in_axes))
     mapped = jax.vmap(of_row, in_axes or None, (0, None), options["axis_name"], size)
     try:
-        stacked, shared = mapped(*map(split, arrays, in_axes))
+        stacked, new = mapped(*map(split, arrays, in_axes))
     except ValueError as error:
         # JAX names an output that varies by its key in `shared`.
         if returned and (varying := re.search(r"out_axes\[1\]\[(\d+)\]", str(error))):
             where = returned[0].form.leaf_name(int(varying[1]))
-            raise ValueError(
-                f"The result differs between rows at {where}, but out_axes has None there. "
-                "Give it an axis."
-            ) from None
+            fault = f"The result differs between rows at {where}, but out_axes has None"
+            raise ValueError(f"{fault} there. Give it an axis.") from None
         raise
     result, axes, exact = returned
     for index, leaf in (stacked | exact).items():
         if not -leaf.ndim <= (axis := axes[index]) < leaf.ndim:
             raise ValueError(
-                f"The rows of the result form {describe(leaf)} at {result.form.leaf_name(index)}, "
+                f"The rows form the shape {leaf.shape} at {result.form.leaf_name(index)}, "
                 f"which has no axis {axis}. Give this leaf another entry in out_axes."
             )
         if index in exact:
-            shared[index] = np.moveaxis(leaf, 0, axis).copy()
+            new[index] = np.moveaxis(leaf, 0, axis).copy()
         else:
-            shared[index] = jnp.moveaxis(split(leaf, 0), 0, axis)
-    return hand_back((fun, call), result.joined(shared, axes), assigned)
+            new[index] = jnp.moveaxis(split(leaf, 0), 0, axis) if axis else split(leaf, 0)
+    leaves = [new.get(index, leaf) for index, leaf in enumerate(result.leaves)]
+    return hand_back((fun, call), result.rebuilt(leaves, axes), assigned)
 
 
 def _mappable(batch: Batch, index: int) -> Any:
     leaf, where = batch.leaves[index], functools.partial(batch.leaf_name, index)
-    if isinstance(leaf, jax.Ref):
+    if isinstance(leaf, (jax.Array, jax.Ref)):
         return leaf
     if not is_array(leaf):
         raise TypeError(
@@ -277,21 +263,17 @@ def _still_shared(batch: Batch, result: Leaves, axes: list[Any], run: Any) -> se
     return kept | settings
 
 
-def _split_of_rows(arrays: list[Any], axes: tuple[int, ...]) -> Callable[[Any, int], Any]:
-    """Give a function that splits an array's rows over the explicit mesh axes of the batch.
-
-    `jax.vmap` needs all rows split alike, yet does not split a constant that it broadcasts.
-    """
-    if jax.sharding.get_abstract_mesh().explicit_axes:
-        for each, axis in zip(arrays, axes, strict=True):
-            if (over := jax.typeof(each).sharding.spec[axis]) is not None:
-                return functools.partial(_split, over)
-    return lambda array, _: array
+def _mesh_axes_of_rows(arrays: list[Any], axes: tuple[int, ...]) -> Any:
+    """Give the explicit mesh axes over which the rows of some array are split, or `None`."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return None
+    specs = (jax.typeof(x).sharding.spec[n] for x, n in zip(arrays, axes, strict=True))
+    return next(filter(None, specs), None)
 
 
 def _split(over: Any, array: Any, axis: int) -> Any:
-    spec = list(jax.typeof(array).sharding.spec)
-    if spec[axis] is not None:
+    """Split the rows alike, as `jax.vmap` needs. It does not for a constant that it repeats."""
+    if over is None or (spec := list(jax.typeof(array).sharding.spec))[axis] is not None:
         return array
     spec[axis] = over
     return jax.sharding.reshard(array, jax.P(*spec))
@@ -309,13 +291,12 @@ def _leaf_axes(tree: Any, axes: Any, option: str) -> list[int | None]:
         places = prefix_places(tree, axes, _is_axis, "ints or None", partial=False)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{option} does not fit. {error}") from None
-    given = {steps_of(place.path): [axis] for place, axis in places}
-    found = []
-    for path, leaf in zip(*flatten_with_paths(tree)[:2], strict=True):
-        setting = covering(given, steps_of(path))
-        if setting is None and is_array(leaf):
-            raise ValueError(
-                f"{option} has no entry for {path_text(path)}. Give an int or None."
-            )
-        found.append(setting and setting[0])
-    return found
+    # In a list, since `None` is an entry too.
+    given = {place.steps: [axis] for place, axis in places}
+    leaves, form = flatten(tree)
+    entries = [covering(given, steps_of(path)) for path in form.paths()]
+    for index, entry in enumerate(entries):
+        if not entry and is_array(leaves[index]):
+            where = form.leaf_name(index)
+            raise ValueError(f"{option} has no entry for {where}. Give an int or None.")
+    return [entry and entry[0] for entry in entries]

@@ -5,8 +5,8 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon, Rectangle
 
@@ -40,18 +40,10 @@ class Canvas:
     def text(self, x: float, y: float, text: str, color: str = INK, **options: Any) -> None:
         """Write one line that `fit` has prepared, literally."""
         if text:
+            options |= {"color": color, "parse_math": False, "usetex": False}
             font = _font(options.pop("weight", "normal"))
             # On a common baseline, so that a row's texts line up.
-            self._axes.text(
-                x,
-                y + 0.18,
-                text,
-                color=color,
-                fontproperties=font,
-                parse_math=False,
-                usetex=False,
-                **options,
-            )
+            self._axes.text(x, y + 0.18, text, fontproperties=font, **options)
 
     def box(self, x: float, y: float, width: float, height: float, color: str) -> None:
         """Fill a rectangle whose left edge has its middle at `x, y`."""
@@ -79,18 +71,13 @@ def fit(text: str, width: int) -> str:
     return f"{shown[: width - 1 - tail]}…{shown[-tail:]}"
 
 
-def _font(weight: str) -> font_manager.FontProperties:
-    return font_manager.FontProperties(
-        family=_FAMILY, style="normal", weight=weight, size=_POINTS
-    )
+def _font(weight: str) -> FontProperties:
+    return FontProperties(family=_FAMILY, style="normal", weight=weight, size=_POINTS)
 
 
 @functools.lru_cache(maxsize=4096)
 def _glyphs(character: str) -> str:
-    fonts = [
-        font_manager.get_font(font_manager.findfont(_font(weight)))
-        for weight in ("normal", "bold")
-    ]
+    fonts = [get_font(findfont(_font(weight))) for weight in ("normal", "bold")]
     if character.isprintable() and all(f.get_char_index(ord(character)) for f in fonts):
         return character
     return character.encode("unicode_escape").decode()

@@ -1,14 +1,16 @@
 """Lay out the three panels: the tree, its leaves and statics, and the vector."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from leafwise._core.leaves import dtype_name
+from leafwise._text import counted
 from leafwise.plot._canvas import INK, Canvas, fit
 from leafwise.plot._fold import Row
-from leafwise.plot._labels import Labels, contents, counted, labels
-from leafwise.plot._outline import Outline, Span, totals
+from leafwise.plot._labels import Labels, contents, labels
+from leafwise.plot._outline import Outline, totals
 
 _FAINT, _RULE, _PANEL, _TRACK = "#646c7a", "#a9b0bc", "#f4f5f8", "#e0e3e9"
 _COLORS = {  # The strong and the pale color of each kind of row.
@@ -21,7 +23,7 @@ _COLORS = {  # The strong and the pale color of each kind of row.
 
 # In characters.
 _MARGIN, _GAP, _INDENT, _TRACK_WIDTH = 2, 12, 2, 30
-_KEY_WIDTH, _PATH_WIDTH, _VALUE_WIDTH = 24, 40, 44
+_WIDTHS = {"key": 24, "type_name": 24, "path": 40, "value": 44}
 # In rows.
 _HEADING, _SUBHEADING, _FIRST_ROW = 1.1, 2.1, 3.6
 
@@ -44,7 +46,9 @@ def draw(tree: Outline, rows: list[Row]) -> Figure:
     """Draw the chosen rows of a tree."""
     texts = [_fitted(labels(row)) for row in rows]
     found = totals([tree.root])
-    vector = f"{tree.dtype}[{tree.size}]" if tree.dtype else "no common dtype"
+    vector = "no common dtype"
+    if tree.dtype is not None:
+        vector = f"{dtype_name(tree.dtype)}[{tree.size}]"
     headings = [
         ("tree", counted(found.levels - 1, "level")),
         ("leaves and statics", contents(found)),
@@ -77,30 +81,25 @@ def draw(tree: Outline, rows: list[Row]) -> Figure:
 
 
 def _fitted(text: Labels) -> Labels:
-    return text._replace(
-        key=fit(text.key, _KEY_WIDTH),
-        type_name=fit(text.type_name, _KEY_WIDTH),
-        path=fit(text.path, _PATH_WIDTH),
-        value=fit(text.value, _VALUE_WIDTH),
-    )
+    cut: Any = {name: fit(getattr(text, name), width) for name, width in _WIDTHS.items()}
+    return text._replace(**cut)
 
 
 def _notes(tree: Outline, rows: list[Row], name: str) -> list[str]:
     found = totals([tree.root])
-    sources = [f"the vector's {counted(tree.size, 'entry', 'entries')}"] * bool(tree.size)
-    sources += [counted(found.left_out, "left-out leaf", "left-out leaves")] * bool(
-        found.left_out
-    )
+    sources = []
+    if tree.size:
+        sources.append(f"the vector's {counted(tree.size, 'entry', 'entries')}")
+    if found.left_out:
+        sources.append(counted(found.left_out, "left-out leaf", "left-out leaves"))
     listed = f"{', '.join(sources)} and " if sources else ""
     notes = [f"The way back rebuilds the {name} from {listed}the treedef."]
     if folds := [row for row in rows if row.folded]:
         hidden = totals(place for row in folds for place in row.places)
         notes.append(f"Folded into {counted(len(folds), 'row')}: {contents(hidden)}.")
     if tree.abstract:
-        notes.append(
-            "Tensors and abstract arrays have the places they would have as JAX arrays."
-        )
-    if not tree.dtype:
+        notes.append("Tensors and shapes have the places they would have as JAX arrays.")
+    if tree.dtype is None:
         notes.append("ravel refuses this tree, since its leaves share no dtype.")
     return notes
 
@@ -113,9 +112,7 @@ def _tree_text(text: Labels) -> str:
     return f"{text.key} {text.type_name}".strip()
 
 
-def _columns(
-    rows: list[Row], texts: list[Labels], headings: list[tuple[str, str]]
-) -> _Columns:
+def _columns(rows: list[Row], texts: list[Labels], headings: list[Any]) -> _Columns:
     least = [_widest(heading) for heading in headings]
     tree = _MARGIN + 1
     lines = zip(rows, map(_tree_text, texts), strict=True)
@@ -126,9 +123,8 @@ def _columns(
     leaves_end = max(value + _widest(text.value for text in texts), badge + least[1])
     place = leaves_end + _GAP + 2
     track = place + max(least[2], _widest(text.place for text in texts if text.spans)) + 2
-    return _Columns(
-        tree, tree_end, badge, path, value, leaves_end, place, track, track + _TRACK_WIDTH
-    )
+    end = track + _TRACK_WIDTH
+    return _Columns(tree, tree_end, badge, path, value, leaves_end, place, track, end)
 
 
 def _draw_arrows(canvas: Canvas, left: float, right: float, verb: str) -> None:
@@ -165,15 +161,8 @@ def _draw_entry(canvas: Canvas, at: _Columns, y: float, text: Labels, size: int)
     if text.spans:
         canvas.line([at.value + len(text.value) + 1, at.place - 0.5], [y, y], _TRACK)
         canvas.box(at.track, y, _TRACK_WIDTH, 0.6, _TRACK)
-        for left, width in _bars(text.spans, size):
-            canvas.box(at.track + left, y, width, 0.6, strong)
-
-
-def _bars(spans: Iterable[Span], size: int) -> list[tuple[float, float]]:
-    """Scale spans to the track, keeping even one entry in millions visible."""
-    bars = []
-    for start, stop in spans:
-        if stop > start:
+        for start, stop in (span for span in text.spans if span[1] > span[0]):
+            # To scale, but even one entry in millions stays visible.
             width = max(_TRACK_WIDTH * (stop - start) / size, 0.25)
-            bars.append((min(_TRACK_WIDTH * start / size, _TRACK_WIDTH - width), width))
-    return bars
+            left = min(_TRACK_WIDTH * start / size, _TRACK_WIDTH - width)
+            canvas.box(at.track + left, y, width, 0.6, strong)

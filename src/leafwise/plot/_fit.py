@@ -1,6 +1,7 @@
 """Draw a one-dimensional `curve_fit`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,35 +15,25 @@ _CURVE_POINTS = 400
 _MANY_POINTS = 300
 
 
-class _Series(NamedTuple):
-    label: str
-    x: np.ndarray
-    y: np.ndarray
-    sigma: np.ndarray
-    predicted: np.ndarray
-    grid: np.ndarray
-    curve: np.ndarray
-    band: np.ndarray
-
-
 def draw_fit(result: Any) -> Figure:
     """Draw the data with the curve and its band, and the residuals below."""
-    all_series = _series(result)
+    all_series = list(_series(result))
     figure = Figure(figsize=(6.4, 4.6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     has_sigma, is_alone = result._curve.data.has_sigma, len(all_series) == 1
     legend: dict[str, Any] = {}
-    for number, series in enumerate(all_series):
+    for number, (label, points, (grid, curve, error)) in enumerate(all_series):
+        x, y, sigma, predicted = points
         color = f"C{number}"
         ink = "0.25" if is_alone else color
-        points = _points(top, series.x, series.y, series.sigma if has_sigma else None, ink)
-        [line] = top.plot(series.grid, series.curve, color=color, zorder=3)
-        low, high = series.curve - series.band, series.curve + series.band
-        band = top.fill_between(series.grid, low, high, color=color, alpha=0.3, linewidth=0)
-        _points(bottom, series.x, (series.y - series.predicted) / series.sigma, None, ink)
-        legend[series.label] = band, line
+        dots = _points(top, x, y, sigma if has_sigma else None, ink)
+        _points(bottom, x, (y - predicted) / sigma, None, ink)
+        [line] = top.plot(grid, curve, color=color, zorder=3)
+        low, high = curve - error, curve + error
+        band = top.fill_between(grid, low, high, color=color, alpha=0.3, linewidth=0)
+        legend[label] = band, line
     if is_alone:
-        legend = {"data": points, "fit, ± 1 standard error": (band, line)}
+        legend = {"data": dots, "fit, ± 1 standard error": (band, line)}
     for text in top.legend(legend.values(), legend, frameon=False).get_texts():
         text.set_parse_math(False)  # The labels are the user's keys.
     bottom.axhline(0, color="C0" if is_alone else "0.5", linewidth=1)
@@ -57,12 +48,11 @@ def draw_fit(result: Any) -> Figure:
 
 def _points(axes: Axes, x: np.ndarray, y: np.ndarray, sigma: Any, color: str) -> Any:
     size = 3 if x.size < _MANY_POINTS else 1.5
-    return axes.errorbar(
-        x, y, sigma, fmt="o", markersize=size, elinewidth=0.7, color=color, zorder=2
-    )
+    return axes.errorbar(x, y, sigma, fmt="o", ms=size, elinewidth=0.7, c=color, zorder=2)
 
 
-def _series(result: Any) -> list[_Series]:
+def _series(result: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield, for each leaf of `y`, its name, the points that counted, and its curve."""
     if (curve := getattr(result, "_curve", None)) is None:
         raise TypeError(
             "plot.fit draws a result of curve_fit that still holds its model and data. One "
@@ -92,7 +82,6 @@ def _series(result: Any) -> list[_Series]:
         on_grid = evaluated(grids)
     except (TypeError, ValueError, IndexError):
         on_grid = []  # The model works only at the data's points.
-    series = []
     for index, n in enumerate(chosen):
         x, span = axes[n], data.layout.spans[index]
         y, sigma = data.y[span], data.sigma[span]
@@ -103,9 +92,7 @@ def _series(result: Any) -> list[_Series]:
         is_sparse = on_grid and x.size < _CURVE_POINTS
         if is_sparse and _is_same_curve(line, grids[n], on_grid[index][0]):
             line = np.broadcast_arrays(grids[n], *on_grid[index])
-        points = x[kept], y[kept], sigma[kept], predicted[kept]
-        series.append(_Series(data.name(index), *points, *line))
-    return series
+        yield data.name(index), (x[kept], y[kept], sigma[kept], predicted[kept]), line
 
 
 def _grid(x: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
 """The words in a row of the picture."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from leafwise._core.leaves import describe, is_array, is_node, is_shaped, path_text
-from leafwise._text import brief
+from leafwise._text import brief, counted
 from leafwise.plot._fold import Row
 from leafwise.plot._outline import Place, Span, Totals, totals
 
@@ -29,7 +30,8 @@ def labels(row: Row) -> Labels:
     key, path = _key(first), path_text(first.path)
     if first.kind == "node":
         return Labels(key, first.type_name)
-    name = "" if first.path or first.is_aux else _root_name(first)
+    root = "array" if is_array(first.value) else first.type_name
+    name = "" if first.path or first.is_aux else root
     badge = first.kind if first.index is None else f"leaf {first.index:,}"
     spans = (first.span,) if first.span else ()
     place = {"left out": f"left out: {first.reason}", "static": "in the treedef"}
@@ -41,11 +43,6 @@ def contents(found: Totals) -> str:
     """Count leaves and statics in words."""
     statics = f", {counted(found.statics, 'static')}" if found.statics else ""
     return counted(found.leaves, "leaf", "leaves") + statics
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    """Give a number with its noun."""
-    return f"{count:,} {one if count == 1 else many or f'{one}s'}"
 
 
 def _fold_labels(row: Row, first: Place, last: Place) -> Labels:
@@ -69,10 +66,6 @@ def _key(place: Place) -> str:
     return path_text(place.path[-1:]) if place.path else ""
 
 
-def _root_name(place: Place) -> str:
-    return "array" if is_array(place.value) else place.type_name
-
-
 def _spans_text(spans: tuple[Span, ...]) -> str:
     if len(spans) > 1:
         return f"{len(spans):,} stretches"
@@ -80,14 +73,9 @@ def _spans_text(spans: tuple[Span, ...]) -> str:
 
 
 def _value_text(value: Any) -> str:
-    try:
-        if is_array(value):
-            return describe(value)
+    with contextlib.suppress(Exception):  # A broken `repr` is no reason to draw nothing.
         if is_shaped(value) and not is_node(value):
-            return f"{type(value).__name__} {describe(value)}"
-        text = brief(value, 1000)
-        if text != object.__repr__(value):
+            return f"{type(value).__name__} " * (not is_array(value)) + describe(value)
+        if (text := brief(value, 1000)) != object.__repr__(value):
             return text
-    except Exception:  # noqa: S110  A broken `repr` is no reason to draw nothing.
-        pass
     return f"<{type(value).__name__}>"

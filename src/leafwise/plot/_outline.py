@@ -1,5 +1,6 @@
 """Every place in a tree, with its role and its place in the flat vector."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -11,14 +12,7 @@ import jax.numpy as jnp
 
 from leafwise._classes import PyTreeProxy
 from leafwise._core.fields import layout_of
-from leafwise._core.leaves import (
-    dtype_name,
-    is_container,
-    is_enum,
-    is_node,
-    is_shaped,
-    open_node,
-)
+from leafwise._core.leaves import is_container, is_enum, is_node, is_shaped, open_node
 from leafwise._core.traversal import Path, Steps, Visit, Wrapper, flatten, steps_of, walk
 from leafwise._select import settings_of
 from leafwise._vectors import ArraySlot, Flattened, array_slot, plan_for
@@ -58,10 +52,8 @@ class Place:
     @property
     def type_name(self) -> str:
         """The name of the value's class."""
-        value = self.value
-        if isinstance(value, PyTreeProxy):
-            return "PyTreeProxy"
-        return (value.cls if type(value) is TorchNode else type(value)).__name__
+        cls = self.value.cls if type(self.value) is TorchNode else type(self.value)
+        return "PyTreeProxy" if issubclass(cls, PyTreeProxy) else cls.__name__
 
 
 class Outline(NamedTuple):
@@ -69,7 +61,7 @@ class Outline(NamedTuple):
 
     root: Place
     size: int
-    dtype: str | None
+    dtype: Any
     """`None` if the leaves share no dtype."""
     abstract: bool
     """Whether some leaves have a place in the vector only once they are JAX arrays."""
@@ -93,20 +85,19 @@ def outline(obj: Any) -> Outline:
     ancestors: list[Place] = []
     for visit in walk(tree):
         place = _place(visit)
-        if place.kind == "left out":
-            if found := indices.get(steps_of(visit.path)):
-                place.index = found.pop()
-                place.span = spans.get(place.index)
-                place.kind = "in vector" if place.span else "left out"
-                place.reason = _reason(visit.value, settings[place.index].free)
-            else:
-                place.kind = "static"
+        if place.kind == "left out" and (found := indices.get(steps_of(visit.path))):
+            place.index = found.pop()
+            place.span = spans.get(place.index)
+            place.kind = "in vector" if place.span else "left out"
+            place.reason = _reason(visit.value, settings[place.index].free)
+        elif place.kind == "left out":  # JAX does not see it.
+            place.kind = "static"
         del ancestors[len(visit.path) :]
         if ancestors:
             ancestors[-1].children.append(place)
         ancestors.append(place)
     try:
-        dtype = dtype_name(plan.buffer.dtype)
+        dtype = plan.buffer.dtype
     except TypeError:
         dtype = None
     abstract = any(array_slot(leaves[index]) is None for index in plan.free)
@@ -151,25 +142,19 @@ def _aux_data(node: Any) -> Any:
         names = [getattr(key, "key", getattr(key, "name", None)) for key in node.keys]
         only_keys = type(node.context) in (list, tuple) and list(node.context) == names
         return None if only_keys else node.context
-    if layout_of(cls) or is_container(node) or dataclasses.is_dataclass(cls):
-        return None
-    if issubclass(cls, Wrapper):
-        return None
-    return open_node(node)[2].node_data()[1]
+    has_fields = layout_of(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, Wrapper)
+    return None if has_fields or is_container(node) else open_node(node)[2].node_data()[1]
 
 
 def _foreign_slot(leaf: Any) -> ArraySlot | None:
     """Give the slot that a tensor or an abstract array would have as a JAX array."""
-    if is_node(leaf) or not is_shaped(leaf):
-        return None
-    try:
-        dtype = jnp.dtype(str(leaf.dtype).rpartition(".")[2])
-    except TypeError:
-        return None
-    numeric = jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_
-    if not numeric or not all(isinstance(size, int) for size in leaf.shape):
-        return None
-    return ArraySlot(tuple(leaf.shape), jax.dtypes.canonicalize_dtype(dtype))
+    if is_shaped(leaf) and not is_node(leaf):
+        with contextlib.suppress(TypeError):  # JAX lacks the dtype.
+            dtype = jnp.dtype(str(leaf.dtype).rpartition(".")[2])
+            numeric = jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool_
+            if numeric and all(isinstance(size, int) for size in leaf.shape):
+                return ArraySlot(tuple(leaf.shape), jax.dtypes.canonicalize_dtype(dtype))
+    return None
 
 
 def _reason(leaf: Any, trainable: bool) -> str:

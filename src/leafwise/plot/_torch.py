@@ -26,25 +26,18 @@ def with_torch_nodes(tree: Any, ancestors: tuple[Any, ...] = ()) -> Any:
     if pytree is None:
         return tree
     leaves, form = flatten(tree, is_enum)
-
-    def is_wanted(leaf: Any) -> bool:
-        return type(leaf) in pytree.SUPPORTED_NODES and not is_node(leaf)
-
-    if not any(map(is_wanted, leaves)):
-        return tree
-    for index, leaf in enumerate(leaves):
-        if not is_wanted(leaf):
-            continue
+    known = pytree.SUPPORTED_NODES
+    wanted = {n: x for n, x in enumerate(leaves) if type(x) in known and not is_node(x)}
+    for index, leaf in wanted.items():
         if len(ancestors) >= MAX_DEPTH or any(leaf is above for above in ancestors):
             raise endless(f"A {type(leaf).__name__}")
-        keys, children, context = _open(leaf, pytree)
+        keys, children, context = _open(leaf, known[type(leaf)])
         children = with_torch_nodes(children, (*ancestors, leaf))
         leaves[index] = TorchNode(type(leaf), context, keys, children)
-    return form.unflatten(leaves)
+    return form.unflatten(leaves) if wanted else tree
 
 
-def _open(node: Any, pytree: Any) -> tuple[list[Key], list[Any], Any]:
-    callbacks = pytree.SUPPORTED_NODES[type(node)]
+def _open(node: Any, callbacks: Any) -> tuple[list[Key], list[Any], Any]:
     if callbacks.flatten_with_keys_fn is None:
         children, context = callbacks.flatten_fn(node)
         return list(map(jtu.SequenceKey, range(len(children)))), list(children), context
