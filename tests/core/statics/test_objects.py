@@ -124,6 +124,33 @@ def test_jit_follows_a_change(jit, cls):
     assert len(traces) == 2
 
 
+@each_jit
+@pytest.mark.parametrize(
+    ("cls", "dtype", "shape"),
+    [(Plain, np.float64, 2), (Record, np.int64, 2), (Record, np.float64, ())],
+)
+def test_jit_follows_an_array_that_jax_has_converted(jit, cls, dtype, shape):
+    state = S(jnp.ones(2), cls(dt=np.ones(shape, dtype)))
+    function = jit(lambda s: s.x * s.s.dt)
+    assert function(state)[0] == 1
+    state.s.dt += 1
+    assert function(state)[0] == 2
+    state.s.dt += 1
+    assert jit(lambda s: s.s.dt * s.x)(state)[0] == 3
+
+
+@each_jit
+@pytest.mark.parametrize("cls", [Plain, Record])
+def test_a_trace_is_not_reused_after_the_memory_that_it_shares_has_changed(jit, cls):
+    state = S(jnp.ones(2), cls(dt=np.ones(2, np.float32)))
+    function, traces = counted(lambda s: (s.x * s.s.dt).sum(), jit)
+    assert function(state) == 2
+    first, state.s.dt = state.s.dt, state.s.dt.copy()
+    assert (function(state), len(traces)) == (2, 1)
+    first += 1
+    assert jax.grad(function)(state).x[0] == 1
+
+
 @pytest.mark.parametrize(
     ("make", "change"),
     [

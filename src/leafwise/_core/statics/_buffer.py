@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from leafwise._core.support import forget_source
+
 _SMALL = 1 << 16  # In bytes. Reading this much costs about as much as a jitted call.
 
 
@@ -33,6 +35,8 @@ class Buffer:
             self._table = array
         else:
             self._bytes = array.tobytes()
+            # If the array has changed, the trace that follows must not see its old values.
+            forget_source(array)
 
     def array(self, objects: Iterable[Any] = ()) -> Any:
         """Give the array as it was."""

@@ -109,6 +109,7 @@ class Scan:
     def __init__(self, value: Any, where: str) -> None:
         self._where = where
         self.nodes: dict[int, Node] = {}  # It holds each value, so that no `id` is reused.
+        self.writable: list[Node] = []  # The NumPy arrays that can change in place.
         self._known: dict[int, Hashable] = {}
         self._labels: dict[int, int] = {}
         self._rows: dict[Any, int] = {}
@@ -165,7 +166,7 @@ class Scan:
         if kind == "enum" and _is_constant_member(value):
             self.has_data |= is_node(value)
             return Identity(value)
-        if traits.base is np.ndarray and not is_read_only(value):
+        if is_writable := traits.base is np.ndarray and not is_read_only(value):
             self._grow(value.nbytes >> 10)
         held = contents(value, traits.base)
         if held is None:
@@ -176,6 +177,8 @@ class Scan:
         if isinstance(held, str):
             return own_key(value)
         node = self.nodes[id(value)] = Node(value, traits, held, attributes(value, traits))
+        if is_writable:
+            self.writable.append(node)
         if kind == "object" or kind == "opaque":
             self._objects.append((node, self._is_reduced))
             return self._label(value)

@@ -27,13 +27,14 @@ from leafwise._core.statics._scan import (
 
 _MAX_RECENT = 4096
 _EMPTY = Scan(None, "")
+_COPIED = {"constant", "container"}
 _CHANGING, _RECORDS = {"container", "record"}, {"frozen", "record"}
 
 
 class Static:
     """The entry for a value whose own `==` is too loose, or that can change."""
 
-    __slots__ = ("_copy", "_key", "_kinds", "_nodes", "inert", "shared", "value")
+    __slots__ = ("_copy", "_key", "_kinds", "_lent", "_nodes", "inert", "shared", "value")
 
     def __init__(
         self, value: Any, key: Hashable, scan: Scan = _EMPTY, copy: Any = None
@@ -43,15 +44,16 @@ class Static:
         self.inert = not scan.has_data  # An auto field keeps all of it static.
         self.shared = not copy and scan.kinds.isdisjoint(_CHANGING)  # It thaws as itself.
         self._nodes = _EMPTY.nodes if self.shared else scan.nodes
+        # A record or an object thaws as itself, so a trace gets its arrays and no copies.
+        self._lent = () if scan.kinds <= _COPIED else scan.writable
 
     def thaw(self) -> Any:
         """Give the value as it was when it was frozen."""
         if self._copy or self.shared:
             return self._copy() if self._copy else self.value
         # Compiled code hands the first caller's record to each caller with an equal one.
-        kinds = {"constant", "container"}
-        if self._kinds & _RECORDS and self._has_changed():
-            kinds |= _RECORDS
+        is_changed = self._kinds & _RECORDS and self._has_changed()
+        kinds = _COPIED | _RECORDS if is_changed else _COPIED
         return _restore(self.value, self._nodes, {}, kinds)
 
     def _has_changed(self) -> bool:
@@ -61,7 +63,12 @@ class Static:
             return True
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Static and self._key == other._key
+        if type(other) is not Static or self._key != other._key:
+            return False
+        # A trace shares memory with a float32 array. If that has changed since, compiling
+        # the trace again, as `grad` does, would give its new values to an equal static.
+        lent = *self._lent, *other._lent
+        return not lent or all(Buffer(node.value) == node.contents[0] for node in lent)
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -13,6 +13,8 @@ from leafwise._core.support._attrs_internals import plain_init as plain_init
 from leafwise._core.support._attrs_internals import setattr_hooks as setattr_hooks
 from leafwise._core.support._attrs_internals import store as store
 from leafwise._core.support._attrs_internals import with_factory as with_factory
+from leafwise._core.support._conversions import forget_conversion as forget_conversion
+from leafwise._core.support._conversions import forget_source as forget_source
 from leafwise._core.support._extras import needs_extra as needs_extra
 from leafwise._core.support._public import publish as publish
 from leafwise._core.support._source import compile_source as compile_source
