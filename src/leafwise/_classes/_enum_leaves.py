@@ -10,7 +10,7 @@ import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._classes._flax import register_with_flax
-from leafwise._core.leaves import is_jax_array, is_traced, why_unreadable
+from leafwise._core.leaves import is_array, is_traced, why_unreadable
 
 UNKNOWN = "<unknown>"
 
@@ -18,7 +18,6 @@ _INT32 = np.dtype(np.int32)
 _KEY = jtu.GetAttrKey("value")
 # A compiled call costs several times more than each array that it returns.
 _ARRAYS_PER_CALL = 32
-_concrete_types: set[type] = {np.int32, np.ndarray}
 
 
 def unresolved(cls: type, leaf: Any) -> Any:
@@ -54,7 +53,7 @@ def register_enum(cls: Any) -> None:
     def unflatten(_: None, children: Any) -> Any:
         (leaf,) = children
         # `__resolve__` is read here because cloudpickle sets it after it has made the class.
-        if cls.__resolve__ and (type(leaf) in _concrete_types or _is_concrete(leaf)):
+        if cls.__resolve__ and is_array(leaf) and not is_traced(leaf):
             if leaf.shape == () and leaf.dtype == _INT32:
                 try:
                     return members[np.asarray(leaf).item()]
@@ -82,10 +81,3 @@ def _compiled_copies() -> Any:
     # JAX's contexts are per thread. The caller's mesh would tie every array to its devices.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(lambda: copies.lower(np.int32(0)).compile()).result()
-
-
-def _is_concrete(leaf: Any) -> bool:
-    if is_jax_array(leaf) and not is_traced(leaf):
-        _concrete_types.add(type(leaf))
-        return True
-    return False

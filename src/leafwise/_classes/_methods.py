@@ -1,21 +1,13 @@
 """The methods that `define` puts in place of attrs' own, which know no arrays."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from leafwise._compare import instance_eq, instance_hash
-from leafwise._core import fields as _fields
-from leafwise._core.fields import (
-    TYPECHECKER,
-    FieldType,
-    check_annotations,
-    is_immutable,
-    read_field,
-)
+from leafwise._core import fields
 from leafwise._core.statics import PLAIN, freeze
 from leafwise._core.support import (
     cached,
@@ -49,16 +41,15 @@ def add_guards(cls: type, *, is_pytree: bool) -> None:
 
     Flatten checks static fields too, but an exception there leaks stack depth in jaxlib.
     """
-    roles = [(each, read_field(cls, each).type) for each in attrs.fields(cls) if is_pytree]
-    statics = [
-        declared.name
-        for declared, role in roles
-        if role is FieldType.META
-        and (declared.init or declared.default is not attrs.NOTHING)
-    ]
-    if statics or getattr(cls, TYPECHECKER, None):
+    statics, has_autos = [], False
+    for each in attrs.fields(cls) if is_pytree else ():
+        role = fields.read_field(cls, each).type
+        has_autos |= role is fields.FieldType.AUTO
+        is_set = each.init or each.default is not attrs.NOTHING
+        if role is fields.FieldType.META and is_set:
+            statics.append(each.name)
+    if statics or getattr(cls, fields.TYPECHECKER, None):
         _check_after_init(cls, statics)
-    has_autos = any(role is FieldType.AUTO for _, role in roles)
     if has_autos and not attrs.inspect(cls).is_frozen:
         _reset_roles_on_assignment(cls)
 
@@ -86,7 +77,7 @@ def _check_after_init(cls: type, statics: list[str]) -> None:
             f"            if {value} is not _leafwise_passed[{index}]:",
             f"                _leafwise_check({value}, {where!r}, _leafwise_passed, {index})",
         ]
-    if getattr(cls, TYPECHECKER, None):
+    if getattr(cls, fields.TYPECHECKER, None):
         lines.append("    _leafwise_annotations(self)")
     # The prefix keeps a parameter, such as `type`, from shadowing a global.
     namespace: dict[str, Any] = {
@@ -96,12 +87,11 @@ def _check_after_init(cls: type, statics: list[str]) -> None:
         "_leafwise_scalars": _SCALARS,
         "_leafwise_passed": _Passed([None] * len(statics)),
         "_leafwise_check": _check_static,
-        "_leafwise_annotations": check_annotations,
+        "_leafwise_annotations": fields.check_annotations,
     }
     label = f"{cls.__module__}.{cls.__qualname__}.{name}"
     exec(compile_source("\n".join([*lines, ""]), label), namespace)  # noqa: S102
-    checking = namespace[name]
-    functools.update_wrapper(checking, init)
+    checking = functools.update_wrapper(namespace[name], init)
     checking.__annotations__ = init.__annotations__
     checking.__defaults__, checking.__kwdefaults__ = init.__defaults__, init.__kwdefaults__
     setattr(cls, name, checking)
@@ -116,7 +106,7 @@ class _Passed(list[Any]):
 
 def _check_static(value: Any, where: str, passed: _Passed, index: int) -> None:
     freeze(value, where)
-    if is_immutable(value):
+    if fields.is_immutable(value):
         passed[index] = value
 
 
@@ -142,15 +132,13 @@ def plain_setattr(cls: type) -> Any:
 
 
 def _reset_roles_on_assignment(cls: Any) -> None:
-    store = cls.__setattr__
-    if isinstance(store, types.FunctionType):
-        store = vars(store).get("without_roles", store)
+    store = getattr(cls.__setattr__, "without_roles", cls.__setattr__)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:  # noqa: N807
         store(self, name, value)
         # Through the module: cloudpickle would send a copy of a global table.
-        if _fields.pins:
-            _fields.forget_role(self, name)
+        if fields.pins:
+            fields.forget_role(self, name)
 
     vars(__setattr__)["without_roles"] = store
     cls.__setattr__ = __setattr__

@@ -9,7 +9,7 @@ import attrs
 
 from leafwise._classes._checks import check_unread_fields
 from leafwise._classes._pickling import carry_roles
-from leafwise._classes._registry import refuse_registered, register
+from leafwise._classes._registry import register
 from leafwise._core.fields import (
     Field,
     FieldType,
@@ -17,7 +17,6 @@ from leafwise._core.fields import (
     check_buildable,
     declared_fields,
     listed_layout,
-    override_roles,
     read_field,
 )
 from leafwise._core.leaves import is_data
@@ -64,8 +63,7 @@ def register_generic(
     layout = listed_layout(
         cls, data_fields, meta_fields, auto_fields, filter_spec, bypass_setattr
     )
-    refuse_registered(cls)
-    register(cls, functools.partial(_read, layout.fields, filter_spec, bypass_setattr))
+    register(cls, functools.partial(_read, layout.fields, filter_spec, bypass_setattr), {})
     return cls
 
 
@@ -114,9 +112,7 @@ def register_fieldz(
                 f"{role}_fields lists {name!r}, which is no field of {cls.__name__}. "
                 f"{suggestion(name, names)}"
             )
-    refuse_registered(cls)
-    override_roles(cls, roles)
-    register(cls, functools.partial(_read, None, filter_spec, bypass_setattr))
+    register(cls, functools.partial(_read, None, filter_spec, bypass_setattr), roles)
     return cls
 
 

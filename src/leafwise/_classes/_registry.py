@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.tree_util as jtu
@@ -14,10 +14,12 @@ from leafwise._classes._emit import Emitter
 from leafwise._classes._flax import register_with_flax
 from leafwise._classes._pickling import check_fields_on_load
 from leafwise._core.fields import (
+    FieldType,
     Layout,
     has_layout,
     has_own_fields,
     layout_of,
+    override_roles,
     record_layout,
 )
 from leafwise._core.support import is_attrs_class, native_base
@@ -35,25 +37,22 @@ _provisional: dict[type, "_Callbacks"] = {}
 """The classes that are registered like their parent, and may get a layout of their own."""
 
 
-def register(cls: type, read: Reader) -> None:
-    """Register `cls` with the layout that `read` gives, and its subclasses too."""
-    layout = read(cls)
+def register(cls: type, read: Reader, roles: Mapping[str, FieldType]) -> None:
+    """Register `cls` and its subclasses by `read`. `roles` overrides what fields declare."""
     with _lock:
+        if cls not in _provisional and jtu.is_tree_node(cls):
+            raise ValueError(
+                f"{cls.__name__} is already a pytree, and JAX can't register a class twice. "
+                "Remove one of the registrations."
+            )
+        override_roles(cls, roles)
+        layout = read(cls)
         _install(cls, lambda _: layout)
         del _provisional[cls]
         if cls is not types.SimpleNamespace:
             _equip(cls, read)
             guard_cached_slots(cls)
             _watch_subclasses(cls)
-
-
-def refuse_registered(cls: type) -> None:
-    """Refuse a class whose registration is final."""
-    if cls not in _provisional and jtu.is_tree_node(cls):
-        raise ValueError(
-            f"{cls.__name__} is already a pytree, and JAX can't register a class twice. "
-            "Remove one of the registrations."
-        )
 
 
 def keep_opaque(cls: type) -> None:

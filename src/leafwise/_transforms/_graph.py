@@ -173,16 +173,10 @@ def _maker(cls: type, aux: Any, count: int) -> Callable[[list[Any]], Any]:
         make = dict if cls is dict else functools.partial(cls, aux[0])
         return lambda values: make(zip(keys, values))  # noqa: B905
     if cls is Mixed:
-        return functools.partial(_mixed, *aux)
+        return functools.partial(Mixed, aux[0], order=aux[1])
     return jtu.PyTreeDef.from_node_data_and_children(
         jtu.default_registry, (cls, aux), [_LEAF] * count
     ).unflatten
-
-
-def _mixed(aux: Any, order: Any, children: list[Any]) -> Mixed:
-    mixed = Mixed(aux, children)
-    mixed.order = order
-    return mixed
 
 
 def build(graph: Graph, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:

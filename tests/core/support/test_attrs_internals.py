@@ -23,7 +23,6 @@ def test_generated_code_is_recognized():
     class Child(C):
         pass
 
-    assert C.__eq__.__code__.co_filename.startswith(_attrs_internals.GENERATED_FILE)
     assert _attrs_internals.is_generated(C.__eq__)
     assert not _attrs_internals.is_generated(functools.wraps(C.__eq__)(lambda a, b: True))
     assert _attrs_internals.is_attrs_class(C)

@@ -1,4 +1,5 @@
 import importlib.util
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -58,34 +59,30 @@ def test_a_change_to_another_owner_gives_the_new_result(jit, other):
         assert function(owner.apply) == 2 * owner.factor
 
 
-@needs_warp
-@pytest.mark.parametrize("imports", ["import warp, leafwise", "import leafwise, warp"])
-def test_a_warp_array_is_a_handle_in_both_import_orders(imports):
-    run_python(f"""
-        {imports}
-        import jax
-        a, b = warp.zeros(2, device="cpu"), warp.zeros(2, device="cpu")
-        assert jax.tree.leaves(a) == []
-        assert jax.jit(lambda x: x)(a) is a
-        assert jax.jit(lambda x: x)(b) is b
-    """)
+HANDLES = """
+    import warp, leafwise, jax
+    a, b = warp.zeros(2, device="cpu"), warp.zeros(2, device="cpu")
+    assert jax.tree.leaves(a) == []
+    assert jax.jit(lambda x: x)(a) is a
+    assert jax.jit(lambda x: x)(b) is b
+"""
 
 
 @needs_warp
-def test_another_librarys_registration_is_left_alone():
-    run_python("""
-        import types, jax, warp
-        for cls in (types.MethodType, warp.array):
-            jax.tree_util.register_pytree_node(cls, lambda _: ([7], None), lambda *_: None)
-        import leafwise
-        assert jax.tree.leaves([warp.zeros(1, device="cpu"), jax.config.update]) == [7, 7]
-    """)
+def test_a_warp_array_is_a_handle_in_both_import_orders():
+    run_python(HANDLES)
+    exec(textwrap.dedent(HANDLES), {})  # This process has imported leafwise first.
 
 
 @needs_warp
-def test_the_prelude_can_be_turned_off():
+def test_the_prelude_can_be_turned_off_and_leaves_other_registrations_alone():
     code = """
-        import types, jax, leafwise, warp
-        assert not any(map(jax.tree_util.is_tree_node, (types.MethodType, warp.array)))
+        import importlib, os, types, jax, leafwise, warp
+        for cls in (types.MethodType, warp.array):
+            assert not jax.tree_util.is_tree_node(cls)
+            jax.tree_util.register_pytree_node(cls, lambda _: ([7], None), lambda *_: None)
+        del os.environ["LEAFWISE_PRELUDE"]
+        importlib.reload(leafwise.tree.prelude)
+        assert jax.tree.leaves([warp.zeros(1, device="cpu"), jax.config.update]) == [7, 7]
     """
     run_python(code, env={"LEAFWISE_PRELUDE": "0"})

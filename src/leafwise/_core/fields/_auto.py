@@ -21,7 +21,6 @@ Rule = Callable[[Any], Role]
 pins: dict[int, dict[Hashable, tuple[Any, Role]]] = {}
 """By `id` of the owner: each pinned field's value and role."""
 
-_watchers: dict[int, weakref.ref[Any]] = {}
 _held: dict[int, Any] = {}
 _next_sweep = 64
 _sweeping = threading.Lock()
@@ -85,18 +84,12 @@ def pinned_roles(
 
 def _watch(owner: Any) -> None:
     """Start the pins of `owner`, and arrange to drop them before its `id` is reused."""
-    key = id(owner)
-
-    def drop(_: object, pins: Any = pins, watchers: Any = _watchers) -> None:
-        # The defaults keep both tables reachable while the interpreter shuts down.
-        del pins[key], watchers[key]
-
     try:
-        _watchers[key] = weakref.ref(owner, drop)
-    except TypeError:
+        weakref.finalize(owner, pins.pop, id(owner))
+    except TypeError:  # It takes no weak references, so it is kept alive until a sweep.
         _sweep()
-        _held[key] = owner
-    pins[key] = {}
+        _held[id(owner)] = owner
+    pins[id(owner)] = {}
 
 
 def _sweep() -> None:

@@ -215,20 +215,21 @@ def has_own_fields(cls: type) -> bool:
     return is_attrs_class(cls) or "__dataclass_fields__" in vars(cls)
 
 
+def _owner(cls: type) -> type:
+    """Give the nearest class with fields of its own among `cls` and its bases, or `object`."""
+    return next(filter(has_own_fields, cls.__mro__), object)
+
+
 def declared_fields(cls: type) -> tuple[Any, ...]:
     """Give the fields of an attrs class or a dataclass, or none for another class."""
-    for base in cls.__mro__:
-        if is_attrs_class(base):
-            return tuple(attrs.fields(base))
-        if "__dataclass_fields__" in vars(base):
-            return dataclasses.fields(base)
-    return ()
+    if is_attrs_class(owner := _owner(cls)):
+        return tuple(attrs.fields(owner))
+    return () if owner is object else dataclasses.fields(owner)
 
 
 def _declared_field(cls: type, name: str) -> Any:
     """Find one of `declared_fields(cls)` without a pass over them all, or give `None`."""
-    owner = next(filter(has_own_fields, cls.__mro__), object)
-    if not is_attrs_class(owner):
+    if not is_attrs_class(owner := _owner(cls)):
         return vars(owner).get("__dataclass_fields__", {}).get(name)
     found = getattr(attrs.fields(owner), name, None)
     return found if isinstance(found, attrs.Attribute) else None

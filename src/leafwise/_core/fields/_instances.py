@@ -74,19 +74,14 @@ def check_buildable(layout: Layout) -> None:
             f"{cls.__name__} is frozen, so it can't be rebuilt through its __setattr__. "
             "Leave out bypass_setattr=False."
         )
-    if layout.bypass_setattr is False:
-        return
-    for field in layout.fields:
+    # A `__setattr__` of the user's own may store a field anywhere.
+    for field in () if layout.bypass_setattr is False else layout.fields:
         descriptor = descriptor_of(cls, field.name)
-        if isinstance(descriptor, property) and descriptor.fset is None:
+        is_read_only = isinstance(descriptor, property) and descriptor.fset is None
+        if is_read_only or (descriptor is None and not cls.__dictoffset__):
             raise TypeError(
-                f"{cls.__name__}.{field.name} is a read-only property, so it can't be "
-                "restored. List the attribute that it reads instead."
-            )
-        if descriptor is None and not cls.__dictoffset__:
-            raise TypeError(
-                f"{cls.__name__} has no slot {field.name!r}. "
-                f"Its slots are {slot_names(cls)}."
+                f"{cls.__name__} has no slot {field.name!r}, or only a read-only property, so "
+                "it can't be restored. List the attribute that stores the value instead."
             )
 
 

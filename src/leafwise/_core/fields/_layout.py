@@ -78,14 +78,11 @@ def listed_layout(
         raise TypeError(f"filter_spec must be a function of a value, got {filter_spec!r}.")
     fields: dict[str, Field] = {}
     for kind, names in zip(FieldType, (data_fields, meta_fields, auto_fields), strict=True):
-        if isinstance(names, str):
-            raise TypeError(
-                f"{kind}_fields of {cls.__name__} is one string. Write [{names!r}]."
-            )
         for name in names:
-            if not isinstance(name, str):
+            if isinstance(names, str) or not isinstance(name, str):
                 raise TypeError(
-                    f"{kind}_fields of {cls.__name__} holds {name!r}. List attribute names."
+                    f"{kind}_fields of {cls.__name__} is {names!r}. Give a list of attribute "
+                    "names, also for one string."
                 )
             if name in fields:
                 raise ValueError(

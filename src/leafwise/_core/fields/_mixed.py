@@ -20,11 +20,11 @@ class Mixed:
 
     __slots__ = ("aux", "children", "order")
 
-    def __init__(self, aux: tuple[Any, ...], children: Iterable[Any]) -> None:
+    def __init__(self, aux: Any, children: Iterable[Any], order: Any = None) -> None:
         self.aux = aux
         self.children = tuple(children)
         # A dict's keys as the caller had them. JAX sorts them, and `filter_jit` does not.
-        self.order: tuple[Any, ...] | None = None
+        self.order = order
 
     def __repr__(self) -> str:
         return repr(from_child(self)[0])
@@ -59,9 +59,8 @@ def to_child(value: Any, role: Role, where: str) -> Any:
             shown.append(stored_key(key))
     named = Entries(entries)
     named.where = where
-    mixed = Mixed((treedef, named, tuple(shown)), children)
-    mixed.order = tuple(value) if isinstance(value, dict) else None
-    return mixed
+    order = tuple(value) if isinstance(value, dict) else None
+    return Mixed((treedef, named, tuple(shown)), children, order)
 
 
 def from_child(child: Any) -> tuple[Any, Role]:

@@ -13,11 +13,7 @@ import jax
 import numpy as np
 
 from leafwise._core.statics._records import is_by_fields, is_frozen
-from leafwise._core.support import (
-    cached_names,
-    native_base,
-    slots_of,
-)
+from leafwise._core.support import cached_names, native_base, slots_of
 
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 SCALARS = (str, bytes, int, float, complex)

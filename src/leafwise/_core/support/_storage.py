@@ -1,7 +1,7 @@
 """Where the instances of a class keep their state."""
 
-import functools
 import inspect
+from functools import cached_property
 from typing import Any, Generic
 
 import attrs
@@ -41,9 +41,7 @@ def read_storage(value: Any, slots: dict[str, Any]) -> dict[str, Any]:
     for name, slot in slots.items():
         try:
             found[name] = slot.__get__(value)
-        except (
-            AttributeError
-        ):  # It is not set. `contextlib.suppress` is several times slower.
+        except AttributeError:  # It is not set. `contextlib.suppress` would be slow.
             continue
     return found
 
@@ -53,9 +51,7 @@ def cached_names(cls: type) -> frozenset[str]:
     names: set[str] = set()
     for base in reversed(cls.__mro__[:-1]):
         members = vars(base)
-        names.update(
-            k for k in members if isinstance(members[k], functools.cached_property)
-        )
+        names.update(k for k in members if isinstance(members[k], cached_property))
         if is_attrs_class(base):
             # attrs keeps each in a slot. A field may also take the name over from a base.
             names.update(members.get("__slots__", ()))

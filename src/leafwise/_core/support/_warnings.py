@@ -1,21 +1,17 @@
 """The one warning of leafwise."""
 
+import contextlib
 import os
 import pathlib
 import sys
 import warnings
 
-import attr
 import jax
 
-from leafwise._core.support._attrs_internals import GENERATED_FILE
-
 _LIBRARIES = (
-    *(os.path.dirname(package.__file__ or "") + os.sep for package in (attr, jax)),
+    os.path.dirname(jax.__file__) + os.sep,
     str(pathlib.Path(__file__).parents[2]) + os.sep,
-    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
-    "<leafwise generated",
-    GENERATED_FILE,
+    contextlib.__file__,
 )
 
 
