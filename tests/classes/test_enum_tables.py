@@ -20,7 +20,14 @@ def entry(number):
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, lw.filter_jit])
-@pytest.mark.parametrize("keys", [[E.STOP, E.DOWN, E.UP], [E.DOWN], []])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [E.STOP, E.DOWN],
+        pytest.param([E.STOP, E.DOWN, E.UP], marks=pytest.mark.exhaustive),
+        [],
+    ],
+)
 def test_lookup_gives_what_the_dict_gives(transform, keys):
     table, default = dict(zip(keys, map(entry, range(3)), strict=False)), entry(2)
     lookup = transform(lambda e, table: e.lookup(table, default=default))

@@ -1,5 +1,6 @@
 """Classes from `__main__`, which cloudpickle sends by value, as joblib and Dask do."""
 
+import jax
 import pytest
 
 import leafwise as lw
@@ -160,6 +161,15 @@ def test_classes_and_enums_work_in_a_fresh_process(tmp_path):
     (tmp_path / "sent").write_bytes(cloudpickle.dumps(script["sent"]))
     (tmp_path / "opaque").write_bytes(cloudpickle.dumps(Opaque))
     run_python(RECEIVE, tmp_path / "sent", tmp_path / "opaque")
+
+
+def test_dill_sends_a_class_by_value():
+    dill = pytest.importorskip("dill")
+    sent = lw.register_generic(type("Sent", (), {}), ["x"], ["unit"])()
+    sent.x, sent.unit = 1.0, "m"
+    loaded = dill.loads(dill.dumps(sent))
+    assert type(loaded) is not type(sent)
+    assert jax.tree.leaves(loaded) == [1.0]
 
 
 def test_a_class_from_another_release_is_refused(monkeypatch):

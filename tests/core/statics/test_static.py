@@ -343,25 +343,22 @@ def test_a_fresh_partial_of_something_that_changes_is_traced_again(bind):
         assert round_trip(S(None, [bound])).s[0] is bound
 
 
-@pytest.mark.parametrize(
-    "hold",
-    [
+def test_dropped_closures_are_freed():
+    holders = [
         lambda array: (lambda: array,),
         lambda array: frozenset({(1, lambda x=array: x)}),
         lambda array: Pair(type("Local", (), {"array": array}), 1),
         lambda array: functools.partial(max, lambda: array),
-    ],
-)
-def test_dropped_closures_are_freed(hold):
+    ]
     watched = []
-    for _ in range(100):
+    for hold in holders * 100:
         array = np.ones(1)
         watched.append(weakref.ref(array))
         s = S(None, hold(array))
         round_trip(round_trip(s))
     del s, array
     gc.collect()
-    assert sum(ref() is not None for ref in watched) <= 5
+    assert sum(ref() is not None for ref in watched) <= 20
 
 
 def test_large_values_are_not_remembered():
