@@ -1,3 +1,6 @@
+import dataclasses
+import types
+
 import attrs
 import numpy as np
 import pytest
@@ -336,3 +339,61 @@ def test_a_numeric_static_may_change_between_compiled_calls(values):
         for value in values:
             result = step(Scaled(torch.ones(1), value))
             assert (result.x.item(), result.s) == (value, value)
+
+
+@dataclasses.dataclass
+class Settings:
+    dt: float
+
+
+def double(inner):
+    return pytree.tree_map(lambda w: w * inner.scale.dt, inner)
+
+
+@pytest.mark.parametrize("record", [Settings, types.SimpleNamespace])
+def test_a_static_record_that_changes_gives_no_stale_result(record):
+    run = torch.compile(double, fullgraph=True, backend="eager")
+    first, second = (c.Inner(torch.ones(1), record(dt=2)) for _ in range(2))
+    run(first).scale.dt = 7
+    run(second)
+    first.scale.dt = 3
+    assert_same(run(second), c.Inner(torch.full((1,), 2.0), record(dt=2)))
+    assert_same(run(first), c.Inner(torch.full((1,), 3.0), record(dt=3)))
+
+
+@attrs.frozen(cache_hash=True)
+class Hashed:
+    dt: float
+
+
+def test_a_static_record_that_caches_its_hash_comes_out_hashable():
+    run = torch.compile(double, fullgraph=True, backend="eager")
+    assert hash(run(c.Inner(torch.ones(1), Hashed(2))).scale) == hash(Hashed(2))
+
+
+def test_a_static_record_keeps_an_attribute_that_is_no_field():
+    inner = c.Inner(torch.ones(1), Settings(2))
+    inner.scale.note = "kept"
+    assert (
+        torch.compile(double, fullgraph=True, backend="eager")(inner).scale.note == "kept"
+    )
+
+
+def test_compiled_code_unflattens_a_static_as_it_was_flattened():
+    sizes = [1]
+    spec = pytree.tree_structure(c.Inner(0, sizes))
+    sizes.append(2)
+    rebuild = torch.compile(
+        lambda w: spec.unflatten([w + 1]), fullgraph=True, backend="eager"
+    )
+    assert rebuild(torch.ones(1)).scale == [1]
+
+
+@exports
+def test_a_program_refuses_a_static_that_was_changed_in_place(transform):
+    example = c.Inner(torch.ones(1), Tag(2))
+    run = transform(lambda inner: inner.w * inner.scale.text, example)
+    assert run(example) == 2
+    example.scale.text = 3
+    with pytest.raises(ValueError, match="tree spec"):
+        run(example)

@@ -1,33 +1,17 @@
 """Auto fields as torch sees them. The pins that keep a role are the ones JAX reads."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from leafwise._classes import Enum
-from leafwise._core.fields import (
-    CHILD,
-    Layout,
-    Rule,
-    current_role,
-    has_layout,
-    keep_role,
-    pinned_roles,
-)
+from leafwise._core.fields import CHILD, Layout, Rule, current_role, has_layout, keep_role
 from leafwise._core.leaves import MAX_DEPTH, Role, endless, is_container, is_data
-from leafwise.torch._containers import places, refilled
+from leafwise.torch._callbacks import Callbacks, dump_entry, load_entry
+from leafwise.torch._containers import key_of, places, refilled
 from leafwise.torch._statics import freeze, thaw
-from leafwise.torch._torch_internals import (
-    NODES,
-    GetAttrKey,
-    MappingKey,
-    SequenceKey,
-    show,
-    taken,
-    untraced,
-)
+from leafwise.torch._torch_internals import NODES, get_pin, set_pin, show, untraced
 
 
 class Mixed:
@@ -45,26 +29,34 @@ class Mixed:
         return repr(_from_child(self)[0])
 
 
-def flatten_mixed(mixed: Mixed) -> tuple[list[Any], Any]:
-    """Give the children and the context."""
+def _flatten_mixed(mixed: Mixed) -> tuple[list[Any], Any]:
     return list(mixed.children), mixed.context
 
 
-def flatten_mixed_with_keys(mixed: Mixed) -> tuple[list[Any], Any]:
-    """Key the children as in the real container, since export's guards name them so."""
+def _flatten_mixed_with_keys(mixed: Mixed) -> tuple[list[Any], Any]:
+    # The keys are those of the real container, since export's guards name the children so.
     _, skeleton, shown = map(thaw, mixed.context)
-    if isinstance(skeleton, dict):
-        keys = [MappingKey(place) for place in shown]
-    elif hasattr(skeleton, "_fields"):
-        keys = [GetAttrKey(skeleton._fields[place]) for place in shown]
-    else:
-        keys = [SequenceKey(place) for place in shown]
+    keys = [key_of(skeleton, place) for place in shown]
     return list(zip(keys, mixed.children, strict=True)), mixed.context
+
+
+def _dump_mixed(context: Any) -> Any:
+    where = context[0]
+    container, shown = (dump_entry(entry, where) for entry in context[1:])
+    return {"field": where, "container": container, "places": shown}
+
+
+def _load_mixed(saved: Any) -> Any:
+    where = saved["field"]
+    return where, load_entry(saved["container"], where), load_entry(saved["places"], where)
+
+
+MIXED = Callbacks(_flatten_mixed, Mixed, _flatten_mixed_with_keys, _dump_mixed, _load_mixed)
 
 
 def rule_of(layout: Layout) -> Rule:
     """Give the function that decides the roles of the auto fields in `layout`."""
-    chosen: Callable[[Any], bool] = layout.filter_spec
+    chosen = layout.filter_spec
     if chosen is is_data:
         return role_of
     return lambda value: isinstance(value, torch.Tensor) or bool(chosen(value))
@@ -103,7 +95,7 @@ def split(owner: Any, name: str, value: Any, rule: Rule, where: str) -> tuple[An
     """Give a field's context entry and, if that is `CHILD`, the child."""
     if torch.compiler.is_dynamo_compiling():
         show(owner, value)
-        pinned = _traced_pin(name)
+        pinned = get_pin(name)
         role = rule(value) if pinned is None else pinned
     else:
         role = current_role(owner, name, value, rule, where)
@@ -119,28 +111,8 @@ def join(owner: Any, name: str, entry: Any, child: Any, rule: Rule) -> Any:
         keep_role(owner, name, value, role, rule)
     elif not isinstance(value, torch.Tensor):
         show(owner, value)
-        _pin_traced(name, role)
+        set_pin(name, role)
     return value
-
-
-# Pins go by `id`, on which Dynamo would guard, and so compile once per instance. Traced
-# code keeps its own beside Dynamo's variables; `vmap` needs them to broadcast `in_dims`.
-
-
-@untraced
-def _pin_traced(name: str, role: Role) -> None:
-    owner, value = taken()
-    owner.notes()[name] = value.variable, role
-
-
-@untraced
-def _traced_pin(name: str) -> "Role | None":
-    owner, value = taken()
-    if owner.is_input and value.is_input:
-        real = owner.real()
-        return pinned_roles(real, lambda field: getattr(real, field, None)).get(name)
-    variable, role = owner.notes().get(name, (None, None))
-    return role if variable is value.variable else None
 
 
 def _to_child(value: Any, role: Role, where: str) -> Any:

@@ -5,7 +5,7 @@ Dynamo gets stand-ins for the generated methods, so that other callers pay nothi
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -14,22 +14,42 @@ import numpy as np
 import torch
 
 from leafwise._classes import plain_setattr, with_static_check
+from leafwise._core import support
 from leafwise._core.fields import ArrayDefault
 from leafwise._core.leaves import is_numeric
-from leafwise._core.support import (
-    compile_source,
-    init_name,
-    plain_init,
-    setattr_hooks,
-    store,
-    with_factory,
-)
+from leafwise._core.support import store
 from leafwise.torch._statics import check
-from leafwise.torch._torch_internals import is_transforming, traced_as
+from leafwise.torch._torch_internals import is_transforming, trace_as
 
-# The hooks are a global, because Dynamo can't guard on the closure of a `__setattr__`.
-_RUN_HOOKS = """\
-def __setattr__(self, name, value):
+# Set for each copy of `_run_hooks`. Dynamo can't guard on the closure of a `__setattr__`.
+hooks: dict[str, tuple[Any, Any, bool]] = {}
+
+
+def make_traceable(undo: contextlib.ExitStack, cls: type) -> None:
+    """Adapt the methods that attrs and `define` generated for `cls` itself."""
+    outer = vars(cls)[support.init_name(cls)]
+    init = inspect.unwrap(outer)  # `define` wraps attrs' own, to check the statics.
+    for field in attrs.fields(cls):
+        if factory := _tensor_factory(field.default):
+            undo.enter_context(support.with_factory(init, field.name, factory))
+    trace_as(undo, init, support.plain_init(init))
+    if stand_in := with_static_check(outer, check):
+        trace_as(undo, outer, stand_in)
+    if setter := _traceable_setattr(cls):
+        trace_as(undo, vars(cls)["__setattr__"], setter)
+
+
+def _traceable_setattr(cls: type) -> Any:
+    """Give a stand-in that leaves out the pins of auto fields, which go by `id`."""
+    wrapped = plain_setattr(cls)
+    if hooks := support.setattr_hooks(wrapped or vars(cls).get("__setattr__")):
+        namespace = {"hooks": hooks, "store": store, "__builtins__": __builtins__}
+        return support.with_globals(_run_hooks, namespace)
+    return store if wrapped is object.__setattr__ else wrapped
+
+
+def _run_hooks(self: Any, name: str, value: Any) -> None:
+    """Assign through attrs' `on_setattr` hooks. Each class gets a copy, with its own globals."""
     if name not in hooks:
         return store(self, name, value)
     field, hook, is_generator = hooks[name]
@@ -39,34 +59,7 @@ def __setattr__(self, name, value):
     store(self, name, next(steps))
     for _ in steps:
         raise RuntimeError("An on_setattr hook yielded more than once.")
-"""
-
-
-@contextlib.contextmanager
-def traceable(cls: type) -> Iterator[None]:
-    """Adapt the methods that attrs and `define` generated for `cls` itself."""
-    with contextlib.ExitStack() as undo:
-        outer = vars(cls)[init_name(cls)]
-        init = inspect.unwrap(outer)
-        for field in attrs.fields(cls):
-            if factory := _tensor_factory(field.default):
-                undo.enter_context(with_factory(init, field.name, factory))
-        undo.enter_context(traced_as(init, plain_init(init)))
-        if stand_in := with_static_check(outer, check):
-            undo.enter_context(traced_as(outer, stand_in))
-        if setter := _traceable_setattr(cls):
-            undo.enter_context(traced_as(vars(cls)["__setattr__"], setter))
-        yield
-
-
-def _traceable_setattr(cls: type) -> Any:
-    """Give a stand-in that leaves out the pins of auto fields, which go by `id`."""
-    wrapped = plain_setattr(cls)
-    if hooks := setattr_hooks(wrapped or vars(cls).get("__setattr__")):
-        namespace: dict[str, Any] = {"hooks": hooks, "store": store}
-        exec(compile_source(_RUN_HOOKS, f"{cls.__qualname__}.__setattr__"), namespace)  # noqa: S102
-        return namespace["__setattr__"]
-    return store if wrapped is object.__setattr__ else wrapped
+    return None
 
 
 def _tensor_factory(default: Any) -> Callable[[], Any] | None:

@@ -3,6 +3,8 @@
 import collections
 from typing import Any
 
+from leafwise.torch._torch_internals import GetAttrKey, MappingKey, SequenceKey
+
 
 def places(container: Any) -> list[Any]:
     """List the indices or keys in JAX's order, which the roles of an auto field follow."""
@@ -14,6 +16,13 @@ def places(container: Any) -> list[Any]:
         return sorted(container)
     except TypeError:
         return list(container)
+
+
+def key_of(container: Any, place: Any) -> Any:
+    """Give torch's path entry for an item."""
+    if hasattr(container, "_fields"):
+        return GetAttrKey(container._fields[place])
+    return MappingKey(place) if isinstance(container, dict) else SequenceKey(place)
 
 
 def refilled(container: Any, items: dict[Any, Any]) -> Any:

@@ -11,25 +11,12 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from leafwise._classes import UNKNOWN, unresolved
+from leafwise._core import leaves
 from leafwise._core.fields import FieldType, current_role, keep_role, layout_of
-from leafwise._core.leaves import (
-    MAX_DEPTH,
-    describe,
-    endless,
-    is_array,
-    is_container,
-    is_enum,
-    is_jax_array,
-    is_key,
-    is_node,
-    open_node,
-    why_unreadable,
-)
 from leafwise.torch import _auto
 from leafwise.torch._callbacks import Callbacks
 from leafwise.torch._containers import refilled
 from leafwise.torch._derive import derive, read_layout
-from leafwise.torch._fields import MIXED
 from leafwise.torch._torch_internals import NODES
 
 T = TypeVar("T")
@@ -91,7 +78,7 @@ def to_jax(tree: T) -> T:
 def _tensor(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf
-    if not is_jax_array(leaf):
+    if not leaves.is_jax_array(leaf):
         array = _native(leaf)
         if array.dtype.kind == "V":  # NumPy exports no bfloat16 or float8.
             return from_dlpack(jnp.asarray(array))
@@ -100,9 +87,9 @@ def _tensor(leaf: Any) -> Any:
             stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
         )
         return from_dlpack(array if shareable else array.copy())
-    if is_key(leaf):
+    if leaves.is_key(leaf):
         raise TypeError("torch has no PRNG keys. Pass jax.random.key_data(key).")
-    if reason := why_unreadable(leaf):
+    if reason := leaves.why_unreadable(leaf):
         raise TypeError(f"It is {reason}. Convert arrays that this process can read.")
     if len(leaf.devices()) > 1:
         raise TypeError("It is on several devices. Move it to one with jax.device_put.")
@@ -110,7 +97,7 @@ def _tensor(leaf: Any) -> Any:
 
 
 def _jax_array(leaf: Any) -> Any:
-    if is_jax_array(leaf):
+    if leaves.is_jax_array(leaf):
         return leaf
     if not isinstance(leaf, torch.Tensor):
         array = _native(leaf)
@@ -126,19 +113,16 @@ def _jax_array(leaf: Any) -> Any:
     if not tensor.permute(axes).is_contiguous():
         tensor = tensor.contiguous()
     shared = jax.dlpack.from_dlpack(tensor)
-    return _uncommitted(shared, tensor.is_contiguous()) if tensor.is_cpu else shared
-
-
-def _uncommitted(shared: Any, contiguous: bool) -> Any:
-    """Place host memory as JAX places a NumPy array.
-
-    DLPack commits an array to the CPU, and `jit` would follow it there from any device.
-    """
     with jax.ensure_compile_time_eval():
-        # Only DLPack shares transposed memory.
-        if not contiguous and jax.device_put(np.int8(0)).devices() == shared.devices():
+        # DLPack commits an array to the CPU, and `jit` would follow it there from any device.
+        # So it is placed as a NumPy array is, unless that would only copy transposed memory.
+        if not tensor.is_cpu or (not tensor.is_contiguous() and _is_at_default(shared)):
             return shared
         return jax.device_put(jax.device_get(shared))
+
+
+def _is_at_default(array: Any) -> bool:
+    return bool(array.devices() == jax.device_put(np.int8(0)).devices())
 
 
 def _native(leaf: Any) -> Any:
@@ -158,22 +142,22 @@ def _refuse_narrowing(dtype: Any) -> None:
 
 def _convert(value: Any, convert: Callable[[Any], Any], path: tuple[Any, ...]) -> Any:
     """Map over a tree that may mix JAX's nodes, torch's, and classes that are neither."""
-    if isinstance(value, torch.Tensor) or is_array(value):
+    if isinstance(value, torch.Tensor) or leaves.is_array(value):
         try:
             return convert(value)
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
             raise TypeError(
-                f"Can't convert {describe(value)} at {_spell(path)}. {error}"
+                f"Can't convert {leaves.describe(value)} at {_spell(path)}. {error}"
             ) from error
-    if is_enum(value):
+    if leaves.is_enum(value):
         if value._name_ is not UNKNOWN:
             return value
         return unresolved(type(value), _convert(value.value, convert, (*path, ".value")))
     opened = _open(value)
     if opened is None:
         return value
-    if len(path) > MAX_DEPTH:
-        raise endless(f"The tree below {_spell(path[:8])}")
+    if len(path) > leaves.MAX_DEPTH:
+        raise leaves.endless(f"The tree below {_spell(path[:8])}")
     keyed, rebuild = opened
     children = []
     for key, child in keyed:  # A comprehension would cost a second frame per level.
@@ -191,11 +175,11 @@ def _spell(path: tuple[Any, ...]) -> str:
 def _open(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """Give the keyed children of `node` and a function that rebuilds it from new ones."""
     cls: Any = type(node)
-    if is_container(node) and isinstance(node, dict):  # JAX would sort the keys.
+    if leaves.is_container(node) and isinstance(node, dict):  # JAX would sort the keys.
         keyed = [(f"[{key!r}]", item) for key, item in node.items()]
         return keyed, lambda items: refilled(node, dict(zip(node, items, strict=True)))
-    if is_node(node) and not layout_of(cls):
-        keys, children, treedef = open_node(node)
+    if leaves.is_node(node) and not layout_of(cls):
+        keys, children, treedef = leaves.open_node(node)
         return list(zip(keys, children, strict=True)), treedef.unflatten
     if cls in NODES and not layout_of(cls):
         known = NODES[cls]
@@ -205,7 +189,7 @@ def _open(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
         if known.flatten_with_keys_fn:
             keyed = known.flatten_with_keys_fn(node)[0]
         return keyed, lambda items: known.unflatten_fn(items, context)
-    derived = MIXED if cls is _auto.Mixed else _derived(cls)
+    derived = _auto.MIXED if cls is _auto.Mixed else _derived(cls)
     if derived is None:
         return None
     keyed, context = derived.flatten_with_keys(node)

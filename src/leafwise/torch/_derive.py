@@ -8,13 +8,7 @@ from typing import Any
 import attrs
 
 from leafwise._classes import Enum
-from leafwise._core.fields import (
-    Layout,
-    check_buildable,
-    declared_fields,
-    layout_of,
-    read_field,
-)
+from leafwise._core import fields
 from leafwise._core.support import signature_of
 from leafwise._encoding import dumps, loads
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
@@ -62,6 +56,7 @@ def make_flattening_function_for_dataclass(
     for name in ("flatten", "flatten_with_keys", "unflatten"):
         function = getattr(made, name)
         function.__name__ = function.__qualname__ = f"{name}_{suffix}"
+    # For `from_user`, so that these callbacks save as the derived ones do.
     vars(made.flatten)[_CODEC] = made.dump, made.load
     supported.add(cls)
     return made.flatten, made.flatten_with_keys, made.unflatten
@@ -73,13 +68,14 @@ def check_class(cls: object) -> None:
         raise TypeError(f"Expected a class, got {cls!r}. Pass type(obj), not obj.")
 
 
-def read_layout(cls: type) -> Layout | None:
+def read_layout(cls: type) -> fields.Layout | None:
     """Give the layout that leafwise has for `cls`, or the one that its fields declare."""
-    if layout := layout_of(cls):
+    if layout := fields.layout_of(cls):
         return layout
     if issubclass(cls, dict) or not (attrs.has(cls) or dataclasses.is_dataclass(cls)):
         return None
-    return Layout(cls, tuple(read_field(cls, each) for each in declared_fields(cls)))
+    read = [fields.read_field(cls, each) for each in fields.declared_fields(cls)]
+    return fields.Layout(cls, tuple(read))
 
 
 def derive(cls: type) -> Callbacks:
@@ -89,7 +85,7 @@ def derive(cls: type) -> Callbacks:
     if issubclass(cls, dict):
         return dict_callbacks(cls)
     if layout := read_layout(cls):
-        check_buildable(layout)
+        fields.check_buildable(layout)
         return field_callbacks(layout)
     raise TypeError(
         f"{cls.__name__} is no attrs class, dataclass, dict subclass or leafwise.Enum, so "

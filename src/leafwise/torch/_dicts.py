@@ -4,8 +4,7 @@ import collections
 from typing import Any
 
 from leafwise._core.fields import disposable_names, slot_names
-from leafwise.torch._callbacks import Callbacks
-from leafwise.torch._codec import dump_entry, load_entry
+from leafwise.torch._callbacks import Callbacks, dump_entry, load_entry
 from leafwise.torch._statics import freeze, thaw
 from leafwise.torch._torch_internals import MappingKey
 
@@ -16,15 +15,10 @@ def dict_callbacks(cls: Any) -> Callbacks:
     The context is the keys, the names of the attributes that repeat the item of the same
     name (or `None`, where the dict is its own `__dict__`), and the other attributes.
     """
-    base: Any = (
-        collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
-    )
-    owner, with_dict, disposable = (
-        cls.__name__,
-        cls.__dictoffset__ != 0,
-        disposable_names(cls),
-    )
-    slots = slot_names(cls)
+    is_ordered = issubclass(cls, collections.OrderedDict)
+    base: Any = collections.OrderedDict if is_ordered else dict
+    owner, with_dict = cls.__name__, cls.__dictoffset__ != 0
+    slots, disposable = slot_names(cls), disposable_names(cls)
     if issubclass(cls, collections.defaultdict):
         slots.append("default_factory")
 

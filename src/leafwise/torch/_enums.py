@@ -11,19 +11,13 @@ from leafwise.torch._torch_internals import GetAttrKey, is_readable
 _KEY = GetAttrKey("value")
 
 
-def is_member(obj: Any) -> bool:
-    """Tell a member from a traced or batched enum."""
-    return obj._name_ != UNKNOWN
-
-
 def enum_callbacks(cls: Any) -> Callbacks:
     """Make the callbacks for an enum class."""
     members = {member.value: member for member in cls}
     values = {member.name: member.value for member in cls}
-    resolve = getattr(cls, "__resolve__", True)
 
     def flatten(obj: Any) -> tuple[list[Any], None]:
-        if not is_member(obj):
+        if obj._name_ == UNKNOWN:  # A traced or batched enum.
             return [obj._value_], None
         return [torch.full((), obj._value_, dtype=torch.int32)], None
 
@@ -32,8 +26,8 @@ def enum_callbacks(cls: Any) -> Callbacks:
 
     def unflatten(values: Any, context: None) -> Any:
         (leaf,) = values
-        if resolve and is_readable(leaf) and leaf.ndim == 0 and leaf.dtype == torch.int32:
-            if (value := leaf.item()) in members:
+        if cls.__resolve__ and is_readable(leaf) and leaf.dtype == torch.int32:
+            if leaf.ndim == 0 and (value := leaf.item()) in members:
                 return members[value]
         obj = object.__new__(cls)
         obj._value_, obj._name_ = leaf, UNKNOWN

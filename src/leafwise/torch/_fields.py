@@ -6,21 +6,15 @@ from leafwise._classes import Emitter
 from leafwise._core.fields import CHILD, FieldType, Layout
 from leafwise._core.support import store
 from leafwise.torch import _auto, _statics
-from leafwise.torch._callbacks import Callbacks
-from leafwise.torch._codec import dump_entry, load_entry
+from leafwise.torch._callbacks import Callbacks, dump_entry, load_entry
 from leafwise.torch._torch_internals import GetAttrKey
 
 
 def field_callbacks(layout: Layout) -> Callbacks:
     """Make the callbacks for the class of `layout`."""
     emitter = Emitter(layout, GetAttrKey, shortcuts=False)
-    emitter.names.update(
-        freeze=_statics.freeze,
-        thaw=_statics.thaw,
-        split=_auto.split,
-        join=_auto.join,
-        rule=_auto.rule_of(layout),
-    )
+    emitter.names.update(freeze=_statics.freeze, thaw=_statics.thaw)
+    emitter.names.update(split=_auto.split, join=_auto.join, rule=_auto.rule_of(layout))
     if layout.bypass_setattr is not False:
         emitter.names["assign"] = store
     namespace = emitter.run()
@@ -65,26 +59,3 @@ def field_callbacks(layout: Layout) -> Callbacks:
         )
 
     return Callbacks(flatten, unflatten, flatten_with_keys, dump, load)
-
-
-def _dump_mixed(context: Any) -> Any:
-    where, container, places = context
-    return {
-        "field": where,
-        "container": dump_entry(container, where),
-        "places": dump_entry(places, where),
-    }
-
-
-def _load_mixed(saved: Any) -> Any:
-    where = saved["field"]
-    return where, load_entry(saved["container"], where), load_entry(saved["places"], where)
-
-
-MIXED = Callbacks(
-    _auto.flatten_mixed,
-    _auto.Mixed,
-    _auto.flatten_mixed_with_keys,
-    _dump_mixed,
-    _load_mixed,
-)

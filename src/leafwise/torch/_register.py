@@ -1,6 +1,5 @@
 """Register classes with torch, and undo that."""
 
-import collections
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -10,18 +9,16 @@ from leafwise._classes import Enum
 from leafwise._core.fields import FieldType
 from leafwise._core.support import is_attrs_class
 from leafwise.torch import _torch_internals
-from leafwise.torch._auto import Mixed
+from leafwise.torch._auto import MIXED, Mixed
 from leafwise.torch._callbacks import Callbacks, Flatten, Unflatten
-from leafwise.torch._construct import traceable
+from leafwise.torch._construct import make_traceable
 from leafwise.torch._derive import check_class, derive, from_user, read_layout
-from leafwise.torch._enums import is_member
-from leafwise.torch._fields import MIXED
-from leafwise.torch._saving import load_node, saved_as_node
+from leafwise.torch._saving import load_node, save_as_node
 
 _lock = threading.RLock()
 _registrations: dict[type, contextlib.ExitStack] = {}
-_shared: dict[Hashable, contextlib.ExitStack] = {}
-_users: collections.Counter[Hashable] = collections.Counter()
+_shared: dict[Hashable, tuple[contextlib.ExitStack, set[contextlib.ExitStack]]] = {}
+"""For each change that registrations share: what undoes it, and those that need it."""
 
 
 def register_class_flattening(
@@ -58,21 +55,21 @@ def register_class_flattening(
     """
     check_class(cls)
     given = f_flatten, f_unflatten, f_flatten_with_keys
-    with _lock, contextlib.ExitStack() as undo:
+    with _lock, contextlib.ExitStack() as on_error:
         if cls in _torch_internals.NODES:
             return False
         callbacks = derive(cls) if given == (None, None, None) else from_user(cls, *given)
-        layout = read_layout(cls)
-        _share(undo, _torch_internals.safe_global, load_node)
+        layout, undo = read_layout(cls), on_error.enter_context(contextlib.ExitStack())
+        _share(undo, _torch_internals.add_safe_global, load_node)
         if layout and layout.names(FieldType.AUTO):
-            _share(undo, _mixed_node, Mixed)
+            _share(undo, _add_node, Mixed, "leafwise.MixedContainer", MIXED)
         if issubclass(cls, Enum):
-            undo.enter_context(_torch_internals.guarded_by_contents(cls, is_member))
-        for base in cls.__mro__:
-            if is_attrs_class(base):
-                _share(undo, traceable, base)
-        undo.enter_context(_node(cls, f"{cls.__module__}.{cls.__qualname__}", callbacks))
-        _registrations[cls] = undo.pop_all()
+            _torch_internals.guard_by_contents(undo, cls)
+        for base in filter(is_attrs_class, cls.__mro__):
+            _share(undo, make_traceable, base)
+        _add_node(undo, cls, f"{cls.__module__}.{cls.__qualname__}", callbacks)
+        _registrations[cls] = undo
+        on_error.pop_all()
     return True
 
 
@@ -126,8 +123,9 @@ def registered(*classes: type) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _node(cls: type, name: str, callbacks: Callbacks) -> Iterator[None]:
+def _add_node(
+    undo: contextlib.ExitStack, cls: type, name: str, callbacks: Callbacks
+) -> None:
     def dump(context: Any) -> Any:
         # Loading would silently give the other class.
         if _torch_internals.class_named(name) is not cls:
@@ -138,37 +136,30 @@ def _node(cls: type, name: str, callbacks: Callbacks) -> Iterator[None]:
             )
         return callbacks.dump(context)
 
-    with (
-        _torch_internals.pytree_node(
-            cls,
-            callbacks.flatten,
-            callbacks.unflatten,
-            flatten_with_keys_fn=callbacks.flatten_with_keys,
-            serialized_type_name=name,
-            to_dumpable_context=dump,
-            from_dumpable_context=callbacks.load,
-        ),
-        saved_as_node(cls),
-    ):
-        yield
+    _torch_internals.add_node(
+        undo,
+        cls,
+        callbacks.flatten,
+        callbacks.unflatten,
+        flatten_with_keys_fn=callbacks.flatten_with_keys,
+        serialized_type_name=name,
+        to_dumpable_context=dump,
+        from_dumpable_context=callbacks.load,
+    )
+    save_as_node(undo, cls)
 
 
-def _mixed_node(cls: type) -> contextlib.AbstractContextManager[None]:
-    return _node(cls, "leafwise.MixedContainer", MIXED)
-
-
-def _share(undo: contextlib.ExitStack, change: Callable[[Any], Any], target: Any) -> None:
-    """Keep the context `change(target)` open while any registration needs it."""
-    key = change, target
-    if key not in _shared:
-        stack = contextlib.ExitStack()
-        stack.enter_context(change(target))
-        _shared[key] = stack
-    _users[key] += 1
+def _share(undo: contextlib.ExitStack, change: Callable[..., None], *args: Any) -> None:
+    """Make a change once, and undo it with the last registration that needs it."""
+    own, users = _shared.setdefault((change, args), (contextlib.ExitStack(), set()))
+    users.add(undo)
 
     @undo.callback
     def release() -> None:
-        _users[key] -= 1
-        if not _users[key]:
-            del _users[key]
-            _shared.pop(key).close()
+        users.remove(undo)
+        if not users:
+            del _shared[change, args]
+            own.close()
+
+    if len(users) == 1:
+        change(own, *args)

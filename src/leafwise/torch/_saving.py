@@ -7,7 +7,6 @@ and whatever its statics need, and make `torch.export.load` fall back to full pi
 import contextlib
 import copyreg
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from leafwise.torch._torch_internals import NODES, class_named, is_saving_program, saving_of
@@ -28,8 +27,7 @@ def load_node(name: str, context: str, children: list[Any]) -> Any:
     return NODES[cls].unflatten_fn(children, load(json.loads(context)))
 
 
-@contextlib.contextmanager
-def saved_as_node(cls: type) -> Iterator[None]:
+def save_as_node(undo: contextlib.ExitStack, cls: type) -> None:
     """Pickle `cls` through `load_node` in a saved program, and as before anywhere else."""
     previous = copyreg.dispatch_table.get(cls)
 
@@ -42,12 +40,11 @@ def saved_as_node(cls: type) -> Iterator[None]:
         return load_node, (saving.serialized_type_name, text, list(children))
 
     copyreg.pickle(cls, reduce)
-    try:
-        yield
-    finally:
+
+    @undo.callback
+    def restore() -> None:
         # A reducer that came later stays, and may call this one.
         if copyreg.dispatch_table.get(cls) is reduce:
+            del copyreg.dispatch_table[cls]
             if previous:
                 copyreg.pickle(cls, previous)
-            else:
-                del copyreg.dispatch_table[cls]

@@ -8,37 +8,23 @@ on them, and `untraced` functions do the rest while Dynamo compiles.
 import enum
 import itertools
 import types
-import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
-from leafwise._core.fields import (
-    build,
-    declared_fields,
-    is_plain_class,
-    layout_of,
-    slot_names,
-)
+from leafwise._core import fields, statics
 from leafwise._core.leaves import describe, is_container
-from leafwise._core.statics import PLAIN, Static, StaticFieldError, compared_fields
-from leafwise._core.statics import freeze as core_freeze
-from leafwise._core.statics import thaw as core_thaw
+from leafwise._core.statics import StaticFieldError
+from leafwise._core.support import CACHED_HASH, caches_hash, native_base, store
 from leafwise.torch._containers import places, refilled
-from leafwise.torch._torch_internals import (
-    NODES,
-    keep_with_compiled_code,
-    specialized,
-    untraced,
-)
+from leafwise.torch._torch_internals import NODES, after_code, specialized, untraced
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # Dynamo can't guard on what an `untraced` function returns, so such a function leaves
-# its entry here and returns the name. Compiled code reads it, and so holds a lease.
+# its entry here and returns the name, under which compiled code reads it.
 _compiled = types.SimpleNamespace()
-_leases: "weakref.WeakValueDictionary[Any, _Lease]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
 
@@ -50,6 +36,7 @@ class Held(enum.Enum):
     """
 
     key: Any
+    snapshot: Any
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Held and _same(self, other)
@@ -71,15 +58,12 @@ class Held(enum.Enum):
 
 def freeze(value: Any, where: str) -> Any:
     """Give the context entry for `value`. `where` names it in errors."""
-    if value is None or type(value) is str:
-        return value
-    if torch.compiler.is_dynamo_compiling():
-        if type(value) is int:
-            return specialized(value)
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if value is None or type(value) is str or type(value) is int:
+        return specialized(value) if is_compiling and type(value) is int else value
+    if is_compiling:
         return getattr(_compiled, _freeze_parts(_parts(value, where), where))
-    if type(value) is int:
-        return value
-    key = core_freeze(value, where)
+    key = statics.freeze(value, where)
     _refuse_tensors(value, where, {})
     held = object.__new__(Held)
     vars(held).update(key=key, _name_="static", _value_=None)
@@ -96,14 +80,30 @@ def thaw(entry: Any) -> Any:
     if type(entry) is not Held:
         return entry
     if not torch.compiler.is_dynamo_compiling():
-        return core_thaw(entry.key)
-    return _unshared(entry.key.value) if type(entry.key) is Static else entry.key
+        return statics.thaw(entry.key)
+    _take_snapshot(entry)
+    return _copied(entry.snapshot)
 
 
-def _unshared(value: Any) -> Any:
-    if not is_container(value):
+@untraced
+def _take_snapshot(entry: Held) -> None:
+    # The object that was frozen may have changed since.
+    vars(entry)["snapshot"] = statics.thaw(entry.key)
+
+
+def _copied(value: Any) -> Any:
+    """Copy the containers and records in a value, so that each compiled call has its own."""
+    if is_container(value):
+        return refilled(value, {place: _copied(value[place]) for place in places(value)})
+    cls = type(value)
+    if not _is_record(cls):
         return value
-    return refilled(value, {place: _unshared(value[place]) for place in places(value)})
+    copy = object.__new__(cls)
+    if _caches_hash(cls):
+        store(copy, CACHED_HASH, None)
+    for name in _stored_names(value):
+        store(copy, name, _copied(getattr(value, name)))
+    return copy
 
 
 def check(value: Any, where: str) -> None:
@@ -121,7 +121,7 @@ def _holds_tensor(where: str, detail: str) -> Exception:
 
 
 def _refuse_tensors(value: Any, where: str, seen: dict[int, Any]) -> None:
-    if type(value) in PLAIN or id(value) in seen:
+    if type(value) in statics.PLAIN or id(value) in seen:
         return
     seen[id(value)] = value
     if isinstance(value, torch.Tensor):
@@ -136,22 +136,14 @@ def _refuse_tensors(value: Any, where: str, seen: dict[int, Any]) -> None:
         parts = [*value, *value.values()]
     elif isinstance(value, (tuple, list, set, frozenset)):
         parts = value
-    elif (names := _field_names(type(value))) is not None:
-        parts = [getattr(value, name, None) for name in names]
+    elif fields.has_layout(type(value)) or fields.declared_fields(type(value)):
+        parts = fields.attributes(value).values()
     elif type(value) in NODES and not isinstance(value, enum.Enum):
         parts = NODES[type(value)].flatten_fn(value)[0]
     else:
         return
     for part in parts:
         _refuse_tensors(part, where, seen)
-
-
-@untraced
-def _field_names(cls: type) -> tuple[str, ...] | None:
-    layout = layout_of(cls)
-    return (
-        tuple(f.name for f in (layout.fields if layout else declared_fields(cls))) or None
-    )
 
 
 def _parts(value: Any, where: str) -> tuple[Any, ...]:
@@ -170,17 +162,37 @@ def _parts(value: Any, where: str) -> tuple[Any, ...]:
         return "container", refilled(value, {place: None for place, _ in found}), found
     if cls is torch.Size:
         return "value", torch.Size([specialized(size) for size in value])
-    names = _field_names(cls)
-    if names is not None and _compares_by_fields(cls):
+    names = _stored_names(value)
+    if _is_record(cls):
         return "fields", cls, [(n, _parts(getattr(value, n), where)) for n in names]
-    return "held", _freeze_object(value, _attribute_count(value), where)
+    return "held", _freeze_object(value, len(names), where)
 
 
-def _attribute_count(value: Any) -> int:
-    """Count what `value` stores, which tells a real object from Dynamo's blank one."""
-    slots, with_dict = _storage(type(value))
-    filled = [name for name in slots if hasattr(value, name)]
-    return len(filled) + (len(value.__dict__) if with_dict else 0)
+@untraced
+def _is_record(cls: type) -> bool:
+    """Tell whether instances of `cls` are equal, and can be rebuilt, by their attributes."""
+    return statics.compared_fields(cls) is not None and native_base(cls) is object
+
+
+@untraced
+def _caches_hash(cls: type) -> bool:
+    return caches_hash(cls)
+
+
+def _stored_names(value: Any) -> list[str]:
+    """List the attributes that `value` stores, without its caches."""
+    slots, caches = _storage(type(value))
+    in_dict = [] if caches is None else [n for n in value.__dict__ if n not in caches]
+    return [name for name in slots if hasattr(value, name)] + in_dict
+
+
+@untraced
+def _storage(cls: type) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+    """Give the slots of `cls` and, if it has a `__dict__`, the names to pass over in that."""
+    if not fields.is_plain_class(cls) or issubclass(cls, (enum.Enum, torch.nn.Module)):
+        return (), None
+    caches = tuple(fields.disposable_names(cls)) if cls.__dictoffset__ else None
+    return tuple(fields.slot_names(cls)), caches
 
 
 def _assemble(parts: tuple[Any, ...]) -> Any:
@@ -188,25 +200,15 @@ def _assemble(parts: tuple[Any, ...]) -> Any:
     if not rest:
         return thaw(getattr(_compiled, first)) if kind == "held" else first
     items = {place: _assemble(part) for place, part in rest[0]}
-    return refilled(first, items) if kind == "container" else build(first, items)
-
-
-class _Lease:
-    """Keeps an entry in `_compiled`, until Dynamo has dropped all code that reads it."""
-
-    def __init__(self, entry: Any) -> None:
-        self.name = f"entry{next(_serial)}"
-        setattr(_compiled, self.name, entry)
-        weakref.finalize(self, delattr, _compiled, self.name).atexit = False
+    return refilled(first, items) if kind == "container" else fields.build(first, items)
 
 
 def _publish(entry: Any) -> str:
-    """Give the attribute of `_compiled` that holds `entry`."""
-    lease = _leases.get(entry)
-    if lease is None:
-        lease = _leases[entry] = _Lease(entry)
-    keep_with_compiled_code(lease)
-    return lease.name
+    """Keep `entry` in `_compiled` as long as the code being compiled, and give its name."""
+    name = f"entry{next(_serial)}"
+    setattr(_compiled, name, entry)
+    after_code(lambda: delattr(_compiled, name))
+    return name
 
 
 @untraced
@@ -216,7 +218,8 @@ def _freeze_parts(parts: tuple[Any, ...], where: str) -> str:
 
 @untraced
 def _freeze_object(value: Any, attributes: int, where: str) -> str:
-    if _attribute_count(value) != attributes:
+    # For an object that it saw built, Dynamo passes a blank one.
+    if len(_stored_names(value)) != attributes:
         raise TypeError(
             f"{where} is static but holds a {type(value).__name__} that was built in "
             "compiled code. Build it outside, or make it a frozen dataclass."
@@ -227,15 +230,3 @@ def _freeze_object(value: Any, attributes: int, where: str) -> str:
 @untraced
 def _same(a: Held, b: Held) -> bool:
     return a.key is b.key or bool(a.key == b.key)
-
-
-@untraced
-def _compares_by_fields(cls: type) -> bool:
-    return compared_fields(cls) is not None
-
-
-@untraced
-def _storage(cls: type) -> tuple[tuple[str, ...], bool]:
-    if not is_plain_class(cls) or issubclass(cls, (enum.Enum, torch.nn.Module)):
-        return (), False
-    return tuple(slot_names(cls)), cls.__dictoffset__ != 0

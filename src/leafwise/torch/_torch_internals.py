@@ -1,23 +1,26 @@
 """All that leafwise knows about torch beyond its public API.
 
-Nothing here imports Dynamo, which takes seconds.
+Nothing here imports Dynamo, torch's bytecode tracer, since that takes seconds. A function that
+changes torch takes an `ExitStack`, and adds to it the steps that undo the change.
 """
 
 import contextlib
 import copyreg
 import functools
-import logging
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch._subclasses.fake_tensor
-import torch._weights_only_unpickler
 import torch.fx._pytree
 import torch.utils._pytree as pytree
 import wrapt
 
+from leafwise._classes import UNKNOWN
+from leafwise._core.fields import pinned_roles
+from leafwise._core.leaves import Role
 from leafwise._core.support import warn
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -29,68 +32,53 @@ SequenceKey: Any = pytree.SequenceKey
 NODES: dict[Any, Any] = pytree.SUPPORTED_NODES
 """By class: its `flatten_fn`, `unflatten_fn` and `flatten_with_keys_fn`."""
 
-_BUILDER = "torch._dynamo.variables.builder"
 _STAND_IN = "_torchdynamo_inline"
-_CONSTANT = "_dynamo_marked_constant"
 
 
-@contextlib.contextmanager
-def pytree_node(cls: type, flatten: Any, unflatten: Any, **options: Any) -> Iterator[None]:
-    """Keep `cls` in torch's pytree registries for the length of the block."""
-    fx_tables = (
-        torch.fx._pytree.SUPPORTED_NODES,
-        torch.fx._pytree.SUPPORTED_NODES_EXACT_MATCH,
-    )
-    fresh_tables = [table for table in fx_tables if cls not in table]
-    in_optree = False
+def add_node(
+    undo: contextlib.ExitStack, cls: type, *callbacks: Any, **options: Any
+) -> None:
+    """Put `cls` in torch's pytree registries."""
+    fx = torch.fx._pytree  # Export adds each class that it meets to these tables.
+    for table in (fx.SUPPORTED_NODES, fx.SUPPORTED_NODES_EXACT_MATCH):
+        if cls not in table:
+            undo.callback(table.pop, cls, None)
+    undo.callback(_drop_python_node, cls)
+    pytree.log.addFilter(_is_not_about_enums)
     try:
-        with _without_enum_warning():
-            pytree.register_pytree_node(cls, flatten, unflatten, **options)
-        in_optree = True
-        pytree.treespec_loads.cache_clear()
-        yield
+        pytree.register_pytree_node(cls, *callbacks, **options)
     finally:
-        with pytree._NODE_REGISTRY_LOCK:
-            _drop_python_node(cls)
-            if in_optree:
-                _drop_optree_node(cls)
-            for table in fresh_tables:
-                table.pop(cls, None)
+        pytree.log.removeFilter(_is_not_about_enums)
+    undo.callback(_drop_optree_node, cls)
+    pytree.treespec_loads.cache_clear()
+
+
+def _is_not_about_enums(record: Any) -> bool:
+    """Hide the advice against `register_constant`, which torch logs for any enum."""
+    return "is an Enum subclass" not in str(record.msg)
 
 
 def _drop_python_node(cls: type) -> None:
     # `_deregister_pytree_node` would also drop the name of another class that shares it.
-    NODES.pop(cls, None)
-    saved = pytree.SUPPORTED_SERIALIZED_TYPES.pop(cls, None)
-    if saved and class_named(name := saved.serialized_type_name) is cls:
-        del pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
-        for other in pytree.SUPPORTED_SERIALIZED_TYPES.values():
-            if other.serialized_type_name == name:
-                pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = other.typ
+    with pytree._NODE_REGISTRY_LOCK:
+        NODES.pop(cls, None)
+        saved = pytree.SUPPORTED_SERIALIZED_TYPES.pop(cls, None)
+        if saved and class_named(name := saved.serialized_type_name) is cls:
+            del pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
+            for other in pytree.SUPPORTED_SERIALIZED_TYPES.values():
+                if other.serialized_type_name == name:
+                    pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name] = other.typ
     pytree.treespec_loads.cache_clear()
 
 
 def _drop_optree_node(cls: type) -> None:
     # torch queues its classes for optree, and hands them over when Dynamo is imported.
-    queue = pytree._cxx_pytree_pending_imports
-    queue[:] = [entry for entry in queue if entry[0][0] is not cls]
+    with pytree._NODE_REGISTRY_LOCK:
+        queue = pytree._cxx_pytree_pending_imports
+        queue[:] = [entry for entry in queue if entry[0][0] is not cls]
     if pytree._cxx_pytree_imported:
         with contextlib.suppress(ValueError):  # torch passes over some classes.
             sys.modules["optree"].unregister_pytree_node(cls, namespace="torch")
-
-
-@contextlib.contextmanager
-def _without_enum_warning() -> Iterator[None]:
-    """Hide the advice against `register_constant`, which torch logs for any enum."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "is an Enum subclass" not in str(record.msg)
-
-    pytree.log.addFilter(keep)
-    try:
-        yield
-    finally:
-        pytree.log.removeFilter(keep)
 
 
 def class_named(name: str) -> Any:
@@ -103,16 +91,10 @@ def saving_of(cls: type) -> Any:
     return pytree.SUPPORTED_SERIALIZED_TYPES[cls]
 
 
-@contextlib.contextmanager
-def safe_global(function: Callable[..., Any]) -> Iterator[None]:
-    """Let torch's restricted unpickler call `function` for the length of the block."""
-    known = function in torch.serialization.get_safe_globals()
-    torch.serialization.add_safe_globals([function])
-    try:
-        yield
-    finally:
-        if not known:
-            torch._weights_only_unpickler._remove_safe_globals([function])
+def add_safe_global(undo: contextlib.ExitStack, function: Callable[..., Any]) -> None:
+    """Let torch's restricted unpickler call `function`."""
+    if function not in torch.serialization.get_safe_globals():
+        undo.enter_context(torch.serialization.safe_globals([function]))
 
 
 def is_saving_program() -> bool:
@@ -136,160 +118,135 @@ def is_readable(value: Any) -> bool:
 
 
 def untraced(function: FunctionT) -> FunctionT:
-    """Make Dynamo run `function` while it compiles, and take the result as a constant.
-
-    This is `torch.compiler.assume_constant_result`, which would import Dynamo.
-    """
-    vars(function)[_CONSTANT] = True
+    """Make Dynamo run `function` while it compiles, and take the result as a constant."""
+    wrapt.register_post_import_hook(
+        lambda dynamo: dynamo.assume_constant_result(function), "torch._dynamo"
+    )
     return function
 
 
-@contextlib.contextmanager
-def traced_as(function: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
+def trace_as(
+    undo: contextlib.ExitStack, function: Any, stand_in: Callable[..., Any]
+) -> None:
     """Make Dynamo trace `stand_in` for `function`. Other callers notice nothing."""
     setattr(function, _STAND_IN, stand_in)
-    try:
-        yield
-    finally:
-        delattr(function, _STAND_IN)
+    undo.callback(delattr, function, _STAND_IN)
 
 
-def keep_with_compiled_code(value: Any) -> None:
-    """In an `untraced` function, keep `value` alive as long as the code being compiled."""
-    translator = sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator
-    output = translator.current_tx().output
-    # Dynamo holds these callbacks until it drops the code, or gives up compiling it.
-    output.cleanups.append(lambda: value)
+def after_code(callback: Callable[[], None]) -> None:
+    """In an `untraced` function, call `callback` once the code being compiled is dropped."""
+
+    def token() -> None: ...
+
+    weakref.finalize(token, callback).atexit = False
+    output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    # Dynamo holds these functions until it drops the code, or gives up compiling it.
+    output.cleanups.append(token)
     # Strict export drops them early, and reads the guards afterwards.
-    vars(output.guards).setdefault("leafwise_kept", []).append(value)
+    vars(output.guards).setdefault("leafwise_kept", []).append(token)
 
 
-def _nothing_to_patch(missing: str, effect: str) -> None:
+def _warn_of_missing(part: str, effect: str) -> None:
     warn(
-        f"torch {torch.__version__} lacks {missing}, which leafwise.torch relies on. "
+        f"torch {torch.__version__} lacks {part}, which leafwise.torch relies on. "
         f"{effect} Upgrade leafwise, or use torch 2.13."
     )
 
 
-def _check_marks(dynamo: Any) -> None:
-    """Ask Dynamo whether it still reads the attributes that `untraced` and `traced_as` set."""
-    if not hasattr(dynamo.assume_constant_result(lambda: None), _CONSTANT):
-        _nothing_to_patch(_CONSTANT, "Compiled code can't flatten a class with statics.")
+def _check_stand_ins(dynamo: Any) -> None:
+    """Ask Dynamo whether it still reads the attribute that `trace_as` sets."""
 
-    def stand_in() -> None: ...
     def function() -> None: ...
 
-    unwrap = getattr(dynamo.utils, "unwrap_if_wrapper", lambda function: function)
-    with traced_as(function, stand_in):
-        if unwrap(function) is not stand_in:
-            _nothing_to_patch(
-                _STAND_IN, "Compiled code can't construct some attrs classes."
-            )
+    setattr(function, _STAND_IN, lambda: None)
+    unwrap = getattr(dynamo.utils, "unwrap_if_wrapper", None)
+    if unwrap is None or unwrap(function) is function:
+        _warn_of_missing(_STAND_IN, "Compiled code can't construct some attrs classes.")
 
 
-_enum_rules: dict[type, Callable[[Any, Any], Any]] = {}
+wrapt.register_post_import_hook(_check_stand_ins, "torch._dynamo")
+
+_enums: set[type] = set()
 
 
-@contextlib.contextmanager
-def guarded_by_contents(cls: type, is_member: Callable[[Any], bool]) -> Iterator[None]:
+def guard_by_contents(undo: contextlib.ExitStack, cls: type) -> None:
     """Make Dynamo treat the instances of an enum that are no members as ordinary objects.
 
     It guards on the identity of any enum, and so would compile again for each batch.
     """
 
-    def wrap(builder: Any, value: Any) -> Any:
-        dynamo = sys.modules["torch._dynamo"]
-        guard = dynamo.guards.GuardBuilder
-        if is_member(value):
-            builder.install_guards(guard.ID_MATCH)
-            return dynamo.variables.UserDefinedObjectVariable(value, source=builder.source)
-        name = dynamo.source.AttrSource(builder.source, "_name_")
-        dynamo.guards.install_guard(name.make_guard(guard.EQUALS_MATCH))
-        builder.install_guards(guard.TYPE_MATCH)
-        return _varying_object()(value, source=builder.source)
+    def patch(dynamo: Any) -> None:
+        if cls not in _enums:  # It was unregistered before Dynamo was imported.
+            return
+        builder = dynamo.variables.builder.VariableBuilder
+        if not hasattr(builder, "_type_dispatch_impl"):
+            effect = f"torch.compile will compile again for each batch of {cls.__name__}."
+            _warn_of_missing("VariableBuilder._type_dispatch_impl", effect)
+            return
+        for trace_numpy in (False, True):
+            table = builder._type_dispatch_impl(trace_numpy)
+            table[cls] = _enum_variable
+            undo.callback(table.pop, cls, None)
 
-    _enum_rules[cls] = wrap
-    try:
-        _add_enum_rules()
-        yield
-    finally:
-        del _enum_rules[cls]
-        for table in _dispatch_tables():
-            table.pop(cls, None)
+    _enums.add(cls)
+    undo.callback(_enums.remove, cls)
+    wrapt.register_post_import_hook(patch, "torch._dynamo")
+
+
+def _enum_variable(builder: Any, value: Any) -> Any:
+    """Give what Dynamo is to trace for an enum among the inputs, and install its guards."""
+    dynamo, guard = torch._dynamo, torch._dynamo.guards.GuardBuilder
+    if value._name_ != UNKNOWN:
+        builder.install_guards(guard.ID_MATCH)
+        return dynamo.variables.UserDefinedObjectVariable(value, source=builder.source)
+    name = dynamo.source.AttrSource(builder.source, "_name_")
+    dynamo.guards.install_guard(name.make_guard(guard.EQUALS_MATCH))
+    builder.install_guards(guard.TYPE_MATCH)
+    return _batch_variable_class()(value, source=builder.source)
 
 
 @functools.cache
-def _varying_object() -> Any:
-    def as_python_constant(self: Any) -> Any:
-        raise sys.modules[
-            "torch._dynamo"
-        ].variables.base.AsPythonConstantNotImplementedError(self)
+def _batch_variable_class() -> Any:
+    class EnumBatch(torch._dynamo.variables.UserDefinedObjectVariable):
+        def as_python_constant(self) -> Any:
+            raise torch._dynamo.variables.base.AsPythonConstantNotImplementedError(self)
 
-    base = sys.modules["torch._dynamo"].variables.UserDefinedObjectVariable
-    return type(base)("EnumBatch", (base,), {"as_python_constant": as_python_constant})
+    return EnumBatch
 
 
-def _dispatch_tables() -> list[dict[Any, Any]]:
-    builder = getattr(sys.modules.get(_BUILDER), "VariableBuilder", None)
-    make = getattr(builder, "_type_dispatch_impl", None)
-    return [make(trace_numpy) for trace_numpy in (False, True)] if make else []
+# Pins of auto fields go by `id`, on which Dynamo would guard, and so compile once per instance.
+# Traced code keeps its own on Dynamo's variables; `vmap` needs them to broadcast `in_dims`.
+# An `untraced` function takes only constants, so `show` hands it the variables.
+_shown: list[Any] = []  # One list serves, as Dynamo compiles under one lock.
 
 
-def _add_enum_rules() -> None:
-    if not _enum_rules or "torch._dynamo" not in sys.modules:
-        return
-    tables = _dispatch_tables()
-    if not tables:
-        _nothing_to_patch(
-            "VariableBuilder._type_dispatch_impl",
-            "torch.compile will compile again for each batch of a leafwise.Enum.",
-        )
-    for table in tables:
-        table.update(_enum_rules)
+def show(owner: Any, value: Any) -> None:
+    """In traced code, name the instance and the value for `set_pin` or `get_pin`."""
+    torch._dynamo.comptime.comptime(_take_variables)
 
 
-def _patch_dynamo(dynamo: Any) -> None:
-    _check_marks(dynamo)
-    _add_enum_rules()
+def _take_variables(context: Any) -> None:
+    for name in ("value", "owner"):
+        local = context.get_local(name)
+        _shown.append(local._i_will_not_complain_if_bc_breaks_VariableTracker().realize())
 
 
-wrapt.register_post_import_hook(_patch_dynamo, "torch._dynamo")
+@untraced
+def set_pin(name: str, role: Role) -> None:
+    """Keep the role of a field for the rest of the trace, while it has the value shown."""
+    owner, value = _shown.pop(), _shown.pop()
+    vars(owner).setdefault("leafwise_pins", {})[name] = value, role
 
 
-class Traced(NamedTuple):
-    """What Dynamo has for a value. `is_input` is false if the traced code made it."""
-
-    variable: Any
-    is_input: bool
-
-    def notes(self) -> dict[str, Any]:
-        """Give a dict that lives as long as the trace."""
-        return vars(self.variable).setdefault("leafwise_notes", {})
-
-    def real(self) -> Any:
-        """Give the object behind an input, without a guard on its identity."""
-        return self.variable.value
-
-
-_shown: list[Traced] = []  # One list serves, as Dynamo compiles under one lock.
-
-
-def show(first: Any, second: Any) -> None:
-    """In traced code, hand two values to the `untraced` function that is called next."""
-    torch._dynamo.comptime.comptime(_take_arguments)
-
-
-def taken() -> tuple[Traced, Traced]:
-    """Give the arguments of the latest `show`."""
-    return _shown.pop(0), _shown.pop()
-
-
-def _take_arguments(context: Any) -> None:
-    found = [context.get_local(name) for name in ("first", "second")]
-    variables = [
-        v._i_will_not_complain_if_bc_breaks_VariableTracker().realize() for v in found
-    ]
-    _shown[:] = [Traced(variable, variable.source is not None) for variable in variables]
+@untraced
+def get_pin(name: str) -> "Role | None":
+    """Give the role that is pinned for a field with the value shown, if any."""
+    owner, value = _shown.pop(), _shown.pop()
+    # Only an input has a source, and a real object behind it.
+    if owner.source is not None and value.source is not None:
+        return pinned_roles(owner.value).get(name)
+    pinned, role = vars(owner).get("leafwise_pins", {}).get(name, (None, None))
+    return role if pinned is value else None
 
 
 def specialized(number: Any) -> Any:
