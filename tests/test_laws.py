@@ -7,12 +7,12 @@ import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given
 from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise import tree
 from leafwise.testing import assert_equal, check_pytree
+from tests.oracles import drawn
 from tests.support import Lazy, P, S, counted, round_trip
 
 scalars = st.one_of(
@@ -103,7 +103,7 @@ def spelled(value):
     return type(value), struct.pack("d", value) if type(value) is float else value
 
 
-@given(roots, st.data())
+@drawn(30, 300, root=roots, data=st.data())
 def test_any_leaves(root, data):
     treedef = jax.tree.structure(root)
     leaves = [data.draw(placeholders) for _ in range(treedef.num_leaves)]
@@ -116,14 +116,7 @@ def test_any_leaves(root, data):
         )
 
 
-@given(roots)
-def test_both_flatten_callbacks_agree(root):
-    keyed, treedef = jax.tree.flatten_with_path(root)
-    assert treedef == jax.tree.structure(root)
-    assert len({path for path, _ in keyed}) == treedef.num_leaves
-
-
-@given(st.lists(statics, min_size=2, max_size=4))
+@drawn(25, 300, values=st.lists(statics, min_size=2, max_size=4))
 def test_statics_share_a_trace_exactly_when_they_are_alike(values):
     function, traces = counted(lambda each: S(None, spelled(each.s)))
     distinct = []
@@ -134,8 +127,11 @@ def test_statics_share_a_trace_exactly_when_they_are_alike(values):
     assert len(traces) == len(distinct)
 
 
-@given(roots)
-def test_nothing_is_lost(root):
+@drawn(40, 300, root=roots)
+def test_nothing_is_lost_by_either_flatten_callback(root):
+    keyed, treedef = jax.tree.flatten_with_path(root)
+    assert treedef == jax.tree.structure(root)
+    assert len({path for path, _ in keyed}) == treedef.num_leaves
     rebuilt = round_trip(root)
     assert_equal(rebuilt, root)
     assert rebuilt == root
@@ -146,7 +142,7 @@ def test_nothing_is_lost(root):
             )
 
 
-@given(roots)
+@drawn(20, 200, root=roots)
 def test_jit_ravel_and_pack_lose_nothing(root):
     check_pytree(root)
     vector, structure = lw.ravel(root)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise import lax, tree
 from leafwise.testing import assert_equal
 from tests.foreign import each_library, network
+from tests.oracles import drawn
 from tests.support import A, P, S
 
 
@@ -203,9 +203,14 @@ def control_flow(module, name, step, other, start, n):
 @pytest.mark.parametrize(
     "name", ["fori_loop", "while_loop", "cond", "switch", "scan", "scan back"]
 )
-@settings(max_examples=9)
-@given(
-    TREES, UPDATES, UPDATES, st.integers(0, 3), st.sampled_from(["eager", "jit", "vmap"])
+@drawn(
+    4,
+    40,
+    start=TREES,
+    update=UPDATES,
+    another=UPDATES,
+    n=st.integers(0, 3),
+    mode=st.sampled_from(["eager", "jit", "vmap"]),
 )
 def test_it_is_jax_lax_with_statics_beside(name, start, update, another, n, mode):
     def outcome(module, statics):

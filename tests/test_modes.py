@@ -606,8 +606,19 @@ def widened(leaf):
     )
 
 
+# These compile dozens of programs in each mode. Every name also has a quicker row.
+LONG_ROWS = {
+    "raveling varied",
+    "packing varied",
+    "packing many",
+    "gradient_of_unravel many",
+}
+LONG_ROWS |= {"curve_fit_of_a_batch"}
+TITLES = [pytest.param(t, marks=[pytest.mark.exhaustive] * (t in LONG_ROWS)) for t in ROWS]
+
+
 @pytest.mark.parametrize("modes", SETTINGS)
-@pytest.mark.parametrize("title", ROWS)
+@pytest.mark.parametrize("title", TITLES)
 def test_the_result_is_the_same(title, modes):
     each = ROWS[title]
     if is_refused_by_jax(each, modes):

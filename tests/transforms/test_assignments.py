@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise import lax, tree
 from leafwise.testing import assert_equal
+from tests.oracles import drawn
 from tests.support import P, S, counted
 
 
@@ -99,8 +99,9 @@ DROPPERS = [lambda s: None, lambda s: 2 * s.n, lambda s: S(s.n, "another class")
 
 
 @each_transform
-@settings(max_examples=12)
-@given(
+@drawn(
+    6,
+    60,
     steps=st.lists(st.sampled_from([*CHANGES.values(), *NO_CHANGES]), max_size=3),
     give=st.sampled_from(CARRIERS + DROPPERS),
 )

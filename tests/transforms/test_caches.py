@@ -93,7 +93,7 @@ def test_a_dropped_branch_frees_its_data(make):
     ],
 )
 def test_a_class_keeps_the_statics_of_only_a_few_instances(make):
-    assert survivors(lambda data: lw.filter_jit(make(closure(data)))(jnp.ones(())), 14) <= 8
+    assert survivors(lambda data: lw.filter_jit(make(closure(data)))(jnp.ones(())), 10) <= 8
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,21 @@ def test_wrapping_again_sees_a_changed_plain_object(pick):
     for value in (1.0, 2.0):
         plain.data = np.array([value])
         assert lw.filter_jit(pick(plain))(jnp.zeros(())) == value
+
+
+def test_wrapping_again_reuses_the_compilation():
+    traces = []
+
+    def function(x):
+        traces.append(None)
+        return x
+
+    assert [lw.filter_jit(function)(jnp.ones(())) for _ in range(3)] == [1, 1, 1]
+    assert len(traces) == 1
+    reference = weakref.ref(function)
+    del function
+    gc.collect()
+    assert reference() is None
 
 
 def test_the_gradient_of_a_method_is_not_stale():

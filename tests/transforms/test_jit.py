@@ -1,9 +1,7 @@
 import collections
 import enum
-import gc
 import inspect
 import pickle
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -98,21 +96,6 @@ def test_instances_and_methods_trace_their_arrays():
         assert (
             scale.apply(1) == Scale.apply(scale, 1) == outer(scale.apply) == (factor, "m")
         )
-
-
-def test_wrapping_again_reuses_the_compilation():
-    traces = []
-
-    def function(x):
-        traces.append(None)
-        return x
-
-    assert [lw.filter_jit(function)(jnp.ones(())) for _ in range(3)] == [1, 1, 1]
-    assert len(traces) == 1
-    reference = weakref.ref(function)
-    del function
-    gc.collect()
-    assert reference() is None
 
 
 def test_metadata_and_pickling():

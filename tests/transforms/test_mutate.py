@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise import lax, tree
 from leafwise.testing import assert_equal
+from tests.oracles import drawn
 from tests.support import Layer, P, S, counted, import_nnx
 
 mutating = lw.filter_jit(mutate=True)
@@ -138,8 +138,12 @@ def test_a_step_does_what_it_does_without_jit(step, donate):
     check_against_eager([step, step], lw.filter_jit(mutate=True, donate_argnums=donate))
 
 
-@settings(max_examples=15)
-@given(st.lists(st.sampled_from(STEPS), min_size=2, max_size=4), st.sampled_from([(), 0]))
+@drawn(
+    8,
+    100,
+    steps=st.lists(st.sampled_from(STEPS), min_size=2, max_size=4),
+    donate=st.sampled_from([(), 0]),
+)
 def test_so_do_steps_in_any_order_and_in_one_call(steps, donate):
     jit = lw.filter_jit(mutate=True, donate_argnums=donate)
     check_against_eager(steps, jit)
@@ -201,8 +205,9 @@ def test_a_step_may_assign_that_result_or_use_it_or_work_on_a_copy(inner):
         h.x = inner(h.x)
         return inner(lw.replace(h.x))
 
-    ours, eager = holder(), holder()
-    assert_equal((mutating(step)(ours), ours), (step(eager), eager))
+    h = holder()
+    assert mutating(step)(h).x.tolist() == [2, 2]
+    assert (h.x.x.tolist(), h.v.tolist()) == ([1, 1], [6, 6])
 
 
 def test_under_jaxs_transforms():

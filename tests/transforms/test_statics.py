@@ -8,11 +8,11 @@ import types
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise import lax
+from tests.oracles import drawn
 from tests.support import S, counted
 
 ONE = jnp.ones(())
@@ -139,8 +139,7 @@ ACTIONS = st.sampled_from(["read", "count", "reset", "remember", "note", "draw",
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-@settings(max_examples=6)
-@given(actions=st.lists(ACTIONS, min_size=2, max_size=4))
+@drawn(3, 30, actions=st.lists(ACTIONS, min_size=2, max_size=4))
 def test_any_calls_and_changes_do_what_they_do_eagerly(way, actions):
     ours, eager = Simulation(), Simulation()
     step = way(ours)
