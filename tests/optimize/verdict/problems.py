@@ -127,6 +127,17 @@ def hinge(power):
     return lambda p: (jax.nn.relu(1 - MARGINS @ p) ** power).sum()
 
 
+def student(p):
+    """The tails of an even spread are lighter than a normal's, so the degrees run away."""
+    return -jax.scipy.stats.t.logpdf(T - 2, p[0], 0, p[1]).sum()
+
+
+def least_largest_deviation():
+    rows = np.column_stack([np.vstack([DESIGN, -DESIGN]), -np.ones(60)])
+    limits = np.r_[TARGET, -TARGET]
+    return scipy.optimize.linprog([0] * 4 + [1], rows, limits, bounds=(None, None)).fun
+
+
 def least_deviations():
     equations = np.hstack([DESIGN, np.eye(30), -np.eye(30)])
     limits = [(None, None)] * 4 + [(0, None)] * 60
@@ -187,6 +198,33 @@ NO_MINIMUM = {
     ),
     "a runaway along a constraint": Hard(
         lambda p: 1 + p[0] ** 2, (1, 1), says=r"\[1\]", equal=lambda p: p[0] * p[1] - 1
+    ),
+    "a group without counts": Hard(
+        lambda p: jnp.exp(p[0]) - 7 * p[0] + jnp.exp(p.sum()),
+        (0.5, 0.5),
+        says=r"as \[1\] run",
+    ),
+    "logits of a count of zero": Hard(
+        lambda p: -np.array([0, 30, 10]) @ jax.nn.log_softmax(p), (0.1, 0.2, 0.3), says=AWAY
+    ),
+    "a runaway from an offset": Hard(
+        lambda p: 1 + (p[0] - 1e6) ** -2, (1e6 + 1,), says=AWAY
+    ),
+    "arctan": Hard(lambda p: jnp.arctan(p[0]) + (p[1] - 1) ** 2, (1, 3), says=AWAY),
+    "-log(log(x))": Hard(lambda p: -jnp.log(jnp.log(p[0])), (3,), says=AWAY),
+    "Peano's surface": Hard(
+        lambda p: (p[1] - p[0] ** 2) * (p[1] - 2 * p[0] ** 2), (0, 0), says=AWAY
+    ),
+    "an inflection": Hard(lambda p: 5 + (p[0] - 1) ** 3 + p[1] ** 2, (2, 1), says=AWAY),
+    "Student's t on light tails": Hard(student, (4, 1), says=r"\[0\]", low=0),
+    "a sigmoid on a step": Hard(
+        lambda p: jax.nn.sigmoid(p[0] * (X - p[1])) - (X > 4), (1, 5), says=AWAY
+    ),
+    "a runaway along an inequality": Hard(
+        lambda p: p[1], (1, 2), says=r"\[0\]", positive=lambda p: p[1] - jnp.exp(-p[0])
+    ),
+    "a valley with a slight slope": Hard(
+        lambda p: 1 + (p[0] - p[1]) ** 2 + 1e-4 * p.sum(), (1, 2), says=AWAY
     ),
     "-x": Hard(lambda p: -p[0], (1,), says=AWAY),
     "x**3": Hard(lambda p: p[0] ** 3, (1,), says=AWAY),
@@ -284,6 +322,24 @@ FLAT = {
         low=(0, -INF, 0),
         high=(INF, INF, 1.1),
     ),
+    "a Rayleigh quotient": Hard(
+        lambda p: jnp.sum((DESIGN @ p) ** 2) / (p @ p),
+        (1, 2, 3, 4),
+        np.linalg.svd(DESIGN)[1][-1] ** 2,
+    ),
+    "a matrix of rank one": Hard(
+        lambda p: (jnp.outer(p[:3], p[3:]) - DESIGN[:3, :3]).ravel(),
+        (1, 2, 1, 1, 0.5, 1),
+        np.sum(np.linalg.svd(DESIGN[:3, :3])[1][1:] ** 2),
+    ),
+    "logits": Hard(
+        lambda p: -X[:3] @ jax.nn.log_softmax(p),
+        (0.1, 0.2, 0.3),
+        -X[:3] @ np.log(X[:3] / X[:3].sum()),
+    ),
+    "a limit that is never reached": Hard(
+        lambda p: jnp.minimum(p[0] * X, p[1]) - LINE, (1, 50), ON_LINE
+    ),
     "a Jacobian that vanishes": Hard(
         lambda p: p[0] ** 2 * T + p[1] + T - 3, (1, 1), least_linear([T**0], T)
     ),
@@ -353,6 +409,17 @@ CURVED = {
             lambda at: [np.exp(-(((DAYS - 2460000.37 - at) / 0.01) ** 2))], DIP, (0, 0.005)
         ),
     ),
+    "a line on timestamps": Hard(
+        lambda p: p[0] * (1.7e9 + 1e3 * X) + p[1] - LINE,
+        (1, 1),
+        least_linear([X, X**0], LINE),
+    ),
+    "a polynomial of degree nine": Hard(
+        lambda p: jnp.polyval(p, X) - LINE,
+        (1,) * 10,
+        least_linear([(X - 5.5) ** k for k in range(10)], LINE),
+    ),
+    "a quartic at an offset": Hard(lambda p: 1 + (p[0] - 1e6) ** 4, (1e6 + 2,), 1),
     "a minimum beside a pole": Hard(
         lambda p: jnp.log(p[0]) + 1e-4 / p[0] ** 2, (0.5,), np.log(2e-4) / 2 + 0.5
     ),
@@ -427,6 +494,23 @@ LIMITED = {
         low=0,
         positive=lambda p: 72 - p @ np.array([1, 2, 2]),
     ),
+    "one equality twice": Hard(
+        lambda p: p @ p, (3, 1), 0.5, equal=lambda p: np.array([1, 2]) * (p.sum() - 1)
+    ),
+    "a corner of four limits": Hard(
+        lambda p: -p.sum(),
+        (0.1, 0.2),
+        -2,
+        high=1,
+        positive=lambda p: jnp.array([2 - p.sum(), 3 - 2 * p[0] - p[1]]),
+    ),
+    "a free energy": Hard(
+        lambda p: p @ (jnp.log(p) + np.array([0, 5, 20])),
+        (0.3, 0.3, 0.4),
+        -np.log(1 + np.exp(-5) + np.exp(-20)),
+        low=0,
+        equal=lambda p: p.sum() - 1,
+    ),
     "a flat minimum on a constraint": Hard(
         lambda p: p[0] + p[1], (2, 3), 1, positive=lambda p: p[0] + p[1] - 1
     ),
@@ -444,6 +528,17 @@ KINKED = {
     "least absolute deviations": Hard(
         lambda p: abs(DESIGN @ p - TARGET).sum(), (1, 1, 1, 1), least_deviations()
     ),
+    "the least largest deviation": Hard(
+        lambda p: abs(DESIGN @ p - TARGET).max(), (1, 1, 1, 1), least_largest_deviation()
+    ),
+    "a median on a datum": Hard(
+        lambda p: jnp.linalg.norm(np.array([[1, 1], [5, 4], [-3, 1]]) - p, axis=1).sum(),
+        (3, 3),
+        9,
+    ),
+    "a dead zone": Hard(
+        lambda p: 1 + jax.nn.relu(abs(p[0] * X + p[1] - LINE) - 0.5).sum(), (1, 1), 1
+    ),
     "a lasso": Hard(lasso, (1,) * 6, least_lasso()),
     "a kink and a bound": Hard(
         lambda p: abs(p[0] - p[1]) + (p[1] + 1) ** 2 / 4, (2, 3), 0.25, low=(0, -INF)
@@ -457,12 +552,47 @@ KINKED = {
 }
 
 MINIMUM = FLAT | CURVED | LIMITED | KINKED
-SLOW = {
-    "-x",
-    "x**3",
-    "a peak on no signal",
-    "log(x) on a bound",
-    "a Weibull origin on the first datum",
-    "a broken inequality",
-}
-"""These take long to give up, so only the exhaustive tests have them."""
+QUICK = [
+    "an exponential on a line",
+    "Michaelis-Menten on a line",
+    "a circle on a line",
+    "separable classes",
+    "exp(-x)",
+    "1 + exp(-x**2)",
+    "1 + 1 / x**2",
+    "a pole",
+    "log(x)",
+    "two opposite charges",
+    "a peak on one datum",
+    "exp(-x) where it has underflowed",
+    "a valley with a slight slope",
+    "an infinite wall",
+    "steps",
+    "a wrong derivative",
+    "a broken equality",
+    "exact data",
+    "an unused parameter",
+    "a steep line and an unused parameter",
+    "a * b",
+    "a + b",
+    "A * exp(x + c)",
+    "w / w.sum()",
+    "two exponentials on one",
+    "a ring",
+    "x**4",
+    "a bent valley",
+    "a bent valley of eighth order",
+    "Powell's singular function",
+    "a squared hinge",
+    "fewer data than parameters",
+    "a saddle that Gauss and Newton miss",
+    "a saddle of third order",
+    "an amplitude that shrinks by more orders",
+    "a narrow dip on a Julian date",
+    "a bound for a runaway",
+    "the center of a circle",
+    "a flat minimum on a constraint",
+    "a kink that bends",
+    "a kink and a bound",
+]
+"""The default tests have these, and the exhaustive ones all."""

@@ -10,13 +10,13 @@ import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import leafwise as lw
 from leafwise.optimize import curve_fit, least_squares, minimize, root
 from tests.optimize.classics import UNCONSTRAINED
 from tests.optimize.verdict import problems
 from tests.optimize.verdict.problems import MINIMUM, NO_MINIMUM
 
 HARD = NO_MINIMUM | MINIMUM
-QUICK = [name for name in HARD if name not in problems.SLOW]
 SQUARES = [name for name, problem in HARD.items() if problem.is_squares()]
 
 
@@ -30,7 +30,7 @@ def check(name, seed=0, digits=7, **options):
     return fit
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", problems.QUICK)
 def test_a_hard_problem(name):
     assert re.search(HARD[name].says, check(name).message)
     check(name, seed=1)
@@ -40,7 +40,7 @@ def test_a_hard_problem(name):
 @pytest.mark.parametrize("name", HARD)
 def test_a_hard_problem_in_more_units(name):
     assert re.search(HARD[name].says, check(name).message)
-    for seed in (2, 3):
+    for seed in (1, 2, 3):
         check(name, seed)
 
 
@@ -162,6 +162,34 @@ def test_a_parameter_without_a_derivative_stays():
     assert (fit.success, fit.x) == (True, pytest.approx([2, 4], rel=0.01))
 
 
+class TestASimplex:
+    @lw.frozen
+    class Shares:
+        value: jax.Array = lw.array(domain=lw.domains.simplex)
+
+    def fit(self, counts):
+        start = self.Shares(np.ones(3) / 3)
+        return minimize(
+            lambda p, n: -n @ jnp.log(p.value), start, (np.array(counts, float),)
+        )
+
+    @pytest.mark.parametrize(
+        "counts", [[1, 1e6, 3], [1e9, 1, 3], [0, 30, 10], [30, 10, 0], [0, 0, 5]], ids=str
+    )
+    def test_an_optimum_on_or_near_a_face(self, counts):
+        fit = self.fit(counts)
+        assert fit.success, fit.message
+        np.testing.assert_allclose(fit.params.value, counts / np.sum(counts), 1e-5, 1e-15)
+
+    @pytest.mark.parametrize(
+        "counts", [[-0.5, 30, 10], [30, -0.01, 10], [30, 10, -0.5]], ids=str
+    )
+    def test_a_pole_on_a_face(self, counts):
+        fit = self.fit(counts)
+        assert not fit.success
+        assert "pole" in fit.message
+
+
 class TestLargeProblems:
     TABLE, TARGET = problems.noise((1000, 250)), np.linspace(1, 2, 300)
     LABELS = np.sign(TABLE @ problems.noise(250, 1) / 10 + problems.noise(1000, 2))
@@ -178,6 +206,7 @@ class TestLargeProblems:
         assert fit.success
         np.testing.assert_allclose(fit.x, np.r_[self.TARGET, 1e14 * self.TARGET], rtol=1e-5)
 
+    @pytest.mark.exhaustive
     def test_separable_classes(self):
         labels = np.sign(self.TABLE.sum(axis=1))
         assert not minimize(self.logistic, np.zeros(250), (self.TABLE, labels)).success
@@ -188,6 +217,22 @@ class TestLargeProblems:
         fit = minimize(self.logistic, np.zeros(250), (table, self.LABELS))
         assert not fit.success
         assert "[7] run" in fit.message
+
+    @pytest.mark.parametrize("weight", [1.0, 0.0])
+    def test_two_entries_run_away_together_or_are_redundant(self, weight):
+        def loss(p, weight):
+            pair = (p[0] - p[1]) ** 2 + weight * jnp.exp(-p[0] - p[1])
+            return 1 + pair + jnp.sum((p[2:] - self.TARGET) ** 2)
+
+        fit = minimize(loss, np.r_[5, np.ones(301)], (np.array(weight),))
+        assert fit.success == (not weight)
+        assert fit.success or "[0], [1] run" in fit.message
+
+    def test_one_entry_starts_on_a_maximum(self):
+        fit = minimize(
+            lambda p: jnp.cos(p[0]) + jnp.sum((p[1:] - self.TARGET) ** 2), np.zeros(301)
+        )
+        assert (fit.success, fit.fun) == (True, pytest.approx(-1))
 
     def test_unused_parameters(self):
         table = self.TABLE * (np.arange(250) > 20)
@@ -206,6 +251,8 @@ class TestLargeProblems:
         (lambda x: jnp.exp(-x), "away"),
         (lambda x: 1 / (x - 1), "away|not zero"),
         (lambda x: jnp.where(x < 1, x - 2, x), "not zero"),
+        (lambda x: (x - 1.7e9) ** 2 + 1, "not zero"),
+        (lambda x: abs(x - 1e6) + 1e-3, "not zero"),
     ],
 )
 def test_equations_without_a_root(fun, says):
@@ -218,6 +265,19 @@ def test_equations_without_a_root(fun, says):
 def test_a_multiple_root(power):
     fit = root(lambda x: (x - 1) ** power, 2.5)
     assert (fit.success, fit.x) == (True, pytest.approx(1, abs=1e-6))
+
+
+@pytest.mark.parametrize(
+    ("fun", "answer"),
+    [
+        (lambda x: x * x - 2 * x + 1, 1),
+        (lambda x: jnp.exp(x) - 1e-30, np.log(1e-30)),
+        (lambda x: (1e6 + x) - 1e6 - 2 * x + 0.3, 0.3),
+    ],
+)
+def test_a_root_among_terms_that_cancel(fun, answer):
+    fit = root(fun, 2.5)
+    assert (fit.success, fit.x) == (True, pytest.approx(answer))
 
 
 def test_each_fit_of_a_batch_is_judged_as_it_is_alone():

@@ -14,6 +14,7 @@ from leafwise.optimize._verdict._nonsmooth import settle
 from leafwise.optimize._verdict._path import anchored, follow
 from leafwise.optimize._verdict._probes import Prober, pole_on_bound
 from leafwise.optimize._verdict._problem import Loss, Problem, Trial, lower
+from leafwise.optimize._verdict._subspace import flat_part
 
 _MAX_ROUNDS = 8
 """How often the test goes on from a lower point that it has found."""
@@ -22,8 +23,10 @@ _MAX_ROUNDS = 8
 @np.errstate(all="ignore")
 def judge(problem: Problem, x: np.ndarray) -> Verdict:
     """Judge the point `x` at which a solver ended. It need not be finite or feasible."""
-    problem = problem.but(first_loss=problem.loss(problem.clip(problem.start)))
     found = given = problem.trial(x if np.isfinite(x).all() else problem.start)
+    if np.isnan(first_loss := problem.first_loss):
+        first_loss = problem.loss(problem.clip(problem.start))
+    problem = problem.but(first_loss=first_loss)
     # A start that breaks the constraints may well be lower.
     if not found[0] < (np.inf if problem.constraints else problem.first_loss):
         found = given = lower(found, problem.trial(problem.start))
@@ -109,9 +112,12 @@ def _by_path(
     problem: Problem, descent: Descent, anchors: np.ndarray, noise: float
 ) -> Verdict | Trial:
     """Give a success if the path converges, and otherwise name what runs away."""
-    point = descent.point
+    point, fall = descent.point, problem.first_loss - descent.point.loss
+    grown = np.abs(point.x) > 10 * problem.scale(problem.start)
+    # A straight valley leads so far out that its slope is lost in the rounding of `x`.
+    if grown.any() and abs(problem.first_loss) < fall < noise * problem.eps**-0.25:
+        return failure(problem, point.x, _messages.RUNAWAY, grown)
     if not (begun := anchored(problem.but(noise=noise), point, anchors)):
-        fall = problem.first_loss - point.loss
         if not descent.is_settled:
             return _unfinished(problem, descent, point.x)
         if fall > noise * problem.eps**-0.25 and np.any(problem.low == problem.high):
@@ -173,7 +179,9 @@ def _in_subspace(problem: Problem, descent: Descent) -> Verdict | Trial:
     bends = np.abs((problem.gradient(nudged) - point.gradient) * point.scale**2 / moved)
     singles = [moved * (np.arange(moved.size) == each) for each in bends.argsort()[:8]]
     single = sum(way for way in singles if way.any() and np.isinf(prober.walk(way)))
-    for way in (whole, single):
+    # So may a few together, unless they are redundant and the way back is level too.
+    few = flat_part(problem, point, model, moved)
+    for way in (whole, single, few * (few.any() and prober.walk(-few) < np.inf)):
         if np.any(way) and np.isinf(prober.walk(way)):
             if not (verdict := _on_line(problem, descent, way)).success:
                 return verdict._replace(x=point.x, retry=False)

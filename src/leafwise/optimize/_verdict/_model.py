@@ -57,10 +57,11 @@ class Model(NamedTuple):
         return np.maximum(self.noise * eps**-0.25, 64 * self.gain())
 
     def is_confirmed(self, rise: Callable[[np.ndarray], Any], level: Any) -> Any:
-        """Tell whether a step each way along each direction gives the `rise` it should.
+        """Tell whether a step along each direction gives the `rise` that it should.
 
-        A slope that levels off fails on one side. The two steps differ threefold in length,
-        so that a quartic or a kink can't match both.
+        Each step sets out downhill, so a rise brackets a minimum, and a slope that levels
+        off fails. Uphill steps of another length follow, which a quartic or a kink can't
+        match too: along the flattest direction, and along a mix that shows any coupling.
         """
         # The minimum of the model must lie within its trust region.
         confirmed = (np.abs(self.slopes) < self.curvatures).all(-1)
@@ -68,15 +69,15 @@ class Model(NamedTuple):
         # In a batch, an entry that a bound holds has a direction of length zero.
         lengths = np.where(confirmed[..., None] & self.directions.any(-2), lengths, 0)
         count, ranks = lengths.shape[-1], self.curvatures.argsort(-1).argsort(-1)
-        mixes = [ranks == rank for rank in range(min(count, _MAX_PROBED))]
-        if count > 1:  # Only a mix shows a coupling that the model lacks.
-            mixes.append(np.cos(1 + 2 * ranks) / np.sqrt(count / 2))
-        steps = np.array([k * mix * lengths for mix in mixes for k in (1, -3)])
-        for z, rises in zip(steps, np.atleast_1d(-self.gains(steps).sum(-1)), strict=False):
-            if not confirmed.any():
-                break
-            ratio = rise(self.step(z)) / rises
-            confirmed = confirmed & ((rises == 0) | ((ratio > 2 / 3) & (ratio < 3 / 2)))
+        # Each row holds the share of every direction in one step, flattest first.
+        axes, mix = np.eye(count), np.abs(np.cos(1 + 2 * np.arange(count)))
+        uphill = [axes[0], mix / np.sqrt(count / 2)] if count > 1 else axes
+        shares = np.concatenate([axes[:_MAX_PROBED], -3 * np.array(uphill)])
+        z = shares[:, ranks] * np.copysign(lengths, -self.slopes)
+        for step, expected in zip(self.step(z), -self.gains(z).sum(-1), strict=True):
+            if confirmed.any():
+                error = np.abs(np.log(rise(step) / expected))
+                confirmed = confirmed & ((expected == 0) | (error < np.log(1.5)))
         return confirmed
 
 
@@ -174,9 +175,8 @@ def dense_model(problem: Problem, point: Point, careful: bool) -> Model:
     # The error of the large eigenvalues swamps the small ones, so measure those again.
     sizes = np.abs(diagonal) + least / scale**2
     lengths = np.sqrt(sizes @ model.directions**2)
-    weak = np.abs(model.curvatures) < lengths**2 * eps ** (
-        1 / 2 if is_linearized else 1 / 3
-    )
+    accuracy = eps ** (1 / 2 if is_linearized else 1 / 3)
+    weak = np.abs(model.curvatures) < lengths**2 * accuracy
     if not weak.any():
         return model
     ways = model.directions[:, weak] / lengths[weak]

@@ -52,9 +52,12 @@ def descend(problem: Problem, loss: float, x: np.ndarray, *, careful: bool) -> D
 
 def _serves(problem: Problem, point: Point, model: Model, last_gain: float) -> bool:
     """Tell whether the last Hessian still converges quickly (the chord method)."""
-    gain = model.at(point.slope).gain()
-    # The old noise is too high for a loss that has since fallen by many orders.
-    is_current = gain > model.noise or model.noise < problem.eps**0.75 * abs(point.loss)
+    model, eps = model.at(point.slope), problem.eps
+    gain, step = model.gain(), np.abs(model.step(model.newton()))
+    # The old noise is too high for a loss that has since fallen by many orders. That no
+    # longer matters once the step changes only the last digits.
+    is_current = gain > model.noise or model.noise < eps**0.75 * abs(point.loss)
+    is_current = is_current or np.all(step <= eps**0.75 * np.abs(point.x))
     return gain < last_gain / 1000 and is_current
 
 
@@ -77,9 +80,8 @@ def _search(
             # A quartic or an exponential falls further than its model says.
             if point.loss - best[0] > promised * (1.1 if np.abs(z).max() < 1 else 0.9):
                 best = extend(problem, point, step, best)
-            if abs((point.loss - best[0]) / promised - 1) < 0.1 or problem.gains(
-                best, point
-            ):
+            is_as_promised = abs((point.loss - best[0]) / promised - 1) < 0.1
+            if is_as_promised or problem.gains(best, point):
                 return best, radius
         radius = np.abs(z).max() / 4
     return point[:2], radius

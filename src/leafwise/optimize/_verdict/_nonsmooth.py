@@ -67,13 +67,11 @@ def _descend(problem: Problem, point: Point, extent: float) -> tuple[Trial, Any]
     best = best if problem.gains(best, point) else point[:2]
     # Near a pole the slopes cancel too, but they are out of all proportion to the loss.
     steepness = np.abs(here[2]) @ np.abs(here[0]) + min(np.abs(here[2]).sum(), abs(best[0]))
-    error = np.sqrt(eps) * min(steepness, extent) + 16 * (
-        problem.noise + eps * abs(best[0])
-    )
+    noise = problem.noise + eps * abs(best[0])
+    error = np.sqrt(eps) * min(steepness, extent) + 16 * noise
     # A gradient counts if its tangent plane passes through the point, within the error.
-    near = np.array(
-        [g for z, f, g in samples if abs(here[1] - f - g @ (here[0] - z)) <= error]
-    )
+    places, losses, slopes = map(np.array, zip(*samples, strict=True))
+    near = slopes[np.abs(here[1] - losses - np.vecdot(slopes, here[0] - places)) <= error]
     if not (near.size and abs(best[0] - here[1]) <= error):
         return best, None
     sizes = np.maximum(np.abs(near).max(axis=0), 100 * error * eps**-0.25)

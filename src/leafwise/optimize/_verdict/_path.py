@@ -67,9 +67,8 @@ def _distances(problem: Problem, point: Point) -> np.ndarray:
         # Bisect for the number of times that the distance can be halved.
         way, level, risen, count = x - start, 0, 1024, 1
         while risen - level > 1 and way[entries].any():
-            if _is_level(
-                problem, point, there := np.where(entries, start + way / 2.0**count, x)
-            ):
+            there = np.where(entries, start + way / 2.0**count, x)
+            if _is_level(problem, point, there):
                 level, x = count, there
             else:
                 risen = count
@@ -78,10 +77,8 @@ def _distances(problem: Problem, point: Point) -> np.ndarray:
     # reached a plateau keeps its distance, however short that is beside its size.
     on_plateau = [_is_level(problem, point, x + (x - start) * axis) for axis in axes]
     moved, scale = np.abs(x - start), problem.scale(start)
-    keeps = on_plateau & (
-        moved > np.sqrt(problem.eps) * np.where(start, np.abs(start), scale)
-    )
-    return np.where(keeps, moved, np.maximum(moved, scale / 10))
+    has_moved = moved > np.sqrt(problem.eps) * np.where(start, np.abs(start), scale)
+    return np.where(on_plateau & has_moved, moved, np.maximum(moved, scale / 10))
 
 
 def _minimum(problem: Problem, loss: float, x: np.ndarray) -> Descent:
@@ -109,15 +106,13 @@ def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float
             reached.is_settled and reached.point.loss < pulled.loss(x)
         ):
             reached = _minimum(pulled, *pulled.trial(x))
-        if not reached.is_settled:
-            break
         move, x = reached.point.x - x, reached.point.x
         drop = loss - (loss := problem.loss(x))
         # The least pulled loss falls with the pull in proportion to the squared distance
         # (the envelope theorem). Unlike a move, this ignores drift in a flat direction.
         fall, least = least - reached.point.loss, reached.point.loss
         doubt = 2 * (error + (error := max(reached.model.noise, pulled.noise)))
-        if not np.isnan(fall):
+        if reached.is_settled and not np.isnan(fall):
             last, before, distance = growth, distance, fall / (energy * (factor - 1))
             growth = distance - before
             doubt = doubt / (energy * (factor - 1)) + np.sqrt(eps) * distance
@@ -127,12 +122,13 @@ def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float
                 runaway = move * (not shrinks)
         has_arrived = shrinks and abs(loss - goal) <= noise
         has_arrived &= descent.is_settled or abs(goal) <= noise
+        converges = reached.is_settled and (has_arrived or energy <= error)
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         is_zero = descent.is_stuck or abs(goal) <= 100 * descent.model.gain()
         is_zero = abs(goal) <= 1e4 * noise or (is_zero and drop > 10 * abs(loss))
-        if max(energy, abs(loss), abs(goal)) <= eps * height and is_zero:
-            loss, x, has_arrived = *lower((loss, x), descent.point[:2]), True
-        if converges := has_arrived or energy <= error:
+        if max(energy * eps**0.25, abs(loss), abs(goal)) <= eps * height and is_zero:
+            (loss, x), converges = lower((loss, x), descent.point[:2]), True
+        if converges or not reached.is_settled:
             break
     lengths = np.abs(runaway) / np.minimum(unit, problem.scale(x))
     return Path((loss, x), converges and shrinks, runaway * (lengths > lengths.max() / 10))

@@ -14,9 +14,8 @@ def pole_on_bound(problem: Problem, point: Point) -> np.ndarray:
     steep = ~point.movable & (problem.eps * way * point.gradient > abs(point.loss))
     if not steep.any():
         return steep
-    near, far = (
-        problem.trial(point.x + problem.eps**k * way * steep)[0] for k in (0.9, 0.25)
-    )
+    near = problem.trial(point.x + problem.eps**0.9 * way * steep)[0]
+    far = problem.trial(point.x + problem.eps**0.25 * way * steep)[0]
     return steep & (near - point.loss > (far - point.loss) / 4 > 0)
 
 
@@ -90,12 +89,13 @@ class Prober:
         """
         point, problem, size = self.point, self.problem, self.point.x.size
         unit, fineness, anchors = problem.unit.copy(), np.ones(size), np.full(size, np.nan)
-        clear = point.loss + max(problem.noise * problem.eps**-0.25, 1e-4 * abs(point.loss))
+        clear = max(problem.noise * problem.eps**-0.25, 1e-4 * abs(point.loss))
         for entry in np.flatnonzero(point.movable):
             axis, value, before = np.arange(size) == entry, point.x[entry], self.lowest
-            # An entry far below its unit is small by nature if a zero would be worse.
-            if 0 < abs(value) < unit[entry] / 16 and self._trial(-value * axis)[0] > clear:
-                unit[entry] = abs(value)
+            if 0 < abs(value) < unit[entry] / 16:
+                # An entry far below its unit is small by nature if a zero is not the same.
+                change = problem.loss(problem.clip(point.x * ~axis)) - point.loss
+                unit[entry] = abs(value) if abs(change) > clear else unit[entry]
             way = max(abs(value), unit[entry]) * axis
             up, down = (self.walk(s * way, cancels=np.any(point.binding)) for s in (1, -1))
             if (reach := min(up, down)) < 1:
@@ -110,10 +110,9 @@ class Prober:
                 anchors[entry], self.lowest = np.nan, before
                 problem.hold(axis, point.x)
         # That an entry has little effect here says nothing about a lower point.
-        problem.unit = (
-            np.minimum(unit, problem.unit) if self.lowest[0] < point.loss else unit
-        )
-        problem.fineness = fineness
+        if self.lowest[0] < point.loss:
+            unit = np.minimum(unit, problem.unit)
+        problem.unit, problem.fineness = unit, fineness
         return anchors
 
     def _fineness(self, way: np.ndarray) -> float:

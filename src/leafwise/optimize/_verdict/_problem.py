@@ -6,10 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from leafwise.optimize._coordinates import MAX_DENSE
 from leafwise.optimize._verdict._limits import Constraints, finite
-
-MAX_DENSE = 200
-"""Above this many parameters, the test works in a few directions and forms no Hessian."""
 
 Trial = tuple[float, np.ndarray]
 """A loss, and where it is."""
@@ -71,7 +69,7 @@ class Point(NamedTuple):
 
 @dataclasses.dataclass
 class Problem:
-    """What is to be minimized. The fields after `tol` are for the test to fill in."""
+    """What is to be minimized. The fields after `first_loss` are for the test to fill in."""
 
     objective: Loss | Squares
     start: np.ndarray
@@ -84,7 +82,8 @@ class Problem:
     constraints: Constraints | None = None
     tol: float = 0.0
     """The user's tolerance. It saves some of the last digits of a large problem or a root."""
-    first_loss: float = 0.0
+    first_loss: float = np.nan
+    """The loss at the start. A caller that knows it saves an evaluation."""
     noise: float = 0.0
     """The measured rounding error of the loss."""
     fineness: Any = 1.0
@@ -93,6 +92,7 @@ class Problem:
     """The loss gains `pull * (x - start)**2 / 2`."""
 
     def __post_init__(self) -> None:
+        # A large problem is judged in a few directions, with no Hessian.
         self.eps, self.is_large = self.objective.eps, self.start.size > MAX_DENSE
 
     def but(self, **changes: Any) -> Self:

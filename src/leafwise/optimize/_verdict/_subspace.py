@@ -32,6 +32,22 @@ def subspace_model(problem: Problem, point: Point) -> Model:
     return model._replace(noise=model.noise + problem.noise + allowed)
 
 
+def flat_part(problem: Problem, point: Point, model: Model, moved: np.ndarray) -> Any:
+    """Project the way from the start onto the directions that have next to no curvature."""
+    scale = point.scale
+    if not isinstance(problem.objective, Squares):
+        # A short Krylov space misses those, so look among the entries that moved most.
+        entries = np.abs(moved / problem.scale(problem.start)).argsort()[-8:]
+        basis = (scale * point.movable)[:, None] * (
+            np.arange(scale.size)[:, None] == entries
+        )
+        matrix = basis.T @ _model.differences(problem, point, basis, False)
+        model = diagonalize(basis, matrix, point.slope, scale, model.noise)
+    least = problem.eps ** (1 / 3) * model.curvatures.max(initial=0)
+    flat = finite(model.directions[:, model.curvatures < least])
+    return flat @ np.linalg.lstsq(flat / scale[:, None], moved / scale)[0]
+
+
 def _of_squares(squares: Squares, point: Point) -> Model | None:
     """Span Gauss and Newton's step, damped ones, and the flattest direction."""
     x, scale, eps = point.x, point.scale, squares.eps
@@ -73,7 +89,9 @@ def _of_loss(problem: Problem, point: Point) -> Model:
         known = scipy.linalg.orth(rows.T * inverse(np.linalg.norm(rows, axis=1))).T
     first, images = len(known), []
     known = np.concatenate([known, np.zeros((sum(_KRYLOV_SIZES), x.size))])
-    starts = point.slope * units, rng.normal(size=x.size) * bends
+    # A solver stays on a saddle only along the entries that it has not moved.
+    stillness = 1 / (np.abs(x - problem.start) / point.scale + 1e-3)
+    starts = point.slope * units, rng.normal(size=x.size) * bends * stillness
     for vector, size in zip(starts, _KRYLOV_SIZES, strict=True):
         for _ in range(size):
             before, earlier = np.linalg.norm(vector), known[: first + len(images)]
