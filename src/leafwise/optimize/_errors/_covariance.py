@@ -102,20 +102,22 @@ def _normal_equations(jacobian: Any, shift: float) -> tuple[Any, np.ndarray]:
 def from_jacobian(jacobian: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, Any]:
     """Invert `J.T @ J` by a singular value decomposition, and give the fields of a `Dense`."""
     rows, columns = jacobian.shape[-2:]
-    # With unit columns, the rank does not depend on the units of the parameters. Dividing by
-    # the largest entry first keeps the squares from overflowing.
-    units = inverse(np.abs(jacobian).max(axis=-2, keepdims=True))
-    scaled = jacobian * units
-    if not np.isfinite(scaled.sum()):  # A failed fit determines nothing.
-        scaled = np.where(np.isfinite(scaled).all(axis=(-2, -1), keepdims=True), scaled, 0)
-    gram = scaled.mT @ scaled
+    units, gram = 1.0, jacobian.mT @ jacobian
+    if not np.all((1e-200 < gram.diagonal(0, -2, -1)) & (gram.diagonal(0, -2, -1) < 1e200)):
+        # Dividing by the largest entry keeps the squares from overflowing or underflowing.
+        units = inverse(np.abs(jacobian).max(axis=-2, keepdims=True))
+        # A failed fit determines nothing.
+        is_finite = np.isfinite(jacobian).all(axis=(-2, -1), keepdims=True)
+        jacobian = np.where(is_finite, jacobian * units, 0)
+        gram = jacobian.mT @ jacobian
+    # With unit columns, the rank does not depend on the units of the parameters.
     norms = inverse(np.sqrt(gram.diagonal(0, -2, -1)))[..., None, :]
     squares, vectors = np.linalg.eigh(gram * norms * norms.mT)
     # The normal equations are many times quicker, but lose half the digits of a small value.
     if not np.all(squares > 1e-6):
         # Rows of zeros bring out the directions that too few residuals leave open.
         padding = np.zeros((*jacobian.shape[:-2], max(columns - rows, 0), columns))
-        triangle = np.linalg.qr(np.concatenate([scaled * norms, padding], axis=-2), "r")
+        triangle = np.linalg.qr(np.concatenate([jacobian * norms, padding], axis=-2), "r")
         _, singular, right = np.linalg.svd(triangle)
         squares, vectors = singular**2, right.mT
     top = squares.max(axis=-1)

@@ -10,20 +10,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from leafwise.optimize._objective import Programs, Robust
 
 # No entry moves by more than this share of its size. Longer steps leap to other minima.
 _MAX_STEP = 0.7
+# Up to this many parameters, calling LAPACK for each lane costs more than the arithmetic.
+_MAX_UNROLLED = 6
 
 
 class _Local(NamedTuple):
+    """The quadratic model at `x`. Carrying the Jacobian too would double the loop's time."""
+
     x: jax.Array
-    residuals: jax.Array
-    jacobian: jax.Array
     cost: jax.Array
     gradient: jax.Array
     hessian: jax.Array
+
+    def promise(self, x: jax.Array) -> jax.Array:
+        return (self.x - x) @ (self.gradient + 0.5 * self.hessian @ (x - self.x))
 
 
 class _State(NamedTuple):
@@ -32,7 +38,7 @@ class _State(NamedTuple):
     unit: jax.Array
     damping: jax.Array
     evaluations: jax.Array
-    is_done: jax.Array
+    goes_on: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,23 +55,22 @@ class Marquardt:
         `limits` holds `f_scale` and the most evaluations.
         """
         eps = jnp.finfo(start.dtype).eps
-        margin = 1e3 if eps < 1e-10 else 4
+        margin = 8e3 if eps < 1e-10 else 32
 
         def advance(state: _State) -> _State:
-            best, new = state.best, self._local(programs, state.trial, limits[0])
-            is_first, step = state.evaluations == 0, new.x - best.x
+            residuals, jacobian = self.mode(programs, state.trial)
+            terms = Robust(self.loss, limits[0]).reweighted(residuals, jacobian, jnp)
+            new = _Local(state.trial, *(each.astype(start.dtype) for each in terms))
+            best, is_first = state.best, state.evaluations == 0
             # A start of zero has no size. Take the step that would change the cost by itself.
             natural = jnp.sqrt(2 * new.cost / new.hessian.diagonal())
             natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1)
             unit = jnp.where(is_first & (start == 0), natural, state.unit)
-            promised = -step @ (best.gradient + 0.5 * best.hessian @ step)
-            gain, noise = best.cost - new.cost, 8 * eps * best.cost
+            promised, gain = best.promise(new.x), best.cost - new.cost
             # Below the rounding of the cost, only the model can tell that a step is good.
-            terms = best.hessian.diagonal() @ best.x**2
-            rounding = noise * margin + eps * (best.cost * terms) ** 0.5
+            sizes = best.hessian.diagonal() @ best.x**2
+            rounding = eps * (margin * best.cost + (best.cost * sizes) ** 0.5)
             is_tiny = (abs(promised) <= rounding) & (gain >= -rounding)
-            reach = jnp.where(is_tiny & (state.damping <= 8 * eps), eps**0.45, eps)
-            is_last = (abs(promised) <= noise) | (abs(step) <= reach * abs(best.x)).all()
             is_finite = jnp.isfinite(new.cost + new.hessian.sum())
             is_better = is_first | (is_finite & ((gain > 0) | is_tiny))
             best = jax.tree.map(lambda a, b: jnp.where(is_better, a, b), new, best)
@@ -73,23 +78,19 @@ class Marquardt:
             is_good = is_first | (is_better & (is_tiny | (gain > 0.25 * promised)))
             less = jnp.where(is_tiny & ~is_first, 0, state.damping / 10).clip(8 * eps)
             damping = jnp.where(is_good, less, jnp.maximum(state.damping * 10, 1e-3))
-            is_done = jnp.where(is_first, ~is_finite, is_last | ~(damping < 1e12))
             trial = self._trial(best, damping, jnp.maximum(abs(best.x), unit), bounds)
-            is_done |= state.evaluations + 1 >= limits[1]
-            return _State(best, trial, unit, damping, state.evaluations + 1, is_done)
+            # The last step is too short to need a check. A NaN ends the loop too.
+            reach = jnp.where(is_tiny & (damping <= 8 * eps), eps**0.45, eps)
+            goes_on = abs(best.promise(trial)) > 8 * eps * best.cost
+            goes_on &= (abs(trial - best.x) > reach * abs(best.x)).any()
+            goes_on &= (damping < 1e12) & (state.evaluations + 2 < limits[1])
+            return _State(best, trial, unit, damping, state.evaluations + 1, goes_on)
 
-        # The first evaluation is in the loop too, so that the function is compiled once.
-        shapes = jax.eval_shape(lambda: self._local(programs, start, limits[0]))
-        blank = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
-        damping = jnp.asarray(1e-2, start.dtype)
-        first = _State(blank, start, abs(start), damping, jnp.int32(0), jnp.bool_(False))
-        last = jax.lax.while_loop(lambda state: ~state.is_done, advance, first)
-        return *last.best[:3], last.unit, last.evaluations
-
-    def _local(self, programs: Programs, x: jax.Array, f_scale: jax.Array) -> _Local:
-        residuals, jacobian = (each.astype(x.dtype) for each in self.mode(programs, x))
-        terms = Robust(self.loss, f_scale).reweighted(residuals, jacobian, jnp)
-        return _Local(x, residuals, jacobian, *terms)
+        zero = jnp.zeros((), start.dtype)
+        blank = _Local(start, zero, 0 * start, 0 * jnp.diag(start))
+        first = _State(blank, start, abs(start), zero + 1e-2, jnp.int32(0), jnp.bool_(True))
+        last = jax.lax.while_loop(lambda state: state.goes_on, advance, first)
+        return last.trial, *self.mode(programs, last.trial), last.unit, last.evaluations + 1
 
     def _trial(self, here: _Local, damping: Any, scale: Any, bounds: Any) -> jax.Array:
         """Give the next point: a damped step in the entries that no bound holds."""
@@ -110,8 +111,14 @@ class Marquardt:
 
 def _damped_step(hessian: Any, gradient: Any, damping: Any, held: Any) -> jax.Array:
     still = held | (hessian.diagonal() == 0)
-    # Marquardt's scaling gives the matrix a diagonal of ones, and Cholesky solves it.
+    # Marquardt's scaling gives the matrix a diagonal of ones.
     units = jnp.where(still, 0, jax.lax.rsqrt(hessian.diagonal()))
     matrix = hessian * units * units[:, None] + jnp.diag(damping + still)
-    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return -units * jax.scipy.linalg.cho_solve((factor, True), gradient * units)
+    if len(matrix) > _MAX_UNROLLED:
+        return -units * jax.scipy.linalg.solve(matrix, gradient * units, assume_a="pos")
+    # Gauss-Jordan elimination, for which a positive definite matrix needs no pivoting.
+    rows = jnp.column_stack([matrix, gradient * units])
+    for is_pivot in np.eye(len(matrix), dtype=bool)[..., None]:
+        pivot = rows[is_pivot.argmax(), 1:] / rows[is_pivot.argmax(), 0]
+        rows = jnp.where(is_pivot, pivot, rows[:, 1:] - rows[:, :1] * pivot)
+    return -units * rows[:, 0]
