@@ -161,6 +161,9 @@ def test_a_function_without_forward_mode():
         (lambda m: m.rate, {"method": "lm"}, r"\.rate has bounds"),
         (lambda m: m.rate, {"jac": "cs"}, "2-point"),
         (lambda m: m.rate, {"max_nfevs": 3}, "Did you mean 'max_nfev'"),
+        (lambda m: m.rate, {"max_nfev": 0}, "max_nfev is 0"),
+        (lambda m: m.rate, {"loss": "huber", "f_scale": 0}, "f_scale is 0"),
+        (lambda m: m.rate, {"jac": "2-point", "diff_step": 0}, "diff_step is 0"),
     ],
 )
 def test_errors(function, options, message):

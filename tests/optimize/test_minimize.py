@@ -248,6 +248,7 @@ def test_an_int_is_refused_with_its_path_and_both_repairs():
         ),
         (bowl, Params(1.0, 2.0), {"constraints": bowl}, r"constraints\[0\]"),
         (bowl, Params(1.0, 2.0), {"method": "LBFGSB"}, "Did you mean 'l-bfgs-b'"),
+        (bowl, Params(1.0, 2.0), {"errordef": 1, "ndata": 0}, "ndata is 0"),
         (bowl, Params(1.0, np.ones(2)), {}, r"real scalar, but is f..\[2\]"),
         (
             bowl,

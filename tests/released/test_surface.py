@@ -18,6 +18,8 @@ INTENDED = {
     f"leafwise.optimize.{name}: x64 has another default"
     for name in ("minimize", "least_squares", "root", "Problem", "Problem.__init__")
 }
+# `method="trf"` means what it did. The default first tries MINPACK, which is quicker.
+INTENDED |= {"leafwise.optimize.least_squares: method has another default"}
 
 
 @pytest.mark.parametrize(("module", "released"), RELEASED)

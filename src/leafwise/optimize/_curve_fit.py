@@ -6,16 +6,13 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from leafwise._batch import is_axis
 from leafwise._text import brief
 from leafwise.optimize import _curves
-from leafwise.optimize._least_squares import solve_squares
+from leafwise.optimize._least_squares import axes_for, least_squares
 from leafwise.optimize._modes import solver_modes
-from leafwise.optimize._result import FitResult, result_of
+from leafwise.optimize._result import FitResult
 
 T = TypeVar("T")
-
-_NAMES = "model", "x", "y", "sigma", "sigma"
 
 
 @solver_modes()
@@ -86,12 +83,7 @@ def curve_fit(
         raise ValueError(f'nan_policy is {nan_policy!r}. Give "raise" or "omit".')
     _check_model(model)
     in_axes = options.pop("in_axes", None)
-    axes = (in_axes,) * 3 if in_axes is None or is_axis(in_axes) else in_axes
-    if not isinstance(axes, (tuple, list)) or len(axes) != 3:
-        raise ValueError(
-            f"in_axes is {in_axes!r}. Give three entries, for params, x and y, "
-            "such as (None, None, 0)."
-        )
+    axes = axes_for(in_axes, ["params", "x", "y"])
     _curves.check_pairing(x, y, sigma)
     data = _curves.Data(y, sigma, axes[2], nan_policy == "omit")
     versions = _curves.filled(_curves.as_arrays(x, "x"), axes[1], nan_policy == "omit")
@@ -105,8 +97,7 @@ def curve_fit(
             lanes.append([0 if np.ndim(each) > 2 else None for each in matrices])
             options["in_axes"] = axes[0], None, axes[1], *lanes
         args = model, curve.x, data.y, weights, matrices
-        solution = solve_squares(curve, params, args, names=_NAMES, floats=1, **options)
-        return result_of(solution, None, absolute_sigma, points=weights != 0, curve=curve)
+        return least_squares(curve, params, args, absolute_sigma=absolute_sigma, **options)
 
     _curves.omit_dependents(curve, params, versions, axes[:2])
     result, end_axes = fit(), (None if in_axes is None else 0, axes[1])

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeVar
 from leafwise._batch import is_axis
 from leafwise.optimize import _objective
 from leafwise.optimize._coordinates import Coordinates, Template
+from leafwise.optimize._curves import Curve
 from leafwise.optimize._modes import solver_modes
 from leafwise.optimize._objective import Call
 from leafwise.optimize._result import FitResult, result_of
-from leafwise.optimize._solution import Solution
 from leafwise.optimize._solvers import SquaresSearch, solve, solve_batch
 
 T = TypeVar("T")
@@ -75,28 +75,14 @@ def least_squares(
         ValueError: As `minimize` does, and if two pairs in `bounds` could also be SciPy's
             `(lows, highs)`.
     """
-    options |= {"jac": jac, "bounds": bounds, "callback": callback, "free": free}
-    options |= {"has_aux": has_aux, "x64": x64, "progress": progress, "tie": tie}
-    options |= {"method": method, "in_axes": in_axes}
-    args = args if type(args) is tuple else (args,)
-    solution = solve_squares(residuals, params, args, **options)
-    return result_of(solution, absolute_sigma=absolute_sigma)
-
-
-def solve_squares(residuals: Any, params: Any, args: Any, /, **options: Any) -> Solution:
-    """Do the fit. The options are those of `least_squares`, and a `Call`'s `names` and `floats`."""
-
-    def take(*keys: str) -> list[Any]:
-        return [options.pop(key, None) for key in keys]
-
-    # What remains in `options` is for SciPy.
-    method, jac, callback, progress = take("method", "jac", "callback", "progress")
-    free, bounds, tie, x64 = take("free", "bounds", "tie", "x64")
-    in_axes, has_aux, names, floats = take("in_axes", "has_aux", "names", "floats")
     if jac not in (None, *_objective.ORDERS):
         raise ValueError(
             f'jac is {jac!r}. Leave it out for exact derivatives, or give "2-point" or "3-point".'
         )
+    args = args if type(args) is tuple else (args,)
+    # `curve_fit` comes here too. Its arguments have names, and its `x` should be floats.
+    curve = residuals if isinstance(residuals, Curve) else None
+    names, floats = (Curve.NAMES, 1) if curve else (None, None)
     mapped, count = dict[int, Any](), 0
     if in_axes is not None:
         if callback is not None:
@@ -104,27 +90,33 @@ def solve_squares(residuals: Any, params: Any, args: Any, /, **options: Any) -> 
                 "With in_axes=, the fits run in compiled code, which has no callback. "
                 "Use progress=True."
             )
-        (params, *rest), mapped, count = _lanes(params, args, in_axes, names)
-        args = tuple(rest)
+        (params, *args), mapped, count = _lanes(params, args, in_axes, names)
     coordinates = Coordinates(params, free, bounds, tie, x64, traces=jac is None)
     coordinates.check_pairs(bounds)
-    call = Call(residuals, coordinates, args, False, bool(has_aux), names, floats, mapped)
+    call = Call(residuals, coordinates, tuple(args), False, has_aux, names, floats, mapped)
     search = SquaresSearch.of(_objective.function_of(call, jac), method, options)
     if count:
-        return solve_batch(search, count, progress, jac)
-    return solve(search, callback, progress, jac)
+        solution = solve_batch(search, count, progress)
+    else:
+        solution = solve(search, callback, progress)
+    return result_of(solution, absolute_sigma=absolute_sigma, jac=jac, curve=curve)
+
+
+def axes_for(in_axes: Any, names: list[str]) -> Any:
+    """Give an entry of `in_axes` for each of the arguments that have these `names`."""
+    axes = [in_axes] * len(names) if in_axes is None or is_axis(in_axes) else in_axes
+    if not isinstance(axes, (tuple, list)) or len(axes) != len(names):
+        raise ValueError(
+            f"in_axes is {in_axes!r}. Give a tuple of {len(names)} entries, for "
+            f"{', '.join(names)}. Each is an axis, or None for what all fits share."
+        )
+    return axes
 
 
 def _lanes(params: Any, args: Any, in_axes: Any, names: Any) -> tuple[Any, Any, int]:
     """Give the trees of the first fit, the mapped leaves by position, and the number of fits."""
-    axes = [in_axes] * (1 + len(args)) if is_axis(in_axes) else in_axes
-    if not isinstance(axes, (tuple, list)) or len(axes) != 1 + len(args):
-        raise ValueError(
-            f"in_axes is {in_axes!r}. Give a tuple of {1 + len(args)} entries: one for params, "
-            "and one for each of args. Each is an axis, or None for what all fits share."
-        )
     given = Template(args)
     _objective.check_rows(given.leaves, functools.partial(given.name, "args"))
-    names = names or [f"args[{n}]" for n in range(len(args))]
+    names = ["params", *(names or (f"args[{n}]" for n in range(len(args))))]
     trees = [params, *_objective.without_tables(args)]
-    return _objective.split_lanes(trees, axes, ["params", *names])
+    return _objective.split_lanes(trees, axes_for(in_axes, names), names)

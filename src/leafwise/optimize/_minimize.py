@@ -94,6 +94,8 @@ def minimize(
         raise ValueError(
             f"errordef is {errordef!r}. Give 0.5 for a negative log-likelihood, or 1 for χ²."
         )
+    if ndata is not None and not ndata >= 1:
+        raise ValueError(f"ndata is {ndata!r}. Give the number of data points in the loss.")
     coordinates = Coordinates(params, free, bounds, tie, x64)
     args = args if type(args) is tuple else (args,)
     call = _objective.Call(loss, coordinates, args, scalar=True, has_aux=has_aux)
@@ -101,4 +103,4 @@ def minimize(
     limits = _objective.constraints_of(constraints, coordinates)
     search = LossSearch(_objective.Objective(function, limits), method, options, tol)
     search.keep_feasible = getattr(bounds, "keep_feasible", False)
-    return result_of(solve(search, callback, progress), errordef=errordef, points=ndata)
+    return result_of(solve(search, callback, progress), errordef, ndata)

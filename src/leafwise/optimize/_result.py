@@ -161,13 +161,10 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
         if (solution := self._solution) is None:
             return None
         space, x = solution.coordinates, solution.fields.x
-        names = space.names if space.free is space.varying else space.varying_names
-        entries = space.varying.indices, names, space.sources, solution.values
+        entries = space.varying.indices, space.varying_names, space.sources, solution.values
         edges = tuple(space.at_edge(x)) if x.ndim == 1 else ()
         notes = {"is_tied": space.is_tied, "is_held": space.is_held, "edges": edges}
-        return _errors.Spread(
-            *entries, is_double=solution.is_double, **notes, **self._noise
-        )
+        return _errors.Spread(*entries, **notes, **self._noise)
 
     def _check_errors(self, *, needs_solution: bool) -> None:
         if not ("cov" in self or (self._spread and self._spread.covariance)):
@@ -186,8 +183,8 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
             return covariance().matrix()
         if key == "stderr" and solution and covariance:
             return solution.coordinates.error_tree(self._spread.errors(), solution.others)
-        if key == "jac" and solution and solution.is_squares:  # A large batch keeps none.
-            robust = solution.objective((0,)).robust
+        if key == "jac" and solution and "cost" in self:  # A large batch keeps none.
+            robust = solution.objective.robust
             return np.vstack([robust.linearized(*a)[2] for a in solution.linearizations()])
         raise KeyError(key)
 
@@ -240,22 +237,20 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
 def result_of(
     solution: Solution,
     errordef: float | None = None,
+    ndata: Any = None,
+    *,
     absolute_sigma: bool = False,
-    points: Any = None,
+    jac: str | None = None,
     curve: Any = None,
 ) -> FitResult[Any]:
-    """Add the tree, the goodness of fit and the errors to what the solver found.
-
-    If the caller knows the data, `points` marks the residuals that count, or is their number
-    for `minimize`.
-    """
-    space, result = solution.coordinates, FitResult(solution.fields)
-    objective = solution.objective((0,) * (result.x.ndim - 1))
-    result.params = space.tree(solution.values, solution.others)
+    """Add the tree, the goodness of fit and the errors to what the solver found."""
+    space, objective = solution.coordinates, solution.objective
+    result = FitResult(solution.fields, params=space.tree(solution.values, solution.others))
     result.update(bounds=(space.low, space.high), fixed=space.fixed(solution.others))
     noise: dict[str, Any] = {}
-    if solution.is_squares:
-        noise, fields = _errors.from_residuals(solution, objective, points, absolute_sigma)
+    if "cost" in result:
+        points = curve and curve.data.sigma != np.inf
+        noise, fields = _errors.from_residuals(solution, points, absolute_sigma)
         ndata = fields["ndata"]
         # The floor is lmfit's, for data without noise.
         deviance = ndata * np.log(np.maximum(np.divide(fields["chi2"], ndata), 1e-250))
@@ -263,11 +258,13 @@ def result_of(
     elif errordef is not None:
         late = functools.partial(_errors.from_curvature, solution, errordef)
         noise = {"covariance": functools.cache(late), "errordef": errordef}
-        result.update(_criteria(result.fun / errordef, objective, points))
+        result.update(_criteria(result.fun / errordef, objective, ndata))
         if errordef == 1:
             result.chi2 = result.fun
     if noise:
-        noise |= {"slopes": solution.slopes(), "jac": solution.jac}
+        noise.update(
+            slopes=solution.slopes(), jac=jac, is_double=objective.function.is_double
+        )
     vars(result).update(_solution=solution, _noise=noise, _curve=curve)
     if result.x.shape[-1] <= _MAX_EAGER:
         for key in ("names", *(_ERRORS if noise else ())):

@@ -182,7 +182,7 @@ def test_single_precision_and_a_function_without_forward_mode():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((X, Y), {"in_axes": (None, 0)}, "three entries"),
+        ((X, Y), {"in_axes": (None, 0)}, "3 entries, for params, x, y"),
         ((X, Y), {"in_axes": 0}, r"params\.height along axis 0"),
         ((X, Y), {"in_axes": (None, 0, 0)}, r"x has 40, and y\S* has 12"),
         ((X, Y[0]), {"in_axes": (None, None, None)}, "maps no array"),

@@ -23,15 +23,23 @@ class Curve:
         xp: `jax.numpy`, or NumPy if the model is not traced.
     """
 
+    NAMES = "model", "x", "y", "sigma", "sigma"
+    """What messages call the arguments after `params`."""
+
     def __init__(self, model: Any, x: Any, data: Data, has_aux: bool, traces: bool) -> None:
         self.model, self.x, self.data, self._has_aux = model, x, data, has_aux
         self.xp: Any = jnp if traces else np
         self._paths, self._shapes = list(data.template.form.paths()), data.layout.shapes
+        is_real_array = self._paths == [()] and not data.layout.is_complex[0]
+        self._real_shape = self._shapes[0] if is_real_array else None
 
     def __call__(self, params: Any, model: Any, x: Any, y: Any, *weights: Any) -> Any:
         result, aux = split_aux(model(params, x), self._has_aux)
         with standard_promotion() if self.xp is jnp else contextlib.nullcontext():
-            predicted = self.vector(self._leaves(result))
+            # Differences make many calls, and the usual result needs no checks.
+            is_usual = type(result) is np.ndarray and result.dtype == float
+            is_usual = is_usual and result.shape == self._real_shape
+            predicted = result.ravel() if is_usual else self.vector(self._leaves(result))
             residuals = self.weighted(predicted - y, *weights)
         if self.xp is np and predicted.dtype == np.float32:
             # Differences choose their step by the dtype, which must be the model's.
@@ -43,7 +51,7 @@ class Curve:
         """Apply the result of `Data.weights`, and give the residuals in pieces."""
         residuals = differences * factors
         # The model may be NaN at a point that is left out.
-        if np.isinf(self.data.sigma).any():
+        if self.data.has_gaps:
             residuals = self.xp.where(factors == 0, 0, residuals)
         if all(each is None for each in matrices):
             return [residuals]

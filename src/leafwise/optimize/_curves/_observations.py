@@ -30,6 +30,7 @@ class Data:
         sigma: Their errors. NaN makes a lane fail.
         correlations: A matrix or `None` for each group of leaves, by its span in the vectors.
         refusals: For each lane that can't be fitted, what a single fit would raise.
+        has_gaps: Whether the last `weights` leave out any point.
     """
 
     def __init__(self, y: Any, sigma: Any, in_axes: Any, omits: bool) -> None:
@@ -134,7 +135,8 @@ class Data:
 
         Together they make the residuals independent, with a variance of 1.
         """
-        is_empty = np.isinf(self.sigma).all(axis=-1, keepdims=True)
+        is_out = np.isinf(self.sigma)
+        self.has_gaps, is_empty = is_out.any(), is_out.all(axis=-1, keepdims=True)
         if is_empty.all():
             raise ValueError(_NO_POINT)
         self.refusals |= dict.fromkeys(np.flatnonzero(is_empty), _NO_POINT)

@@ -103,7 +103,7 @@ def from_jacobian(jacobian: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndar
     """Invert `J.T @ J` by a singular value decomposition, and give the fields of a `Dense`."""
     rows, columns = jacobian.shape[-2:]
     units, gram = 1.0, jacobian.mT @ jacobian
-    if not np.all((1e-200 < gram.diagonal(0, -2, -1)) & (gram.diagonal(0, -2, -1) < 1e200)):
+    if not np.all(np.abs(np.log10(gram.diagonal(0, -2, -1))) < 200):
         # Dividing by the largest entry keeps the squares from overflowing or underflowing.
         units = inverse(np.abs(jacobian).max(axis=-2, keepdims=True))
         # A failed fit determines nothing.

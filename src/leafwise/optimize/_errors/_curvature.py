@@ -20,7 +20,7 @@ def from_curvature(solution: Solution, errordef: float) -> Dense:
     them. Otherwise the entry is held at its bound: it has no error, and the others' errors are
     those with it held.
     """
-    objective, x = solution.objective(), solution.fields.x
+    objective, x = solution.objective, solution.fields.x
     if not np.isfinite(objective.value(x)):
         return Dense(np.eye(x.size), np.full(x.size, np.inf), objective.eps)
     model = _Lagrangian(objective, x, solution.scale)

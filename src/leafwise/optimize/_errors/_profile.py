@@ -6,7 +6,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
-from leafwise.optimize._objective import Objective, Squares, Values
+from leafwise.optimize._objective import Objective, Squares
 from leafwise.optimize._solvers import LossSearch, SquaresSearch
 
 _MAX_POINTS = 120
@@ -32,12 +32,14 @@ class Profile:
     """One finished fit, which can be repeated with one value held."""
 
     def __init__(self, fit: Any, spread: Any, lane: tuple[int, ...], level: float) -> None:
-        self._objective, self._x = objective, x = fit.objective(lane), fit.fields.x[lane]
+        objective, x, self._mapping = fit.objective, fit.fields.x[lane], fit.mapping
+        if lane:
+            objective = objective.lane(*lane)
+            objective.function.trouble = []
+            self._mapping = fit.mapping and fit.mapping.lane(*lane)
+        self._objective, self._x, self._scale = objective, x, fit.scale[lane]
         self._space, self._values = fit.coordinates, fit.values[lane]
-        self._scale, self._mapping = fit.scale[lane], Values(objective.function).function
-        if self._mapping and lane:
-            self._mapping = self._mapping.lane(*lane)
-        noise = spread.errordef, spread.dof, fit.fields["cost" if fit.is_squares else "fun"]
+        noise = spread.errordef, spread.dof, fit.fields.get("cost", fit.fields.fun)
         self._errordef, dof, self._best = (np.asarray(each)[lane] for each in noise)
         # Student's t makes this the F-test where the noise is an estimate.
         self._goal = scipy.special.stdtrit(dof, (1 + level) / 2)

@@ -12,7 +12,6 @@ import numpy as np
 import scipy.sparse
 
 from leafwise.optimize._errors._covariance import Dense, Sparse, from_jacobian, sparse_rank
-from leafwise.optimize._objective import Squares
 from leafwise.optimize._solution import Solution
 
 # Up to this many operations, a dense decomposition takes a few milliseconds.
@@ -22,14 +21,13 @@ _GRID = np.linspace(-9, 9, 2001)
 _DENSITY = np.exp(-(_GRID**2) / 2)
 
 
-def from_residuals(
-    solution: Solution, objective: Squares, counts: Any, is_absolute: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def from_residuals(solution: Solution, counts: Any, is_absolute: bool) -> tuple[Any, Any]:
     """Give the fields of a `Spread` that describe the noise, and `chi2`, `dof` and `ndata`.
 
     `counts` marks the residuals that are data points, if the caller knows them.
     """
-    residuals, eps = solution.fields.fun, objective.function.slope_eps
+    objective, residuals = solution.objective, solution.fields.fun
+    eps, is_batch = objective.function.slope_eps, residuals.ndim > 1
     is_free, parts, is_sparse = objective.low < objective.high, [], False
     for _, given in solution.linearizations():
         jacobian = given if is_free.all() else given * is_free
@@ -38,7 +36,6 @@ def from_residuals(
             jacobian = scipy.sparse.csr_array(jacobian) if is_sparse else jacobian.toarray()
         moves = abs(given) @ np.ones(is_free.size) > 0
         parts.append((moves,) if is_sparse else (moves, *from_jacobian(jacobian, eps)))
-    is_batch = residuals.ndim > 1
     moves, *dense = map(np.concatenate, zip(*parts, strict=True)) if is_batch else parts[0]
     # A residual with a weight of zero is zero whatever the parameters, and is no datum.
     counts = moves | (residuals != 0) if counts is None else counts & np.ones_like(moves)

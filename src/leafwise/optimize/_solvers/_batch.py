@@ -22,7 +22,7 @@ _MAX_STORED_JACOBIANS = 1 << 23
 _MAX_EVALUATIONS = 60
 
 
-def solve_batch(search: SquaresSearch, count: int, progress: bool, jac: Any) -> Solution:
+def solve_batch(search: SquaresSearch, count: int, progress: bool) -> Solution:
     """Fit every lane. A lane that can't be fitted fails, with its reason in `message`."""
     objective, function = search.objective, search.objective.function
     coordinates, mapped = function.coordinates, function.call.mapped
@@ -46,7 +46,7 @@ def solve_batch(search: SquaresSearch, count: int, progress: bool, jac: Any) -> 
                 if key not in fields:
                     fields[key] = np.zeros((count, *column.shape[1:]), column.dtype)
                 fields[key][lanes] = column
-    return _solution(objective, batch, fields, jac)
+    return _solution(objective, batch, fields)
 
 
 def _together(search: Search, batch: Vectorized, lanes: Any, starts: Any) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _alone(search: Search, lane: int, start: np.ndarray) -> dict[str, Any]:
     return {"njev": 0, **found, "jac": jacobian, "unit": own.unit}
 
 
-def _solution(objective: Squares, batch: Vectorized, fields: Any, jac: Any) -> Solution:
+def _solution(objective: Squares, batch: Vectorized, fields: Any) -> Solution:
     """Complete the fields, which have the lanes on their first axis."""
     function, coordinates, x = objective.function, objective.function.coordinates, fields.x
     values, slopes, scale = x, None, np.fmax(np.abs(x), fields.pop("unit"))
@@ -113,11 +113,6 @@ def _solution(objective: Squares, batch: Vectorized, fields: Any, jac: Any) -> S
             else:
                 yield batch.derivatives(lanes, x[lanes])
 
-    def lane_of(lane: tuple[int, ...]) -> Squares:
-        own = objective.lane(*lane)
-        own.function.trouble = []
-        return own
-
     def repeated(array: Any) -> Any:
         xp = jax.numpy if isinstance(array, jax.Array) else np
         return xp.broadcast_to(array, (len(x), *np.shape(array)))
@@ -129,15 +124,5 @@ def _solution(objective: Squares, batch: Vectorized, fields: Any, jac: Any) -> S
         if index not in coordinates.varying.spans
         and (is_array(leaf) or is_inexact(leaf) or is_enum(leaf))
     }
-    return Solution(
-        fields,
-        coordinates,
-        values,
-        slopes=lambda: slopes,
-        scale=scale,
-        objective=lane_of,
-        is_double=function.is_double,
-        linearizations=linearizations,
-        others=others,
-        jac=jac,
-    )
+    rest = values, lambda: slopes, scale, linearizations, others
+    return Solution(fields, objective, mapping, *rest)

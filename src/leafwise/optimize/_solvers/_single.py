@@ -24,15 +24,15 @@ def broken_bounds(coordinates: Coordinates, values: np.ndarray) -> dict[str, Any
     )
 
 
-def solve(search: Search, callback: Any, progress: bool, jac: Any = None) -> Solution:
+def solve(search: Search, callback: Any, progress: bool) -> Solution:
     """Do a single fit, from the user's start."""
-    objective, function = search.objective, search.objective.function
-    coordinates, values, linearized = function.coordinates, Values(function), []
+    objective: Any = search.objective
+    function, values = objective.function, Values(objective.function)
+    coordinates, mapping = function.coordinates, values.function
     search.watch = Watch(callback, values.tree, search.state, search.method)
     with search.watch.counting(function, progress):
         found = search.solve(coordinates.checked_start(coordinates.start))
-    x, mapping = found.x, values.function
-    scale, reached = np.maximum(np.abs(x), search.unit), values(x)
+    x, reached, linearized = found.x, values(found.x), []
     if isinstance(search, SquaresSearch):
         linearized = [(objective.residuals(x), objective.jacobian(x))]
         found.update(fields_at(objective, x, *linearized[0]))
@@ -40,14 +40,9 @@ def solve(search: Search, callback: Any, progress: bool, jac: Any = None) -> Sol
         found.update(broken_bounds(coordinates, reached))
     if function.call.has_aux:
         found.aux = function.aux(x)
-    return Solution(
-        found,
-        coordinates,
-        reached,
-        slopes=lambda: mapping.derivative(x) if mapping else None,
-        scale=scale,
-        objective=lambda _=(): objective,
-        is_double=function.is_double,
-        linearizations=lambda: linearized,
-        jac=jac,
-    )
+
+    def slopes() -> np.ndarray | None:
+        return mapping.derivative(x) if mapping else None
+
+    scale = np.maximum(np.abs(x), search.unit)
+    return Solution(found, objective, mapping, reached, slopes, scale, linearized.copy, {})

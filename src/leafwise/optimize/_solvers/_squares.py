@@ -12,30 +12,11 @@ from leafwise._core.traversal import suggestion
 from leafwise.optimize._objective import Function, Robust, Sparsity, Squares
 from leafwise.optimize._solvers._search import Search
 
-_EPS = float(np.finfo(float).eps)
+_EPS, _TINY = float(np.finfo(float).eps), float(np.finfo(float).tiny)
 _METHODS = ("trf", "dogbox", "lm")
 _OPTIONS = frozenset(inspect.signature(least_squares).parameters)
 _OPTIONS -= {"fun", "x0", "jac", "args", "kwargs", "workers"}
 _OF_MINPACK = {"ftol", "xtol", "max_nfev", "diff_step", "loss", "f_scale"}
-
-
-def _squares_of(function: Function, method: Any, options: Any) -> Squares:
-    """Give the cost that the options define. Refuse those that SciPy would ignore."""
-    coordinates, pattern = function.coordinates, options.get("jac_sparsity")
-    for name in options.keys() - _OPTIONS:
-        raise TypeError(f"There is no option {name}=. {suggestion(name, sorted(_OPTIONS))}")
-    if method not in (None, *_METHODS):
-        raise ValueError(f"There is no method {method!r}. {suggestion(method, _METHODS)}")
-    if method == "lm" and coordinates.bounded_name:
-        raise ValueError(
-            f"{coordinates.bounded_name} has bounds, which lm does not support. Use trf, or "
-            "lift them with bounds=(None, None)."
-        )
-    if method == "lm" and pattern is not None:
-        raise ValueError("lm would ignore jac_sparsity. Use trf or dogbox.")
-    function.step, shape = options.get("diff_step"), (function.size, coordinates.start.size)
-    sparsity = None if pattern is None else Sparsity(pattern, shape)
-    return Squares(function, Robust.of(options), sparsity)
 
 
 def fields_at(objective: Squares, x: Any, residuals: Any, jacobian: Any) -> dict[str, Any]:
@@ -65,8 +46,31 @@ class SquaresSearch(Search):
 
     @classmethod
     def of(cls, function: Function, method: Any, options: Any) -> "SquaresSearch":
-        """Give the search for the least cost of `function`."""
-        return cls(_squares_of(function, method, options), method, options)
+        """Give the search that the options define. Refuse those that SciPy would ignore."""
+        coordinates, pattern = function.coordinates, options.get("jac_sparsity")
+        for name in options.keys() - _OPTIONS:
+            hint = suggestion(name, sorted(_OPTIONS))
+            raise TypeError(f"There is no option {name}=. {hint}")
+        for name in ("max_nfev", "f_scale", "diff_step"):
+            if (value := options.get(name)) is not None and not np.min(value) > 0:
+                raise ValueError(f"{name} is {value!r}. Give a positive number.")
+        if method not in (None, *_METHODS):
+            raise ValueError(
+                f"There is no method {method!r}. {suggestion(method, _METHODS)}"
+            )
+        if method == "lm" and coordinates.bounded_name:
+            raise ValueError(
+                f"{coordinates.bounded_name} has bounds, which lm does not support. Use trf, "
+                "or lift them with bounds=(None, None)."
+            )
+        if method == "lm" and pattern is not None:
+            raise ValueError("lm would ignore jac_sparsity. Use trf or dogbox.")
+        function.step, shape = (
+            options.get("diff_step"),
+            (function.size, coordinates.low.size),
+        )
+        sparsity = None if pattern is None else Sparsity(pattern, shape)
+        return cls(Squares(function, Robust.of(options), sparsity), method, options)
 
     def state(self, x: np.ndarray) -> dict[str, Any]:
         """Give the residuals and their cost."""
@@ -92,12 +96,12 @@ class SquaresSearch(Search):
         def to_user(z: np.ndarray) -> np.ndarray:
             point = x.copy()
             point[free] = z * unit
-            return np.clip(point, low, high) if is_bounded else point
+            return point.clip(low, high) if is_bounded else point
 
         def residuals(z: np.ndarray) -> np.ndarray:
             value = objective.residuals(to_user(z)) / size
             # A vast length makes MINPACK shorten a step into NaN, as the others do anyway.
-            return first * np.fmin(np.sqrt(value @ value), 1e100) if rotates else value
+            return first * min(1e100, (value @ value) ** 0.5) if rotates else value
 
         def jacobian(z: np.ndarray) -> Any:
             matrix = objective.jacobian(point := to_user(z))
@@ -123,7 +127,7 @@ class SquaresSearch(Search):
     def _defaults(self) -> dict[str, Any]:
         """Give the tolerances. The verdict's own steps supply the last digits."""
         # Only lm scales the gradient. The others would stop at once on small residuals.
-        gtol = 2 * _EPS if self.method == "lm" else np.finfo(float).tiny
+        gtol = 2 * _EPS if self.method == "lm" else _TINY
         ftol = max(1e-12, 2 * self.objective.eps)
         effort: dict[str, Any] = {"ftol": ftol, "max_nfev": 50 * (self.start.size + 1)}
         if self.objective.is_sparse:
@@ -145,11 +149,12 @@ def _rotated(residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
     A rotation changes no step, and leaves only one more row than there are parameters.
     Cholesky's factor of the normal matrix gives it ten times as quickly as QR would.
     """
-    both = np.column_stack([residuals, jacobian])
+    both = np.concatenate([residuals[:, None], jacobian], axis=1)
     normal = both.T @ both
     # A shift as large as the rounding keeps a singular matrix positive definite.
-    shift = 8 * len(normal) * _EPS * normal.diagonal() + np.finfo(float).tiny
-    return dpotrf(normal + np.diag(shift))[0][:, 1:]
+    diagonal = normal.ravel()[:: len(normal) + 1]
+    diagonal += 8 * len(normal) * _EPS * diagonal + _TINY
+    return dpotrf(normal)[0][:, 1:]
 
 
 def _minpack(residuals: Any, z: Any, jacobian: Any, **options: Any) -> OptimizeResult:
