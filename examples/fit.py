@@ -73,7 +73,9 @@ def main() -> None:
     fit = fit_in_one_call(start, x, y)
     print(fit.summary())
     by_hand = fit_through_ravel(start, x, y)
-    print("The fit through ravel agrees:", lw.tree.equal(by_hand, fit.params, rtol=1e-3))
+    # `curve_fit` gives doubles and `unravel` JAX's float32, so compare the values alone.
+    agrees = np.allclose(lw.ravel(by_hand)[0], fit.x, rtol=1e-3, atol=0)
+    print("The fit through ravel agrees:", agrees)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,13 @@ def reference():
     return scipy.optimize.curve_fit(lambda x, a, r: a * np.exp(-r * x) + 0.5, X, Y, [1, 1])
 
 
-@pytest.mark.parametrize("name", nist.MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.exhaustive if number % 3 else ())
+        for number, name in enumerate(nist.MODELS)
+    ],
+)
 def test_nist_with_default_settings(name):
     data = nist.load(name)
 

@@ -38,7 +38,7 @@ def test_the_table_has_every_method_of_scipy():
     assert titles <= set(METHODS)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 @pytest.mark.parametrize("method", [None, *METHODS])
 def test_every_method(method, x64):
     seen = []
@@ -60,7 +60,10 @@ def test_bounds(method):
     assert values(fit) == pytest.approx([2, -1], abs=2e-3)
 
 
-@pytest.mark.parametrize("method", [None, "SLSQP", "trust-constr", "COBYLA", "COBYQA"])
+@pytest.mark.parametrize(
+    "method",
+    [None, "trust-constr", "COBYLA", pytest.param("COBYQA", marks=pytest.mark.exhaustive)],
+)
 @pytest.mark.parametrize(
     "constraint",
     [

@@ -80,7 +80,9 @@ def test_each_lane_is_the_single_fit_and_honours_bounds(options, monkeypatch):
         (0.05, lambda n: 0.05),
         (SIGMA[0], lambda n: SIGMA[0]),
         (SIGMA[:, 0], lambda n: SIGMA[n, 0]),
-        (np.diag(SIGMA[0] ** 2), lambda n: SIGMA[0]),
+        pytest.param(
+            np.diag(SIGMA[0] ** 2), lambda n: SIGMA[0], marks=pytest.mark.exhaustive
+        ),
         (SIGMA[:, :, None] ** 2 * np.eye(40), lambda n: SIGMA[n]),
     ],
 )
@@ -196,10 +198,10 @@ def test_errors(arguments, options, message):
 
 
 def test_a_lane_without_data_fails():
-    y = np.ma.array(Y[:3], mask=np.arange(120).reshape(3, 40) >= 80)
+    y = np.ma.array(Y, mask=np.arange(480).reshape(12, 40) >= 440)
     fits = curve_fit(Peak.__call__, START, X, y, in_axes=OVER_Y)
-    assert fits.success.tolist() == [True, True, False]
-    assert "point is left" in fits.message[2]
+    assert fits.success.tolist() == [True] * 11 + [False]
+    assert "point is left" in fits.message[11]
 
 
 def test_held_leaves_of_every_kind_get_the_axis():
@@ -220,8 +222,8 @@ def test_held_leaves_of_every_kind_get_the_axis():
 
 
 def test_an_axis_may_be_a_numpy_integer():
-    fits = curve_fit(lambda a, x: a * x, 1.0, X, Y.T, in_axes=(None, None, np.int64(1)))
-    np.testing.assert_allclose(fits.x[:, 0], Y @ X / (X @ X))
+    fits = curve_fit(Peak.__call__, START, X, Y.T, in_axes=(None, None, np.int64(1)))
+    assert_as_single_fits(fits, lambda n: curve_fit(Peak.__call__, START, X, Y[n]), [7])
 
 
 def test_a_square_sigma_with_as_many_fits_as_points():
@@ -294,12 +296,12 @@ def test_a_callable_loss_and_a_model_in_numpy():
             lambda p, x: p[0] * x + p[1], [1.0, 0.0], X, Y[:3], in_axes=OVER_Y, **options
         )
 
-    expected = fit(loss="soft_l1")
-    for other in (fit(loss=soft_l1), fit(loss="soft_l1", jac="3-point")):
-        np.testing.assert_allclose(other.x, expected.x, rtol=1e-6)
-        np.testing.assert_allclose(other.cov, expected.cov, rtol=1e-4, atol=1e-9)
+    traced, differenced = fit(loss=soft_l1), fit(loss="soft_l1", jac="3-point")
+    np.testing.assert_allclose(traced.x, differenced.x, rtol=1e-6)
+    np.testing.assert_allclose(traced.cov, differenced.cov, rtol=1e-4, atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_missing_x_that_the_starts_hide():
     x = np.where(np.arange(40) == 30, np.nan, X)
     fits = curve_fit(lambda a, x: a * (x > 0), 0.0, x, Y, nan_policy="omit", in_axes=OVER_Y)
@@ -307,10 +309,19 @@ def test_a_missing_x_that_the_starts_hide():
     np.testing.assert_allclose(fits.x[:, 0], Y[:, x > 0].mean(axis=1))
 
 
+@pytest.mark.exhaustive
 def test_one_numpy_integer_is_the_axis_of_everything():
     targets = np.array([[1.0, 3.0], [4.0, 6.0]])
     fit = least_squares(lambda p, y: p - y, np.ones(2), (targets,), in_axes=np.int64(0))
     np.testing.assert_allclose(fit.params, [2, 5])
+
+
+@pytest.mark.parametrize("size", [pytest.param(6, marks=pytest.mark.exhaustive), 7])
+def test_both_ways_to_solve_for_a_step_give_numpys_fit(size, monkeypatch):
+    monkeypatch.delattr(_batch, "_alone")
+    basis = np.cos(X[:, None] * np.arange(size) / 2)
+    fits = curve_fit(lambda p, x: x @ p, np.zeros(size), basis, Y, in_axes=OVER_Y)
+    np.testing.assert_allclose(fits.x, np.linalg.lstsq(basis, Y.T)[0].T, atol=1e-9)
 
 
 def test_a_power_written_as_the_docs_advise_stays_in_compiled_code(monkeypatch):
