@@ -95,7 +95,15 @@ def test_a_batch_a_problem_and_a_start_outside():
         minimize(lambda p: p.value[0], Shares(np.ones(3)))
 
 
-@pytest.mark.parametrize("options", [{}, {"jac": "3-point"}, {"in_axes": (0, None, None)}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"jac": "3-point"},
+        {"in_axes": (0, None, None), "jac": "3-point"},
+        pytest.param({"in_axes": (0, None, None)}, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_held_entry_is_as_a_held_leaf(options):
     x = np.linspace(-1, 2, 20)
     y, start = np.cos(x), np.array([1.0, 0.3, 1.0])

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import leafwise as lw
 from leafwise.optimize import Problem, curve_fit, least_squares, minimize
@@ -50,19 +48,21 @@ PLACES = [
 ]
 
 
-@settings(max_examples=15)
-@given(
-    st.sampled_from(CUBES),
-    st.sampled_from(PLACES),
-    st.sampled_from([np.int64, np.int32, np.uint16]),
-    st.sampled_from([None, False]),
+@pytest.mark.parametrize(
+    ("cube", "place"),
+    [
+        pytest.param(cube, place, marks=() if m == n else pytest.mark.exhaustive)
+        for m, cube in enumerate(CUBES)
+        for n, place in enumerate(PLACES)
+    ],
 )
-def test_integer_data_do_not_overflow(cube, place, dtype, x64):
+@pytest.mark.parametrize("x64", [None, False])
+def test_integer_data_do_not_overflow(cube, place, x64):
     t = np.arange(0, 2000, 50)
-    problem = Problem(
-        lambda a, t: jnp.sum(a * place(cube)(t)), 1.0, (t.astype(dtype),), x64=x64
-    )
-    assert problem.fun([1.0]) == pytest.approx(np.sum(t**3), rel=1e-6)
+    for dtype in (np.int64, np.int32, np.uint16):
+        args = (t.astype(dtype),)
+        problem = Problem(lambda a, t: jnp.sum(a * place(cube)(t)), 1.0, args, x64=x64)
+        assert problem.fun([1.0]) == pytest.approx(np.sum(t**3), rel=1e-6)
 
 
 def test_indices_are_not_taken_for_an_overflow():
@@ -104,13 +104,18 @@ def test_a_batch_of_integer_data_does_not_overflow():
     assert fits.x == pytest.approx(2)
 
 
+def twice(start):
+    return lw.tree.stack([start, start])
+
+
 @pytest.mark.parametrize(
     ("again", "options"),
     [
         (lambda start: start, {}),
         (copy.deepcopy, {}),
         (copy.deepcopy, {"jac": "3-point"}),
-        (lambda start: lw.tree.stack([start, start]), {"in_axes": (0, None, None)}),
+        (twice, {"in_axes": (0, None, None), "jac": "3-point"}),
+        pytest.param(twice, {"in_axes": (0, None, None)}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_held_default_keeps_its_digits(again, options):

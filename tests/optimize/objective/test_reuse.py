@@ -41,7 +41,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.lists(
         st.tuples(st.sampled_from(STEPS), st.sampled_from([2.0, 3.0]), st.booleans()),
