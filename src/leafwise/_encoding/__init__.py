@@ -1,7 +1,7 @@
 """The one encoding of static values, shared by `jax.export`, torch and checkpoints.
 
-It is versioned JSON; the docstring of `leafwise.export` specifies it. Loading imports no module, and calls
-no function or constructor that the text names.
+It is versioned JSON; the docstring of `leafwise.export` specifies it. Loading imports no module,
+and calls no function or constructor that the text names.
 """
 
 import json
