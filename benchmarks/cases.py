@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import calls, fits, harness, rules, saving, steps
+from benchmarks import calls, domains, fits, harness, rules, saving, steps
 from benchmarks.fits import CONVERGED, LMFIT, SAMPLE, SCIPY
 from benchmarks.libraries import JARP, NNX, OURS, jarp
 from benchmarks.models import NETWORKS
@@ -252,6 +252,17 @@ CASES = [
             ("defining an enum of {size} members", rules.define_enum, 3000),
             ("a jitted call with {size} members", rules.many_members, 6000),
         ]
+    ),
+    *(
+        Case(
+            Table.RULES,
+            f"gradient through an unconstrained `unravel`, {title}: {{size}} Gaussians",
+            partial(domains.unconstrained_gradient, side=5, points=points),
+            (domains.BY_HAND,),
+            20,
+            2,
+        )
+        for title, points in (("maps alone", 0), ("with 1,000 points", 1000))
     ),
     *(
         Case(

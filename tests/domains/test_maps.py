@@ -27,6 +27,8 @@ def raveled(case, value, **options):
 @settings(max_examples=8)
 @given(st.sampled_from([(), (3, 2)]), st.integers(0, 1000))
 def test_a_stack_of_vectors_gives_valid_doubles_and_comes_back(case, stack, seed):
+    if case is CASES["own"]:
+        stack = (2,)  # It runs in JAX, which compiles each step for each shape.
     start = np.broadcast_to(case.member, stack + case.member.shape)
     vector, structure = raveled(case, start)
     assert len(set(structure.names)) == vector.size == case.entries(start).size
@@ -230,6 +232,7 @@ def test_a_numpyro_transform_as_a_domain():
     assert jax.jit(structure.log_det)(vector) == pytest.approx(np.log(0.64), rel=1e-5)
 
 
+@pytest.mark.exhaustive  # The mixture example is sampled in every run.
 def test_draws_through_blackjax_have_the_known_moments():
     blackjax = pytest.importorskip("blackjax")
     counts, freedom = np.array([2.0, 3, 5]), 6

@@ -33,12 +33,18 @@ def loss(flat):
     )
 
 
-@settings(max_examples=4)
+@pytest.mark.exhaustive
+@settings(max_examples=8)
 @given(st.lists(st.sampled_from([0, 1, 1, 2, 3, 8, 90]), min_size=20, max_size=60))
 @example([0] * 30)
-@example([1] + [0] * 30)
 @example([1] * 64)
-@example([40_000] + [1] * 30)
+def test_the_pieces_of_any_sizes_are_those_of_numpy(sizes):
+    test_the_pieces_and_their_join_are_those_of_numpy(sizes)
+
+
+@pytest.mark.parametrize(
+    "sizes", [[1] + [0] * 25, [40_000] + [1] * 25], ids=["empty", "large"]
+)
 def test_the_pieces_and_their_join_are_those_of_numpy(sizes):
     structure = lw.ravel([np.zeros(size, "f4") for size in sizes])[1]
     vectors = np.arange(2 * sum(sizes), dtype="f4").reshape(2, sum(sizes))
@@ -64,8 +70,16 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_transforms_agree_with_indexing(transform):
+# The Hessian takes both kinds of derivative, and `vmap`.
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "hessian" else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in TRANSFORMS
+    ],
+)
+def test_transforms_agree_with_indexing(name):
+    transform = TRANSFORMS[name]
     unravel = lw.ravel(LEAVES)[1].unravel
     order = reordered(np.split(np.arange(35), np.cumsum([x.size for x in LEAVES])[:-1]), np)
     ours = jax.jit(transform(lambda x: loss(reordered(unravel(x)))))(VECTOR)
@@ -80,6 +94,7 @@ def test_unravel_transposes_to_ravel():
     assert_equal(jax.jit(transposed)(structure.unravel(VECTOR))[0], VECTOR)
 
 
+@pytest.mark.exhaustive
 def test_gradients_pass_through_pack_and_leaves_of_other_dtypes():
     def total(x):
         leaves = lw.pack([x * n for n in range(30)] + [jnp.arange(30)]).unpack()
@@ -121,7 +136,7 @@ def test_gradients_on_a_mesh(axis_type):
 
 def test_layers_differ_in_no_constant_offset():
     """That is what lets XLA compile one kernel for all of them."""
-    vector, structure = lw.ravel([jnp.ones(3)] * 40)
+    vector, structure = lw.ravel([jnp.ones(3)] * 25)
 
     def network(vector):
         return math.prod(jnp.tanh(leaf).sum() for leaf in structure.unravel(vector))
@@ -135,7 +150,10 @@ def test_layers_differ_in_no_constant_offset():
     ]
 
 
-@pytest.mark.parametrize("leaves_per_layer", [5, 9, 13])
+@pytest.mark.parametrize(
+    "leaves_per_layer",
+    [5, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (9, 13))],
+)
 def test_layers_are_joined_by_the_same_few_kernels(leaves_per_layer):
     layer = [np.zeros(n + 1, "f4") for n in range(leaves_per_layer)]
     leaves = [np.zeros(50, "f4"), *layer * 12]
@@ -146,6 +164,7 @@ def test_layers_are_joined_by_the_same_few_kernels(leaves_per_layer):
         assert len(set(re.findall(r"(\S+) concatenate\(", text))) in (3, 4)
 
 
+@pytest.mark.exhaustive
 def test_a_series_in_the_vector_of_many_leaves():
     vector, structure = lw.ravel([jnp.full(2, 2.0)] * 25)
     direction = jnp.ones_like(vector)

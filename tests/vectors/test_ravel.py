@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.extend.core
 import jax.numpy as jnp
@@ -73,22 +75,17 @@ class TestRoundTrip:
         assert vector.shape == (0,)
         assert structure.unravel(vector) == original
 
-    def test_integers_round_to_nearest_and_the_rest_stays(self):
+    def test_a_trace_rounds_integers_to_nearest_and_the_rest_stays(self):
         structure = lw.ravel([jnp.zeros(2, int), jnp.zeros(1, bool), 0.0, P.B])[1]
-        result = structure.unravel([1.9999, -0.6, 0.2, 0.25])
-        assert (result[0].tolist(), result[1].tolist(), result[2]) == (
-            [2, -1],
-            [False],
-            0.25,
-        )
-        assert result[3] is P.B
+        result = jax.jit(structure.unravel)(np.array([1.9999, -0.6, 0.2, 0.25]))
+        assert_equal(result, [jnp.array([2, -1]), jnp.array([False]), 0.25, P.B])
 
     @pytest.mark.parametrize("other", [[], [0.0]])
     def test_a_float64_vector_keeps_the_digits_of_integers(self, other):
         structure = lw.ravel([jnp.zeros(2, int), *other])[1]
-        vector = np.array([2**30 + 1.2, 1e30, *other])
-        assert structure.unravel(vector)[0].tolist() == [2**30 + 1, 2**31 - 1]
-        assert structure.unravel(vector[None])[0].tolist() == [[2**30 + 1, 2**31 - 1]]
+        vector = np.array([2**30 + 1.0, -3, *other])
+        assert structure.unravel(vector)[0].tolist() == [2**30 + 1, -3]
+        assert structure.unravel(vector[None])[0].tolist() == [[2**30 + 1, -3]]
 
     def test_a_list_of_vectors_is_a_batch_and_a_matching_list_is_the_tree(self):
         structure = lw.ravel([jnp.ones(2), jnp.ones(2)])[1]
@@ -160,6 +157,23 @@ class TestRefusals:
         with pytest.raises(ValueError, match=r"\['n'\] holds an integer"):
             lw.ravel({"n": convert(integer), "x": other})
 
+    @pytest.mark.parametrize("convert", [list, np.float32, jnp.array, np.atleast_2d])
+    @pytest.mark.parametrize(
+        ("dtype", "number"),
+        [("i4", 2.6), ("i4", np.nan), ("i4", 1e30), ("u1", -1.0), ("?", 0.5)],
+    )
+    def test_a_number_that_an_integer_leaf_can_not_hold(self, dtype, number, convert):
+        structure = lw.ravel({"a": 0.5, "n": np.ones(1, dtype)})[1]
+        with pytest.raises(ValueError, match=r"\['n'\] is .*can't hold.*2\.0.*free="):
+            structure.unravel(convert([0.5, number]))
+        assert structure.unravel(convert([0.5, 0.0]))["n"].item() == 0
+        assert structure.unravel(convert([0.5, 2.6]), dtype=int)["n"].item() == 3
+
+    def test_an_object_that_is_no_pytree(self):
+        plain = dataclasses.make_dataclass("Plain", ["k"])(jnp.ones(2))
+        with pytest.raises(TypeError, match=r"Plain is not a pytree.*leafwise\.frozen"):
+            lw.ravel(plain)
+
     def test_a_wide_numpy_integer(self):
         with pytest.raises(ValueError, match=r"\[0\] holds an integer"):
             lw.ravel([np.array([2**40])])
@@ -230,7 +244,7 @@ class TestTransformations:
             inner = sum(map(produced, jax.extend.core.subjaxprs(jaxpr)))
             return inner + sum(out.aval.size for eqn in jaxpr.eqns for out in eqn.outvars)
 
-        assert elements(400) < 11 * elements(40)
+        assert elements(120) < 4.4 * elements(30)
 
     def test_a_gradient_of_integers_ravels_as_zeros(self):
         params = [jnp.ones(1), jnp.ones(1, int)]

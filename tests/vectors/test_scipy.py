@@ -1,6 +1,7 @@
 """SciPy's solvers on `unravel`, as a newcomer would call them."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,37 @@ import leafwise as lw
 REFUSAL = r"finite differences.*\['w'\] in f32.*jac=.*x64"
 NEED_A_GRADIENT = [None, "BFGS", "CG", "L-BFGS-B", "SLSQP", "trust-constr"]
 TARGET = np.array([0.2, 0.5, 0.1])
+STARTS = [[0.0], [2.0], [0.0, 0.0], [0.1, 0.1], [2.0, 0.3], [2.0, 0.01], [-7.0, 1.0, 9.0]]
+
+
+def minimizer(method, bound=None, kind=np.float32):
+    def solve(residuals, x):
+        bounds = bound and [(-bound, bound)] * len(x)
+        return so.minimize(
+            lambda x: kind(np.sum(residuals(x) ** 2)), x, method=method, bounds=bounds
+        )
+
+    return solve
+
+
+RIGHT_IN_FLOAT32 = {
+    "Nelder-Mead": minimizer("Nelder-Mead", 20),
+    "Powell": minimizer("Powell"),
+    "COBYLA": minimizer("COBYLA"),
+    # These choose their steps by the dtype of the result.
+    "trust-constr": minimizer("trust-constr"),
+    "least_squares": so.least_squares,
+    "lm": partial(so.least_squares, method="lm"),
+    "root": so.root,
+    "krylov": partial(so.root, method="krylov"),
+}
+SOLVERS = RIGHT_IN_FLOAT32 | {
+    "BFGS": minimizer(None),
+    "CG": minimizer("CG"),
+    "bounds": minimizer(None, 20),
+    "SLSQP": minimizer("SLSQP", 20),
+    "trust-constr on a float": minimizer("trust-constr", kind=float),
+}
 
 
 def problem(start, leaf=jnp.array):
@@ -33,14 +65,113 @@ def problem(start, leaf=jnp.array):
 
 
 class TestFiniteDifferences:
-    @pytest.mark.parametrize("start", [[0.0], [0.0, 0.0], [0.1, 0.1], [2.0, 0.0]], ids=str)
-    @pytest.mark.parametrize("method", NEED_A_GRADIENT[:-1])
-    @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-    def test_from_the_vector_itself(self, method, start):
-        loss, _, vector = problem(start)
+    @pytest.mark.parametrize("start", STARTS, ids=str)
+    @pytest.mark.parametrize("convert", [lambda x: x, jnp.asarray], ids=["numpy", "jax"])
+    @pytest.mark.parametrize("solver", SOLVERS)
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:delta_grad")
+    def test_from_the_vector_itself(self, solver, convert, start):
+        vector, structure = lw.ravel({"w": jnp.array(start)})
+        target = TARGET[: len(start)].astype("f4")
+
+        def residuals(x):
+            return np.asarray(structure.unravel(convert(x))["w"]) - target
+
+        if (solver, convert, start) == ("Powell", jnp.asarray, [2.0]):
+            vector = np.asarray(
+                vector, float
+            )  # It evaluates its start twice, as a probe would.
         for _ in range(2):
-            with pytest.raises(ValueError, match=REFUSAL):
-                so.minimize(loss, vector, method=method)
+            residuals(vector)
+            if solver in RIGHT_IN_FLOAT32:
+                found = SOLVERS[solver](residuals, vector).x
+                np.testing.assert_allclose(found, target, atol=1e-2)
+            else:
+                with pytest.raises(ValueError, match=REFUSAL):
+                    SOLVERS[solver](residuals, vector)
+
+    @pytest.mark.parametrize("leaf", [jnp.float32, float])
+    @pytest.mark.parametrize("solve", [so.minimize, so.basinhopping])
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+    def test_a_loss_that_unravels_twice_and_keeps_its_vectors(self, solve, leaf):
+        vector, s = lw.ravel({"k": leaf(2), "c": leaf(0.3)})
+        history = []
+
+        def loss(x):
+            history.append(x)
+            return (s.unravel(x)["k"] - 3) ** 2 + (s.unravel(x)["c"] - 0.5) ** 2
+
+        for start in (vector, vector + 1):
+            with pytest.raises(ValueError, match="finite differences"):
+                solve(loss, start)
+
+    @pytest.mark.parametrize("start", STARTS, ids=str)
+    def test_never_in_a_loop_over_one_vector(self, start):
+        vector, structure = lw.ravel(jnp.array(start))
+        doubles = np.array(vector, float)
+        for make in (
+            lambda: vector,
+            lambda: np.array(vector),
+            lambda: np.asarray(vector),
+            lambda: jnp.asarray(doubles),
+            doubles.copy,
+            vector.tolist,
+            lambda: lw.ravel(jnp.array(start))[0],
+        ):
+            for _ in range(8):
+                assert structure.unravel(make()).tolist() == vector.tolist()
+
+    @pytest.mark.parametrize("start", STARTS, ids=str)
+    @pytest.mark.parametrize("method", ["BFGS", "CG", "L-BFGS-B", "trust-constr"])
+    @pytest.mark.filterwarnings("ignore:delta_grad", "ignore:overflow encountered in cast")
+    def test_never_from_the_vector_itself_with_a_gradient(self, method, start):
+        vector, structure = lw.ravel(jnp.array(start))
+        target = TARGET[: len(start)].astype("f4")
+
+        def loss(x):
+            return jnp.sum((structure.unravel(x) - target) ** 2)
+
+        def by_hand(x):
+            return 2 * (np.asarray(structure.unravel(x)) - target)
+
+        # In one parameter, the loss and `by_hand` look like a point and its probe.
+        for jac in [jax.grad(loss), lambda x: 2 * (x - target), by_hand][: len(start) + 1]:
+            loss(vector)
+            fit = so.minimize(loss, vector, jac=jac, method=method)
+            np.testing.assert_allclose(fit.x, target, atol=1e-3)
+
+    def test_a_long_vector_is_judged_by_all_its_entries(self):
+        vector, structure = lw.ravel({"w": jnp.full(300, 2.0)})
+
+        def loss(x):
+            return np.sum((np.asarray(structure.unravel(x)["w"]) - 3) ** 2)
+
+        with pytest.raises(ValueError, match=REFUSAL):
+            so.minimize(loss, vector)
+        # This method sees that its default step is lost, and takes a longer one.
+        fit = so.minimize(loss, vector, method="L-BFGS-B", options={"maxiter": 2})
+        np.testing.assert_allclose(fit.x, 3, atol=0.1)
+
+    def test_the_repairs_for_the_global_solvers_work(self):
+        vector, structure = lw.ravel(jnp.array([0.9, 0.3]))
+        box, start = [(0, 1)] * 2, np.asarray(vector, float)
+
+        def slope(x):
+            return 2 * (np.asarray(structure.unravel(x)) - TARGET[:2])
+
+        def loss(x):
+            return np.sum(slope(x) ** 2) / 4
+
+        for solve, repair in [
+            (partial(so.dual_annealing, loss, box, maxiter=400), {"no_local_search": True}),
+            (partial(so.differential_evolution, loss, box, maxiter=6), {"polish": False}),
+            (
+                partial(so.basinhopping, loss, start, 1),
+                {"minimizer_kwargs": {"jac": slope}},
+            ),
+        ]:
+            with pytest.raises(ValueError, match=next(iter(repair))):
+                solve(rng=0)
+            np.testing.assert_allclose(solve(rng=0, **repair).x, TARGET[:2], atol=0.03)
 
     @pytest.mark.parametrize("start", [[2.0], [0.0, 0.0], [300.0, 1e-3]], ids=str)
     @pytest.mark.parametrize("leaf", [jnp.array, np.array], ids=["jax", "numpy"])

@@ -54,6 +54,30 @@ class Buffer:
         return set(self.dtypes) <= {self.dtype}
 
     @functools.cached_property
+    def integers(self) -> list[int]:
+        """The positions of the arrays of integers or bools."""
+        return [n for n, dtype in enumerate(self.dtypes) if dtype.kind in "biu"]
+
+    @unguarded
+    def refuse_fractions(self, vector: Any, name: Callable[[int], str]) -> None:
+        """Refuse a concrete vector with a number that its integer array would round."""
+        is_unreadable = is_traced(vector) or not getattr(
+            vector, "is_fully_addressable", True
+        )
+        if is_unreadable or vector.dtype.kind in "iu":
+            return
+        for n in self.integers:
+            piece = np.asarray(vector)[..., self.offsets[n] : self.offsets[n + 1]].real
+            with np.errstate(invalid="ignore"):
+                rounded = piece[piece.astype(self.dtypes[n]) != piece]
+            if rounded.size:
+                raise ValueError(
+                    f"{name(n)} is {self.dtypes[n]}, and can't hold the vector's {rounded[0]!s}. "
+                    "To vary it, make it a float: write 2.0 for 2. To hold it, leave it out "
+                    "with free= or trainable=False. Or round those entries yourself."
+                )
+
+    @functools.cached_property
     def _is_small(self) -> bool:
         limit = _HOST_BYTES + 4096 * len(self.shapes)
         return bool(self.size * self.dtype.itemsize <= limit)
@@ -137,13 +161,11 @@ class Buffer:
         for n, piece in enumerate(np.split(vector, self.offsets[1:-1], axis=-1)):
             dtype = self.dtypes[n]
             piece = piece.reshape(vector.shape[:-1] + self.shapes[n])
-            if dtype.kind in "iu" and piece.dtype.kind not in "iu":
-                limits = np.iinfo(dtype)
-                piece = np.nan_to_num(np.rint(piece.real)).clip(limits.min, limits.max)
-            with np.errstate(invalid="ignore", over="ignore"):
-                piece = _cast(piece, dtype).copy()
             if dtype.kind in "iu":
-                refuse_lossy(piece, functools.partial(name, n))
+                narrow = jax.dtypes.canonicalize_dtype(dtype)
+                refuse_lossy(piece.real.round(), functools.partial(name, n), narrow)
+            with np.errstate(over="ignore"):
+                piece = _cast(piece, dtype).copy()
             pieces.append(piece[()] if is_double(dtype) else _to_device(piece))
         return pieces
 

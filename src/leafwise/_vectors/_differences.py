@@ -1,11 +1,14 @@
 """Refuse a solver's finite differences that are too fine for the leaves' precision.
 
-A solver without a gradient evaluates a point, and then moves one entry at a time by a
-fixed step. So the vectors alone show it.
+A solver without a gradient evaluates a point, and then probes it: it moves one entry at a
+time by a fixed step. So the vectors alone show it. In a float32 vector, rounding may erase
+every step, and the probes are then copies of the point, one per entry.
 """
 
 import array
+import gc
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import dtype_name, is_traced
+from leafwise._core.leaves import dtype_name, is_jax_array, is_traced
 from leafwise._vectors._buffers import Buffer, on_cpu
 
 _DEFAULT_STEPS = np.array([1e-8, math.sqrt(np.finfo(float).eps)])
@@ -22,90 +25,142 @@ _DEFAULT_STEPS = np.array([1e-8, math.sqrt(np.finfo(float).eps)])
 _JUMP = 1e-3
 """A move beyond this relative size is no probe: SciPy's step for float32 is a third of it."""
 
-_WATCHED_ENTRIES = 1024
+_WATCHED_ENTRIES = 128
+
+_BufferExport = type(gc.get_referents(memoryview(b""))[0])
+"""What holds on to an object for as long as its memory is shared with NumPy."""
 
 
-def _is_jump(old: Any, new: Any) -> Any:
+def _is_jump(old: float, new: float) -> bool:
     return abs(new - old) > _JUMP * (1 + abs(old))
 
 
 class DifferenceWatch:
     """Follows the vectors that one structure unravels."""
 
-    def __init__(self) -> None:
-        self._first: Any = None
-        self._last: Any = None
-        self._point: Any = None
-        """The vector after the last jump, while those since have probed it entry by entry."""
-        self._entry, self._step = -1, 0.0
-        self._reads_left = 1 + _WATCHED_ENTRIES
-        """How many more JAX vectors to look at: enough for a point, and a probe per entry."""
-        self.has_gradient = False
-        """Whether a gradient may have been taken since the last vector."""
+    has_gradient = False
+    """Whether a gradient may have been taken since the last vector."""
+
+    given: Any = None
+    """A weak reference to the last vector that was seen, or at first to `ravel`'s own."""
+
+    _first: Any = None
+    _last: Any = None
+    _point: Any = None
+    """The vector after the last jump, while those since have probed it entry by entry."""
+    _entry, _step = -1, 0.0
+    _copies = 0
+    """How many arrays in a row were new, and held the same numbers."""
+    _has_stalled = False
+    """Whether the point before was a JAX array's, and had exactly one copy per entry."""
+    _reads_left = 2048
+    """How many more JAX vectors to look at."""
 
     def see(self, vector: Any, buffer: Buffer, name: Callable[[int], str]) -> None:
         """Look at a vector that `buffer` is about to split. `name` spells a leaf's path."""
         has_gradient, self.has_gradient = self.has_gradient, is_traced(vector)
-        is_numpy = type(vector) is np.ndarray
-        if not is_numpy:
+        previous = self.given and self.given()
+        if type(vector) is not np.ndarray:
             # A function may convert SciPy's vector first. Reading it back is cheap only on a
             # CPU, and even there a loop in JAX should not pay for it for ever.
-            if (
-                not self._reads_left
-                or self.has_gradient
-                or vector.committed
-                or not on_cpu()
-            ):
+            is_new = vector is not previous and not self.has_gradient
+            if not (is_new and self._reads_left and not vector.committed and on_cpu()):
                 return
             self._reads_left -= 1
         # Most calls end at the first entry. NumPy would add a third to a small `unravel`.
         view = memoryview(vector)[:_WATCHED_ENTRIES]
-        seen = array.array(view.format[-1], view.tobytes())
-        last, self._last = self._last, seen
-        is_jump = not last or _is_jump(last[0], seen[0])
-        if not is_jump:
-            if last.tobytes() == seen.tobytes():
-                return
-            x = np.asarray(seen)
-            with np.errstate(all="ignore"):
-                is_jump = _is_jump(np.asarray(last), x).any()
-        if is_jump:
-            self._first = self._first or seen
-            self._point, self._entry, self._step = seen, -1, 0.0
+        x = array.array(view.format[-1], view.tobytes())
+        last, self._last, self.given = self._last, x, weakref.ref(vector)
+        if x == last and vector is previous:
             return
-        moved: Any = [] if self._point is None else np.flatnonzero(x != self._point)
-        if len(moved) == 1 and moved[0] > self._entry:
-            n = buffer.array_at(moved[0])
-            dtype = jax.dtypes.canonicalize_dtype(buffer.dtypes[n])
-            if self._is_lost_probe(x, moved[0], dtype, has_gradient, is_numpy):
-                self._last = None  # The next solve starts afresh.
-                raise ValueError(
-                    "A solver is taking finite differences through unravel, but JAX computes "
-                    f"with {name(n)} in {dtype_name(dtype)}, which loses such small steps. "
-                    "Give it the exact derivative, as in jac=jax.grad(loss); or use "
-                    "leafwise.optimize; or enable x64 and make the leaves float64. For "
-                    "differential_evolution, pass polish=False."
-                )
-        elif len(moved):
-            self._point = None  # The solver is closing in, with steps that shrink.
+        copies = 0 if has_gradient else self._copies
+        self._copies = _count_copies(vector, previous, copies if x == last else 0)
+        if x == last:
+            entry = 0 if self._are_erased_probes(vector) else None
+        elif not last or any(map(_is_jump, last, x)):
+            is_stall = type(vector) is np.ndarray and copies == len(x) + 1
+            self._has_stalled = is_stall and bool(_originals(last, vector))
+            self._first = self._first or x
+            self._point, self._entry, self._step = x, -1, 0.0
+            return
+        else:
+            entry = self._lost_probe(vector, buffer, has_gradient)
+        if entry is not None:
+            self._last, self._copies = None, 0  # The next solve starts afresh.
+            raise ValueError(
+                "A solver is taking finite differences through unravel, but JAX computes with "
+                f"{name(buffer.array_at(entry))} in {dtype_name(_dtype_at(buffer, entry))}, "
+                "which loses such small steps. Give it the derivative, as in minimize(loss, "
+                "np.asarray(vector, float), jac=jax.grad(loss)); or use leafwise.optimize; or "
+                "enable x64 and make the leaves float64. For basinhopping, put jac in "
+                "minimizer_kwargs. For dual_annealing, pass no_local_search=True, and for "
+                "differential_evolution, polish=False."
+            )
 
-    def _is_lost_probe(
-        self, x: np.ndarray, entry: int, dtype: Any, has_gradient: bool, is_numpy: bool
-    ) -> bool:
-        start = float(self._point[entry])
+    def _lost_probe(self, vector: Any, buffer: Buffer, has_gradient: bool) -> int | None:
+        """Give the entry that a small move probes, if its leaf loses that step."""
+        x = np.asarray(self._last)
+        moved: Any = np.flatnonzero(x != self._point) if self._point else []
+        if len(moved) != 1 or moved[0] <= self._entry:
+            if len(moved):
+                self._point = None  # The solver is closing in, with steps that shrink.
+            return None
+        entry, dtype = moved[0], _dtype_at(buffer, moved[0])
+        start = self._point[entry]
         step, earlier = abs(float(x[entry]) - start), self._step
         self._entry, self._step = entry, step
         if dtype.char in "dD" or not jnp.issubdtype(dtype, jnp.inexact):
-            return False
-        # Rounding alone moves an entry by a few units in its last place. So such a step
-        # counts only in a NumPy vector, at the first point.
-        if step < 1024 * np.spacing(abs(x[entry])):
-            if not is_numpy or self._point != self._first:
-                return False
+            return None
         # The caller's own step shows by coming twice. At zero, the loss rounds it away.
         is_lost = step <= 2 * float(jnp.finfo(dtype).eps) * (abs(start) or 1)
-        if is_lost and math.isclose(step, earlier, rel_tol=1e-3):
-            return True
+        is_own = is_lost and math.isclose(step, earlier, rel_tol=1e-3)
         # With a gradient, TNC and Newton-CG take a default step to estimate the curvature.
         defaults = start + np.outer(_DEFAULT_STEPS, [1, -1, start, -start])
-        return not has_gradient and x[entry] in defaults.astype(x.dtype)
+        if not is_own and (has_gradient or x[entry] not in defaults.astype(x.dtype)):
+            return None
+        # Rounding alone moves an entry by a few units in its last place. So such a step
+        # counts only at a solver's start.
+        is_first = type(vector) is np.ndarray and self._point == self._first
+        is_clear = step >= 1024 * np.spacing(abs(x[entry]))
+        is_probe = is_clear or is_first or self._is_start(self._point, vector)
+        return entry if is_probe else None
+
+    def _are_erased_probes(self, vector: Any) -> bool:
+        if self._last != self._point or self._copies != len(self._last) + 1:
+            return False
+        x = np.array(vector)  # All of it: a solver may be moving the entries beyond.
+        return (x + 1e-8 == x)[:_WATCHED_ENTRIES].all() and self._is_start(x, vector)
+
+    def _is_start(self, point: Any, vector: Any) -> bool:
+        """Tell a solver's start from a vector that the caller's own loop copies.
+
+        `minimize` keeps its start as a NumPy view of the JAX array that it was given.
+        `basinhopping` does not, but it goes on to a point of its own, and stalls there too.
+        """
+        if not (originals := _originals(point, vector)):
+            return self._has_stalled
+        # This searches the heap, so it comes last. Off the CPU, there are no views to find.
+        return not on_cpu() or _BufferExport in map(type, gc.get_referrers(*originals))
+
+
+def _dtype_at(buffer: Buffer, entry: int) -> Any:
+    return jax.dtypes.canonicalize_dtype(buffer.dtypes[buffer.array_at(entry)])
+
+
+def _count_copies(vector: Any, previous: Any, count: int) -> int:
+    """Add `vector` to a `count` of equal copies. `previous` is `None` once it is freed."""
+    if getattr(vector, "base", None) is not None:
+        return 0  # A view is no copy.
+    # A JAX array that is still alive was the caller's own vector, and no copy either.
+    return 1 if is_jax_array(previous) else count + 1
+
+
+def _originals(point: Any, vector: Any) -> list[jax.Array]:
+    """Give the JAX arrays besides `vector` that begin with the numbers of `point`."""
+    return [
+        each
+        for each in jax.live_arrays()
+        if (each.shape, each.dtype) == (vector.shape, vector.dtype)
+        if each is not vector and each.is_fully_addressable
+        if np.array_equal(np.array(each)[: len(point)], point)
+    ]

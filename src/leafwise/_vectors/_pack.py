@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar, cast
 
 import jax
@@ -10,14 +10,7 @@ import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
-from leafwise._core.leaves import (
-    describe,
-    dtype_name,
-    is_jax_array,
-    is_shaped,
-    is_traced,
-    refuse_lossy,
-)
+from leafwise._core.leaves import describe, dtype_name, is_shaped, is_traced, refuse_lossy
 from leafwise._select import settings_of
 from leafwise._vectors._buffers import Buffer, is_narrowed
 from leafwise._vectors._record import Record, restored, unpickle_aux
@@ -61,9 +54,9 @@ class Packing(Record):
         form, statics, slots = restored(state)
         return cls(form, statics, _layout(tuple(slots)))
 
-    def name(self, positions: list[int], n: int) -> str:
-        """Spell the path of the nth leaf of a buffer. This is slow, and meant for errors."""
-        return self.form.leaf_name(positions[n])
+    def names(self, positions: list[int]) -> Callable[[int], str]:
+        """Give the function that spells the path of a buffer's nth leaf, for errors."""
+        return lambda n: self.form.leaf_name(positions[n])
 
     def __repr__(self) -> str:
         return f"<packing of {self.form.treedef}>"
@@ -100,22 +93,21 @@ def pack(tree: T) -> "Packed[T]":
     """
     flattened = Flattened.of(tree, enums=False).refuse_abstract()
     leaves, form, found, statics, concrete = flattened
-    slots: list[Any] = []
+    slots: list[Any] = [None] * len(leaves)
     placed = not concrete and any(map(is_traced, leaves))
     for index, (leaf, slot) in enumerate(zip(leaves, found, strict=True)):
         if slot is None:
-            slots.append(None)
             continue
         shape, dtype, sharding = cast(ArraySlot, slot)
         placed = placed or sharding is not None
         if isinstance(dtype, np.dtype):
             # A JAX array is narrowed only if it was made under x64.
-            if not is_jax_array(leaf) or is_narrowed(dtype):
+            if not (concrete or isinstance(leaf, jax.Array)) or is_narrowed(dtype):
                 refuse_lossy(leaf, functools.partial(form.leaf_name, index))
-            slots.append((shape, dtype, None))
-        else:
+            slots[index] = shape, dtype, None
+        else:  # A typed key goes into the buffer of its data.
             data = leaves[index] = jax.random.key_data(leaf)
-            slots.append((data.shape, data.dtype, jax.random.key_impl(leaf)))
+            slots[index] = data.shape, data.dtype, jax.random.key_impl(leaf)
     packing = Packing(form, statics, _layout(tuple(slots)))
     buffers = [
         buffer.join([leaves[index] for index in indices], placed=placed, uniform=concrete)
@@ -146,7 +138,7 @@ class Packed(Generic[T]):
                 )
             if vector.dtype == jax.dtypes.float0:  # The gradient of integers.
                 vector = np.zeros(vector.shape, buffer.dtype)
-            pieces = buffer.split(vector, functools.partial(packing.name, indices))
+            pieces = buffer.split(vector, packing.names(indices))
             for index, leaf in zip(indices, pieces, strict=True):
                 impl = packing.layout.slots[index][2]
                 leaves[index] = jax.random.wrap_key_data(leaf, impl=impl) if impl else leaf
@@ -170,14 +162,12 @@ class Packed(Generic[T]):
             if not (_is_wide(buffer) and is_shaped(vector) and vector.dtype.kind in "iu"):
                 continue
             if _is_wide(vector):
-                buffer.split(
-                    vector, functools.partial(packing.name, indices)
-                )  # May refuse.
+                buffer.split(vector, packing.names(indices))  # Refuses what would wrap.
                 buffers[n] = jnp.asarray(vector)
             # Release 0.1 stored JAX arrays, and at most a list of those that need 64 bits.
             elif "wide" not in state or name in state["wide"]:
                 raise ValueError(
-                    f"{packing.name(indices, 0)} was packed as {name}, and JAX has loaded "
+                    f"{packing.names(indices)(0)} was packed as {name}, and JAX has loaded "
                     "it in 32 bits. Enable x64 before you load this Packed."
                 )
         self._buffers = tuple(buffers)

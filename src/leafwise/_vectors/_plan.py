@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,7 @@ from leafwise._vectors._differences import DifferenceWatch
 from leafwise._vectors._modes import unguarded
 from leafwise._vectors._record import Record, restored
 from leafwise._vectors._slots import ArraySlot, EnumSlot, Flattened, Shape
-from leafwise.domains._arrays import namespace
-from leafwise.domains._chart import Chart, entry_names
-
-Pair: TypeAlias = tuple[Any, ...]
-"""Lower and upper bounds."""
+from leafwise.domains import Chart, entry_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,11 +119,11 @@ class Plan(Record):
         """Name each element of the array at position `index`."""
         return entry_names(self.settings[index].path, np.ndindex(self.shape(index)))
 
-    def bounds(self, index: int, given: Pair | None = None) -> Pair:
+    def bounds(self, index: int, given: Any = None) -> tuple[Any, ...]:
         """Give an array's bounds in its shape: those `given`, or else those of its fields."""
         return _bounds(self.settings[index], self.shape(index), given)
 
-    def chart(self, index: int, bounds: Pair | None = None) -> Chart:
+    def chart(self, index: int, bounds: Any = None) -> Chart:
         """Give the coordinates of an array for a fit, within `bounds` or else its own."""
         setting, free = self.settings[index], self.layout.free_entries(index)
         return Chart(setting.path, free, self.bounds(index, bounds), setting.domain)
@@ -138,25 +134,26 @@ class Plan(Record):
             path, free = self.settings[index].path, self.layout.free_entries(index)
             yield self.layout.charts.get(n) or Chart(path, free, self.bounds(index))
 
-    def leaves(self, pieces: list[Any], held: Sequence[Any]) -> list[Any]:
+    def constrain(self, pieces: list[Any], held: Sequence[Any]) -> None:
         """Turn the pieces of a vector into the free leaves, in place."""
         starts = dict(zip(self.layout.held, held, strict=True))
         for n, chart in self.layout.charts.items():
             value = chart.compiled_value if is_jax_array(pieces[n]) else chart.value
             pieces[n] = value(pieces[n], starts.get(self.free[n]))
-        return pieces
 
     @unguarded
     def log_det(self, vector: Any) -> Any:
         """Add up the charts' log determinants, for each vector of a batch."""
         pieces = self.buffer.split(vector, self.name)
         terms = [chart.log_det(pieces[n]) for n, chart in self.layout.charts.items()]
-        return sum(terms, namespace(*pieces).zeros(vector.shape[:-1], "f4"))
+        xp = jnp if any(map(is_jax_array, pieces)) else np
+        return sum(terms, xp.zeros(vector.shape[:-1], "f4"))
 
-    def placed(self, leaves: list[Any], batch_axes: int) -> list[Any]:
+    def place(self, leaves: list[Any], batch_axes: int) -> None:
         """Give the leaves in the vector their shardings back, in place."""
         for n, sharding in self.layout.shardings.items():
             named = isinstance(sharding, jax.NamedSharding)
+            # Batch axes are not split. In a trace, only a mesh can be asked for.
             if named and batch_axes:
                 sharding = sharding.update(spec=jax.P(*[None] * batch_axes, *sharding.spec))
             if not is_traced(leaves[n]):
@@ -165,7 +162,6 @@ class Plan(Record):
                 leaves[n] = jax.sharding.reshard(leaves[n], sharding)
             elif named:
                 leaves[n] = jax.lax.with_sharding_constraint(leaves[n], sharding)
-        return leaves
 
     def vector(self, tree: Flattened) -> Any:
         """Join the free leaves of a tree that matches this plan."""
@@ -174,6 +170,7 @@ class Plan(Record):
         if len(layout.free) < len(arrays):
             arrays = [arrays[index] for index in layout.free]
             slots = tuple([slots[index] for index in layout.free])
+        # JAX arrays that are as they were recorded need no check.
         same = tree.concrete and buffer.is_uniform and slots == layout.free_slots
         if same and not layout.charts and not is_narrowed(buffer.dtype):
             return buffer.join(arrays, placed=bool(layout.shardings), uniform=True)
@@ -181,10 +178,9 @@ class Plan(Record):
 
     @unguarded
     def _checked_vector(self, arrays: list[Any], slots: Sequence[Any]) -> Any:
+        """Join leaves that need a cast or a chart, and refuse those that would lose digits."""
         buffer = self.buffer
-        placed = any(map(is_traced, arrays)) or any(
-            slot and slot.sharding for slot in slots
-        )
+        placed = any(map(is_traced, arrays)) or any(x and x.sharding for x in slots)
         on_host = is_double(buffer.dtype) and not placed
         common = buffer.dtype if on_host else jax.dtypes.canonicalize_dtype(buffer.dtype)
         for n, (array, own) in enumerate(zip(arrays, buffer.dtypes, strict=True)):
@@ -232,7 +228,8 @@ def plan_for(
     return Plan(tree.form, tree.statics, layout)
 
 
-def _bounds(setting: Setting, shape: Shape, given: Pair | None = None) -> Pair:
+def _bounds(setting: Setting, shape: Shape, given: Any = None) -> tuple[Any, ...]:
+    """Give the lows and highs that keep to all bounds above a leaf, or to those `given`."""
     low, high = np.full(shape, -np.inf), np.full(shape, np.inf)
     for least, most in setting.bounds if given is None else [given]:
         try:

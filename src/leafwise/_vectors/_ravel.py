@@ -1,9 +1,12 @@
 """A tree as one flat vector."""
 
+import array
+import contextlib
 import copyreg
 import dataclasses
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -66,8 +69,8 @@ def ravel(
 
     The vector has the leaves' common dtype. If that is float64 because of a NumPy leaf, and
     x64 is off, it is a NumPy array, so that no digit is lost. Integer arrays go into the
-    vector too, and `unravel` rounds them. An integer that the vector can't hold exactly is
-    refused, unless it is traced.
+    vector too, and must stay exact: `ravel` refuses an integer that the vector can't hold,
+    and `unravel` a fraction. Traced numbers can't be checked, and are rounded.
 
     Args:
         tree: Any pytree.
@@ -78,13 +81,25 @@ def ravel(
             coordinates, so that every real vector gives a valid tree.
 
     Raises:
+        TypeError: If `tree` is an object that JAX can't look into, such as a plain dataclass.
         ValueError: With `unconstrained`, if a leaf is outside its bounds or its domain, or on
             the edge. A traced leaf can't be checked, and gives coordinates all the same.
     """
     flattened = Flattened.of(tree, doubles=True).refuse_abstract()
+    if (
+        flattened.statics
+        and flattened.leaves[0] is tree
+        and not isinstance(tree, (str, int))
+    ):
+        raise TypeError(
+            f"{type(tree).__name__} is not a pytree, so ravel can't see its parameters. "
+            "Declare the class with @leafwise.frozen, or pass a dict of its arrays."
+        )
     plan = plan_for(flattened, free_steps(tree, free), unconstrained=unconstrained)
     held = [flattened.leaves[index] for index in plan.layout.held]
-    return plan.vector(flattened), Structure(plan, held)
+    vector = plan.vector(flattened)
+    plan.watch.given = weakref.ref(vector)  # That spares `unravel` a look at it.
+    return vector, Structure(plan, held)
 
 
 class Structure(Generic[T]):
@@ -191,12 +206,18 @@ class Structure(Generic[T]):
         Args:
             vector: Any array-like. Leading axes become leading axes of all arrays, as if the
                 rows' trees were stacked. A matching tree is accepted in its place.
-            dtype: One dtype for all leaves in the vector, in place of their own.
+            dtype: One dtype for all leaves in the vector, in place of their own. An integer
+                dtype rounds to the nearest.
             like: A matching tree from which to take the leaves that were left out.
 
         Raises:
-            ValueError: If successive vectors show that a solver is taking finite differences
-                with steps that the leaves' precision loses.
+            ValueError: If the vector has a fraction for an integer leaf. Or if successive
+                vectors show that a solver is taking finite differences with steps that the
+                leaves' precision loses. Given a JAX vector as its start, `minimize` rounds
+                those steps away, and passes `size + 1` copies. Other functions that unravel
+                as many copies of that start look the same, such as a loss and its
+                hand-written derivative in one parameter. Start those from
+                `np.asarray(vector, float)`.
         """
         plan, buffer = self._plan, self._plan.buffer
         held: Sequence[Any] = self._held
@@ -227,11 +248,13 @@ class Structure(Generic[T]):
                 held = [_repeated(leaf, vector.shape[:-1]) for leaf in held]
         if plain or (vector.ndim == 1 and vector.dtype in _PLAIN_DTYPES):
             self._plan.watch.see(vector, buffer, plan.name)
+        if dtype is None and buffer.integers:
+            buffer.refuse_fractions(vector, plan.name)
         leaves = buffer.split(vector, plan.name)
         if plan.layout.charts:
-            leaves = plan.leaves(leaves, held)
+            plan.constrain(leaves, held)
         if plan.layout.shardings:
-            leaves = plan.placed(leaves, vector.ndim - 1)
+            plan.place(leaves, vector.ndim - 1)
         return plan.tree(leaves, held)
 
     @equal_by_owner
@@ -243,30 +266,28 @@ class Structure(Generic[T]):
         """
         return self._plan.log_det(self._checked_vector(vector, batches=True))
 
-    def _is_own_leaf(self, array: Any) -> bool:
-        own = self._plan.layout.slots[0] if self.is_leaf else None
-        return type(own) is ArraySlot and np.shape(array) == own.shape
-
     def _is_tree(self, value: Any) -> bool:
+        """Tell a tree from a vector or a batch of them, which may be written as lists."""
+        layout, row = self._plan.layout, (self.size,)
         if is_numeric(value):
             # With held entries, a batch of vectors may have the shape of the leaf.
-            shape = np.shape(value)[-1:] if self._plan.layout.masks else np.shape(value)
-            return self._is_own_leaf(value) and shape != (self.size,)
-        if type(value) in (list, tuple):
-            return self._is_tree_of_lists(value)
-        is_buffer = isinstance(value, (range, memoryview)) or hasattr(value, "buffer_info")
-        return not is_buffer and not hasattr(value, "__array__")
-
-    def _is_tree_of_lists(self, value: Any) -> bool:
-        """Tell a tree from a vector, or a batch of them, that is written as lists."""
+            shape = np.shape(value)[-1:] if layout.masks else np.shape(value)
+            return self._is_own_leaf(value) and shape != row
+        if type(value) not in (list, tuple):
+            is_buffer = isinstance(value, (range, memoryview, array.array))
+            return not is_buffer and not hasattr(value, "__array__")
         leaves, form = flatten(value, is_enum)
         if not all(map(is_numeric, leaves)):
             return True
         shapes = list(map(np.shape, leaves))
-        own = [getattr(slot, "shape", ()) for slot in self._plan.layout.slots]
+        own = [getattr(slot, "shape", ()) for slot in layout.slots]
         is_vector = shapes == [()] * self.size and len(value) == self.size
-        is_batch = shapes != own and set(shapes) == {(self.size,)}
+        is_batch = shapes != own and set(shapes) == {row}
         return form == self._plan.form and not is_vector and not is_batch
+
+    def _is_own_leaf(self, leaf: Any) -> bool:
+        own = self._plan.layout.slots[0] if self.is_leaf else None
+        return type(own) is ArraySlot and np.shape(leaf) == own.shape
 
     def _checked_vector(self, vector: Any, *, batches: bool) -> Any:
         if not is_jax_array(vector):
@@ -285,15 +306,7 @@ class Structure(Generic[T]):
         """Flatten `tree`, and refuse it unless it matches."""
         plan, given = self._plan, Flattened.of(tree, doubles=True)
         if given.form != plan.form:
-            heading = "The tree does not match the one that was raveled (raveled != given):"
-            own = plan.tree([np.zeros(()) for _ in plan.free], self._held)
-            # A static dataclass that both trees share may have been changed in place.
-            current = Flattened.of(own)
-            if statics and given.form != current.form:
-                tree = _without_gaps(tree, given.form, current, plan.free)
-                given = Flattened.of(tree, doubles=True)
-            if given.form != current.form:
-                raise ValueError(mismatch(heading, own, tree))
+            given = self._filled(tree, given.form, gaps=statics)
         if given.slots == plan.layout.slots and given.statics == plan.statics:
             return given
         for index, ours in enumerate(plan.layout.slots):
@@ -316,6 +329,24 @@ class Structure(Generic[T]):
                 )
         return given
 
+    def _filled(self, tree: Any, form: Form, *, gaps: bool) -> Flattened:
+        """Refuse a tree of another form, unless it only has `None` outside the vector."""
+        blank = np.zeros(())
+
+        def fill(ours: Any, theirs: Any) -> Any:
+            return ours if theirs is None and ours is not blank else theirs
+
+        # A static dataclass that both trees share may have been changed in place.
+        own = self._plan.tree([blank] * len(self._plan.free), self._held)
+        current = flatten(own, is_enum)[1]
+        if gaps and form.classes == current.classes:  # JAX may take one class for another.
+            with contextlib.suppress(ValueError):
+                tree = jax.tree.map(fill, own, tree, is_leaf=is_enum)
+        if (given := Flattened.of(tree, doubles=True)).form != current:
+            heading = "The tree does not match the one that was raveled (raveled != given):"
+            raise ValueError(mismatch(heading, own, tree))
+        return given
+
     def _fits(self, ours: ArraySlot, theirs: Any, leaf: Any) -> bool:
         has_shape = type(theirs) is ArraySlot or hasattr(leaf, "dtype")
         if not has_shape or np.shape(leaf) != ours.shape:
@@ -328,65 +359,40 @@ class Structure(Generic[T]):
     def _rebased(self, like: Any) -> tuple[Plan, tuple[Any, ...]]:
         """Give the plan and the held leaves, with the left-out and static leaves of `like`."""
         layout, given = self._plan.layout, self._matching(like, statics=False)
-        pairs = zip(layout.slots, given.slots, strict=True)
-        slots = tuple(ours or theirs for ours, theirs in pairs)
+        # A leaf that was static may be an array in `like`.
+        slots = tuple(a or b for a, b in zip(layout.slots, given.slots, strict=True))
         if slots != layout.slots:
             layout = dataclasses.replace(layout, slots=slots)
         statics = {i: entry for i, entry in given.statics.items() if slots[i] is None}
         held = tuple(given.leaves[index] for index in layout.held)
         return Plan(given.form, statics, layout), held
 
-    def _parts(self) -> list[Part]:
-        return [Part(jtu.SequenceKey(n), leaf, True) for n, leaf in enumerate(self._held)]
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Structure):
             return NotImplemented
-        ours, theirs = self._parts(), other._parts()
+        ours, theirs = ([Part(jtu.SequenceKey(0), x._held, True)] for x in (self, other))
         return self._plan == other._plan and equal_parts(ours, theirs, self)
 
     def __hash__(self) -> int:
         return hash((self._plan.form, self._plan.buffer))
 
     def __repr__(self) -> str:
-        plan = self._plan
-        return (
-            f"Structure(size={self.size}, dtype={self.dtype}, leaves={len(plan.free)}, "
-            f"left_out={self.treedef.num_leaves - len(plan.free)})"
-        )
+        free = len(self._plan.free)
+        counts = f"leaves={free}, left_out={self.treedef.num_leaves - free}"
+        return f"Structure(size={self.size}, dtype={self.dtype}, {counts})"
 
     def __getstate__(self) -> dict[str, Any]:
         # Shardings name devices, which another process does not have.
         plan = self._plan
-        slots = [
-            (slot.shape, slot.dtype) if type(slot) is ArraySlot else slot
-            for slot in plan.layout.slots
-        ]
+        slots = [slot and slot[:2] for slot in plan.layout.slots]
         charted = {"masks": plan.layout.masks, "unconstrained": plan.layout.unconstrained}
-        return plan.stored(slots) | {
-            "free": plan.free,
-            "held": self._held,
-            "charted": charted,
-        }
+        return dict(plan.stored(slots), free=plan.free, held=self._held, charted=charted)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._plan, self._held = Plan.restored(state), state["held"]
 
     def __copy__(self) -> "Structure[T]":
         return self
-
-
-def _without_gaps(tree: Any, form: Form, own: Flattened, free: Sequence[int]) -> Any:
-    """Give `tree` with the leaves of `own` where it has `None` outside the vector."""
-    try:
-        leaves = own.form.treedef.flatten_up_to(tree)
-    except ValueError:
-        return tree
-    if flatten(own.form.unflatten(leaves), is_enum)[1] != form:
-        return tree  # JAX took one class for another.
-    gaps = {index for index, leaf in enumerate(leaves) if leaf is None}.difference(free)
-    filled = [own.leaves[i] if i in gaps else x for i, x in enumerate(leaves)]
-    return own.form.unflatten(filled)
 
 
 def _stands_for(leaf: Any, number: Any) -> bool:

@@ -18,6 +18,8 @@ Each domain acts on the last axes of an array, so a leaf may be a stack of its m
 """
 
 from leafwise._core.support import publish
+from leafwise.domains._chart import Chart as Chart  # For `ravel` and fits, not for users.
+from leafwise.domains._chart import entry_names as entry_names
 from leafwise.domains._domain import Domain
 from leafwise.domains._matrices import Correlation, PositiveDefinite
 from leafwise.domains._vectors import Increasing, Simplex, UnitVector

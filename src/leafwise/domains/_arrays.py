@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def namespace(*arrays: Any) -> Any:
-    """Give NumPy if all `arrays` are its own, since JAX might narrow them, or else `jnp`."""
-    return np if all(isinstance(x, (np.ndarray, np.generic)) for x in arrays) else jnp
+def namespace(array: Any) -> Any:
+    """Give NumPy for its own arrays, since JAX might narrow them, or else `jnp`."""
+    return np if isinstance(array, (np.ndarray, np.generic)) else jnp
 
 
 def like(x: Any, constant: Any) -> Any:

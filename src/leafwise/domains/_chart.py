@@ -185,9 +185,8 @@ def _member_ndim(domain: Any, path: Path, shape: Shape) -> int:
         )
     ndim = len(shape) if domain.ndim is None else domain.ndim
     sides = set(shape[len(shape) - ndim :])
-    if len(shape) < ndim or (
-        isinstance(domain, BuiltIn) and (len(sides) > 1 or 0 in sides)
-    ):
+    is_square = len(sides) == 1 and 0 not in sides
+    if len(shape) < ndim or (isinstance(domain, BuiltIn) and not is_square):
         raise ValueError(
             f"{path_text(path)} has the shape {shape}, but {domain!r} needs one that ends "
             f"in ({', '.join('n' * ndim)}). Reshape it, or declare another domain."

@@ -5,13 +5,10 @@ from typing import Any
 import numpy as np
 
 from leafwise.domains._arrays import like, namespace
-from leafwise.domains._domain import Domain
 
 
-class Interval(Domain):
+class Interval:
     """The logit between two bounds, and the logarithm of the distance from a single one."""
-
-    ndim = 0
 
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         self.low, self.high = low, high

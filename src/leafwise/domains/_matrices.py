@@ -111,14 +111,12 @@ class PositiveDefinite(BuiltIn):
 
 def _correlations(sines: Any, cosines: Any) -> Any:
     """Give the correlation matrix whose factor has rows with these spherical angles."""
-    n = _side(sines) + 1
+    xp, n = namespace(sines), _side(sines) + 1
     # A sine of one ends each row at the diagonal.
     rows = stick_breaking(_triangle(sines, 1), _triangle(cosines, 0))
-    first = namespace(rows).broadcast_to(
-        np.eye(1, n, dtype=rows.dtype), (*rows.shape[:-2], 1, n)
-    )
-    factor = namespace(rows).concatenate([first, rows], axis=-2)
-    return namespace(rows).where(np.eye(n, dtype=bool), 1, _gram(factor))
+    first = xp.broadcast_to(np.eye(1, n, dtype=rows.dtype), (*rows.shape[:-2], 1, n))
+    factor = xp.concatenate([first, rows], axis=-2)
+    return xp.where(np.eye(n, dtype=bool), 1, _gram(factor))
 
 
 def _legs(value: Any) -> tuple[Any, Any]:
