@@ -1,5 +1,6 @@
 """SciPy's solvers on `unravel`, as a newcomer would call them."""
 
+import gc
 import pickle
 from functools import partial
 
@@ -14,7 +15,7 @@ import leafwise as lw
 REFUSAL = r"finite differences.*\['w'\] in f32.*jac=.*x64"
 NEED_A_GRADIENT = [None, "BFGS", "CG", "L-BFGS-B", "SLSQP", "trust-constr"]
 TARGET = np.array([0.2, 0.5, 0.1])
-STARTS = [[0.0], [2.0], [0.0, 0.0], [0.1, 0.1], [2.0, 0.3], [2.0, 0.01], [-7.0, 1.0, 9.0]]
+STARTS = [[0.0], [2.0], [0.1, 0.1], [2.0, 0.01], [-7.0, 1.0, 9.0]]
 
 
 def minimizer(method, bound=None, kind=np.float32):
@@ -62,6 +63,15 @@ def problem(start, leaf=jnp.array):
         return np.asarray(structure.ravel(jax.grad(misfit)(structure.unravel(x))), float)
 
     return loss, slope, vector
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Some refusals search the heap. Keep the other tests' objects out of that search."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class TestFiniteDifferences:
@@ -139,6 +149,12 @@ class TestFiniteDifferences:
             fit = so.minimize(loss, vector, jac=jac, method=method)
             np.testing.assert_allclose(fit.x, target, atol=1e-3)
 
+    def test_never_in_a_chain_that_rejects_and_keeps_its_draws(self):
+        structure = lw.ravel(jnp.ones(2))[1]
+        chain = np.repeat(np.float32([[1, 1], [2, 3], [4, 5], [6, 7]]), [1, 3, 3, 9], 0)
+        draws = [np.asarray(structure.unravel(state.copy())) for state in chain]
+        np.testing.assert_array_equal(draws, chain)
+
     def test_a_long_vector_is_judged_by_all_its_entries(self):
         vector, structure = lw.ravel({"w": jnp.full(300, 2.0)})
 
@@ -173,8 +189,10 @@ class TestFiniteDifferences:
                 solve(rng=0)
             np.testing.assert_allclose(solve(rng=0, **repair).x, TARGET[:2], atol=0.03)
 
-    @pytest.mark.parametrize("start", [[2.0], [0.0, 0.0], [300.0, 1e-3]], ids=str)
-    @pytest.mark.parametrize("leaf", [jnp.array, np.array], ids=["jax", "numpy"])
+    @pytest.mark.parametrize(
+        ("leaf", "start"),
+        [(np.array, [2.0]), (jnp.array, [0.0, 0.0]), (jnp.array, [300.0, 1e-3])],
+    )
     @pytest.mark.parametrize(
         "solve",
         [

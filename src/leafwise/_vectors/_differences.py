@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import dtype_name, is_jax_array, is_traced
+from leafwise._core.leaves import dtype_name, is_jax_array, is_traced, why_unreadable
 from leafwise._vectors._buffers import Buffer, on_cpu
 
 _DEFAULT_STEPS = np.array([1e-8, math.sqrt(np.finfo(float).eps)])
@@ -41,9 +41,11 @@ class DifferenceWatch:
     has_gradient = False
     """Whether a gradient may have been taken since the last vector."""
 
-    given: Any = None
-    """A weak reference to the last vector that was seen, or at first to `ravel`'s own."""
+    own: Any = None
+    """A weak reference to the vector that `ravel` gave."""
 
+    _given: Any = None
+    """A weak reference to the last vector that was looked at."""
     _first: Any = None
     _last: Any = None
     _point: Any = None
@@ -59,18 +61,18 @@ class DifferenceWatch:
     def see(self, vector: Any, buffer: Buffer, name: Callable[[int], str]) -> None:
         """Look at a vector that `buffer` is about to split. `name` spells a leaf's path."""
         has_gradient, self.has_gradient = self.has_gradient, is_traced(vector)
-        previous = self.given and self.given()
+        own, previous = self.own and self.own(), self._given and self._given()
         if type(vector) is not np.ndarray:
             # A function may convert SciPy's vector first. Reading it back is cheap only on a
             # CPU, and even there a loop in JAX should not pay for it for ever.
-            is_new = vector is not previous and not self.has_gradient
+            is_new = vector is not own and vector is not previous and not self.has_gradient
             if not (is_new and self._reads_left and not vector.committed and on_cpu()):
                 return
             self._reads_left -= 1
         # Most calls end at the first entry. NumPy would add a third to a small `unravel`.
         view = memoryview(vector)[:_WATCHED_ENTRIES]
         x = array.array(view.format[-1], view.tobytes())
-        last, self._last, self.given = self._last, x, weakref.ref(vector)
+        last, self._last, self._given = self._last, x, weakref.ref(vector)
         if x == last and vector is previous:
             return
         copies = 0 if has_gradient else self._copies
@@ -79,14 +81,14 @@ class DifferenceWatch:
             entry = 0 if self._are_erased_probes(vector) else None
         elif not last or any(map(_is_jump, last, x)):
             is_stall = type(vector) is np.ndarray and copies == len(x) + 1
-            self._has_stalled = is_stall and bool(_originals(last, vector))
+            self._has_stalled = is_stall and bool(self._originals(last, vector))
             self._first = self._first or x
             self._point, self._entry, self._step = x, -1, 0.0
             return
         else:
             entry = self._lost_probe(vector, buffer, has_gradient)
         if entry is not None:
-            self._last, self._copies = None, 0  # The next solve starts afresh.
+            self._first, self._last, self._copies = None, None, 0  # For the next solve.
             raise ValueError(
                 "A solver is taking finite differences through unravel, but JAX computes with "
                 f"{name(buffer.array_at(entry))} in {dtype_name(_dtype_at(buffer, entry))}, "
@@ -137,10 +139,33 @@ class DifferenceWatch:
         `minimize` keeps its start as a NumPy view of the JAX array that it was given.
         `basinhopping` does not, but it goes on to a point of its own, and stalls there too.
         """
-        if not (originals := _originals(point, vector)):
+        if not (originals := self._originals(point, vector)):
             return self._has_stalled
-        # This searches the heap, so it comes last. Off the CPU, there are no views to find.
-        return not on_cpu() or _BufferExport in map(type, gc.get_referrers(*originals))
+        if not on_cpu():
+            return True  # There are no views to find.
+        # This searches the heap, so it comes last. The traceback of an earlier refusal may
+        # have left a view as garbage.
+        if _has_view(originals):
+            gc.collect()
+        return _has_view(originals)
+
+    def _originals(self, point: Any, vector: Any) -> list[jax.Array]:
+        """Give the JAX arrays besides `vector` that begin with the numbers of `point`."""
+        # Later on, any other array with these numbers may be a leaf that `unravel` made.
+        arrays = (
+            jax.live_arrays() if self._point == self._first else [self.own and self.own()]
+        )
+        return [
+            each
+            for each in arrays
+            if each is not None and each is not vector and not why_unreadable(each)
+            if (each.shape, each.dtype) == (vector.shape, vector.dtype)
+            if np.array_equal(np.array(each)[: len(point)], point)
+        ]
+
+
+def _has_view(arrays: list[jax.Array]) -> bool:
+    return _BufferExport in map(type, gc.get_referrers(*arrays))
 
 
 def _dtype_at(buffer: Buffer, entry: int) -> Any:
@@ -153,14 +178,3 @@ def _count_copies(vector: Any, previous: Any, count: int) -> int:
         return 0  # A view is no copy.
     # A JAX array that is still alive was the caller's own vector, and no copy either.
     return 1 if is_jax_array(previous) else count + 1
-
-
-def _originals(point: Any, vector: Any) -> list[jax.Array]:
-    """Give the JAX arrays besides `vector` that begin with the numbers of `point`."""
-    return [
-        each
-        for each in jax.live_arrays()
-        if (each.shape, each.dtype) == (vector.shape, vector.dtype)
-        if each is not vector and each.is_fully_addressable
-        if np.array_equal(np.array(each)[: len(point)], point)
-    ]

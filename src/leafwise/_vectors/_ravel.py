@@ -98,7 +98,7 @@ def ravel(
     plan = plan_for(flattened, free_steps(tree, free), unconstrained=unconstrained)
     held = [flattened.leaves[index] for index in plan.layout.held]
     vector = plan.vector(flattened)
-    plan.watch.given = weakref.ref(vector)  # That spares `unravel` a look at it.
+    plan.watch.own = weakref.ref(vector)
     return vector, Structure(plan, held)
 
 
