@@ -157,7 +157,9 @@ class TestRefusals:
         with pytest.raises(ValueError, match=r"\['n'\] holds an integer"):
             lw.ravel({"n": convert(integer), "x": other})
 
-    @pytest.mark.parametrize("convert", [list, np.float32, jnp.array, np.atleast_2d])
+    @pytest.mark.parametrize(
+        "convert", [list, jnp.array, np.atleast_2d, lambda x: committed(jnp.array(x))]
+    )
     @pytest.mark.parametrize(
         ("dtype", "number"),
         [("i4", 2.6), ("i4", np.nan), ("i4", 1e30), ("u1", -1.0), ("?", 0.5)],

@@ -61,21 +61,21 @@ class Buffer:
     @unguarded
     def refuse_fractions(self, vector: Any, name: Callable[[int], str]) -> None:
         """Refuse a concrete vector with a number that its integer array would round."""
-        is_unreadable = is_traced(vector) or not getattr(
-            vector, "is_fully_addressable", True
-        )
-        if is_unreadable or vector.dtype.kind in "iu":
+        if is_traced(vector):
             return
+        # A vector that is placed on devices is tested there.
+        is_placed = is_jax_array(vector) and vector.committed
+        vector = replicated(vector) if is_placed else np.asarray(vector)
         for n in self.integers:
-            piece = np.asarray(vector)[..., self.offsets[n] : self.offsets[n + 1]].real
-            with np.errstate(invalid="ignore"):
-                rounded = piece[piece.astype(self.dtypes[n]) != piece]
-            if rounded.size:
+            piece = vector[..., self.offsets[n] : self.offsets[n + 1]]
+            try:
+                refuse_lossy(piece, str, self.dtypes[n])
+            except ValueError:
                 raise ValueError(
-                    f"{name(n)} is {self.dtypes[n]}, and can't hold the vector's {rounded[0]!s}. "
+                    f"{name(n)} is {self.dtypes[n]}, and can't hold the vector's number for it. "
                     "To vary it, make it a float: write 2.0 for 2. To hold it, leave it out "
                     "with free= or trainable=False. Or round those entries yourself."
-                )
+                ) from None
 
     @functools.cached_property
     def _is_small(self) -> bool:
