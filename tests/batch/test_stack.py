@@ -95,6 +95,9 @@ def test_many_rows_of_keys_and_enums():
     rows = tree.unstack([keys, P(numbers)])
     assert [member for _, member in rows] == list(map(P, numbers.tolist()))
     assert_equal(rows[-1][0], keys[-1])
+    assert_equal(
+        jax.jit(lambda batch: tree.unstack(batch)[-2])([keys, P(numbers)]), rows[-2]
+    )
 
 
 def test_many_rows_under_transforms():
@@ -106,6 +109,7 @@ def test_many_rows_under_transforms():
     expected = np.zeros_like(x)
     expected[:, [1, -1]] = x[:, [-1, 1]]
     assert_equal(jax.jit(jax.vmap(jax.grad(product)))(x), expected)
+    assert jax.jit(jax.hessian(product))(x[0])[1].tolist() == [0] * 32 + [1]
 
 
 def test_unstack_compiles_one_small_program_for_many_rows(caplog):

@@ -94,8 +94,10 @@ class Columns:
                 xp, column = checked(column, control, self._where(index), keeps_first)
             work[xp][index] = column
         leaves = dict(enumerate(self.first.leaves))
-        for xp, columns in work.items():
-            leaves.update(self._computed(compute, xp, control, columns))
+        # `jit` moves an index to the device several times faster than `device_put` does.
+        with jax.transfer_guard_host_to_device("allow"):
+            for xp, columns in work.items():
+                leaves.update(self._computed(compute, xp, control, columns))
         return self.first.rebuilt(list(leaves.values()))
 
     def _where(self, index: int) -> Callable[[], str]:
@@ -126,9 +128,7 @@ class Columns:
 
     def _computed(self, compute: Compute, xp: Any, control: Any, columns: Any) -> Any:
         """Yield the position and the result of each column."""
-        # Explicit moves, which JAX's transfer guard allows.
-        move = jax.device_get if xp is np else jax.device_put
-        control = [x if xp is jnp and is_jax_array(x) else move(x) for x in control]
+        control = jax.device_get(control) if xp is np else control
         indices = list(columns)
         for start in range(0, len(indices), _COLUMNS_PER_CALL):
             chunk = indices[start : start + _COLUMNS_PER_CALL]

@@ -1,4 +1,8 @@
-"""Split a batch into its rows."""
+"""Split a batch into its rows.
+
+XLA compiles one kernel for each slice at a known offset, which takes seconds for a few
+hundred rows. So the offsets are hidden from it, and all rows share their kernels.
+"""
 
 import functools
 import operator
@@ -7,10 +11,17 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import optimization_barrier
 
 from leafwise._batch._dtypes import is_numpy, refuse_foreign
 from leafwise._batch._rule import Batch
-from leafwise._core.leaves import is_traced, replicated, why_unreadable
+from leafwise._core.leaves import (
+    BARRIER_HOLDS,
+    is_inexact,
+    is_traced,
+    replicated,
+    why_unreadable,
+)
 
 T = TypeVar("T")
 
@@ -52,14 +63,17 @@ def _gives_members(batch: Batch, index: int) -> bool:
 
 
 def _rows(leaf: Any, axis: int, size: int) -> list[Any]:
-    if size <= _ROWS_PER_CALL or is_traced(leaf):
+    if size <= _ROWS_PER_CALL or (is_traced(leaf) and not BARRIER_HOLDS):
         return list(jnp.unstack(leaf, axis=axis)) if size else []
-    # XLA compiles one kernel for each slice at a known offset, which takes seconds for a few
-    # hundred rows. So one program splits block after block. The last two may overlap.
+    if is_traced(leaf):
+        split = _differentiable_rows if is_inexact(leaf) else _hidden_rows
+        return jax.jit(split, static_argnums=1)(leaf, axis)
+    # One program splits block after block. The last two may overlap.
     starts = [*range(0, size - _ROWS_PER_CALL, _ROWS_PER_CALL), size - _ROWS_PER_CALL]
     rows: list[Any] = []
-    for start, at in zip(starts, jax.device_put([*map(np.int32, starts)]), strict=True):
-        rows[start:] = _block(leaf, at, axis)
+    with jax.transfer_guard_host_to_device("allow"):
+        for start in starts:
+            rows[start:] = _block(leaf, start, axis)
     return rows
 
 
@@ -67,3 +81,19 @@ def _rows(leaf: Any, axis: int, size: int) -> list[Any]:
 def _block(leaf: Any, start: Any, axis: int) -> tuple[Any, ...]:
     block = jax.lax.dynamic_slice_in_dim(leaf, start, _ROWS_PER_CALL, axis)
     return jnp.unstack(block, axis=axis)
+
+
+def _hidden_rows(leaf: Any, axis: int) -> list[Any]:
+    offsets = optimization_barrier(list(np.arange(leaf.shape[axis], dtype=np.int32)))
+    row = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+    return optimization_barrier([row(leaf, at, axis, keepdims=False) for at in offsets])
+
+
+_differentiable_rows = jax.custom_jvp(_hidden_rows, nondiff_argnums=(1,))
+
+
+@_differentiable_rows.defjvp
+def _rows_jvp(axis: int, primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    # This transposes to one join. Hidden slices would add up one whole leaf per row.
+    rows = optimization_barrier(list(jnp.unstack(tangents[0], axis=axis)))
+    return _differentiable_rows(primals[0], axis), rows
