@@ -97,7 +97,8 @@ jax.tree_util.register_dataclass(Reordered, ["b", "a"], [])
     ],
 )
 def test_places_are_those_of_ravel(make):
-    assert places(flattening(make())) == lw.ravel(make())[1].slices
+    obj = make()
+    assert places(flattening(obj)) == lw.ravel(obj)[1].slices
 
 
 def test_bars_are_to_scale():

@@ -286,5 +286,5 @@ def test_a_shared_number_that_became_an_array_has_a_repair(trip):
 def test_the_tuple_of_nonzero_has_a_repair():
     x = jnp.arange(3.0)
     with pytest.raises(TypeError, match=r"jnp\.flatnonzero"):
-        tree.take(x, jnp.nonzero(x))
-    assert tree.take(x, jnp.flatnonzero(x)).tolist() == [1, 2]
+        tree.take(x, np.nonzero(x))
+    assert tree.take(x, np.flatnonzero(x)).tolist() == [1, 2]
