@@ -207,7 +207,7 @@ def _enum_variable(builder: Any, value: Any) -> Any:
 
 @functools.cache
 def _batch_variable_class() -> Any:
-    class EnumBatch(torch._dynamo.variables.UserDefinedObjectVariable):
+    class EnumBatch(torch._dynamo.variables.UserDefinedObjectVariable):  # type: ignore[misc]
         def as_python_constant(self) -> Any:
             raise torch._dynamo.variables.base.AsPythonConstantNotImplementedError(self)
 
