@@ -62,7 +62,7 @@ def test_lookup_is_differentiable_by_its_table():
         ({P.A: 1, P.B: 1, Lazy.A: 1}, TypeError, "Expected a P"),
         ([1, 2, 3], TypeError, "dict keyed by members of P"),
         ({P.A: S(1, 1), P.B: S(1, 1), P.C: S(1, 2)}, ValueError, r"(?s)P\.A and P\.C.*\.s"),
-        ({P.A: ["a"], P.B: ["b"], P.C: ["a"]}, ValueError, r"At \[0\], P\.A .* P\.B has"),
+        ({P.A: ["a"], P.B: ["b"], P.C: ["a"]}, ValueError, r"At \[0\], P\.A and P\.B"),
         ({p: [np.ones(p.value + 1)] for p in P}, ValueError, r"At \[0\]"),
     ],
 )

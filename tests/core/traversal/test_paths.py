@@ -82,4 +82,4 @@ def test_the_number_of_calls_is_linear_in_the_leaves(name):
             sys.setprofile(None)
         return len(events)
 
-    assert calls(1000) < 11 * calls(100)
+    assert calls(1200) < 4.4 * calls(300)

@@ -45,7 +45,7 @@ class Static:
         self.shared = not copy and scan.kinds.isdisjoint(_CHANGING)  # It thaws as itself.
         self._nodes = _EMPTY.nodes if self.shared else scan.nodes
         # A record or an object thaws as itself, so a trace gets its arrays and no copies.
-        self._lent = () if scan.kinds <= _COPIED else scan.writable
+        self._lent = scan.writable if scan.writable and scan.kinds - _COPIED else ()
 
     def thaw(self) -> Any:
         """Give the value as it was when it was frozen."""
@@ -67,8 +67,9 @@ class Static:
             return False
         # A trace shares memory with a float32 array. If that has changed since, compiling
         # the trace again, as `grad` does, would give its new values to an equal static.
-        lent = *self._lent, *other._lent
-        return not lent or all(Buffer(node.value) == node.contents[0] for node in lent)
+        return not (self._lent or other._lent) or all(
+            Buffer(node.value) == node.contents[0] for node in (*self._lent, *other._lent)
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)
