@@ -29,14 +29,13 @@ MODES = {
     "transfer_guard": lambda: jax.transfer_guard("disallow"),
 }
 
-# These only add refusals, so what passes under all of them passes under each. Every mode
-# compiles anew, and so they are tried at once. The sweep tries them singly, to name the cause.
+# Every setting compiles anew, so modes are tried together. The sweep tries them singly.
+# The checks only add refusals, so what passes under all of them passes under each.
 CHECKS = ["debug_nans", "checking_leaks", "strict_dtypes", "strict_ranks", "transfer_guard"]
 SETTINGS = [
-    pytest.param(["disable_jit"], id="disable_jit"),
-    pytest.param(["x64"], id="x64"),
+    pytest.param(["disable_jit", "x64"], id="eager x64"),
     pytest.param(CHECKS, id="checks"),
-    *(pytest.param([mode], id=mode, marks=pytest.mark.exhaustive) for mode in CHECKS),
+    *(pytest.param([mode], id=mode, marks=pytest.mark.exhaustive) for mode in MODES),
 ]
 
 NO_OPERATIONS = {
@@ -679,7 +678,9 @@ def test_a_nan_in_a_batch_is_jaxs_own_error():
 
 
 @pytest.mark.parametrize("count", [1, 2, 30])
-@pytest.mark.parametrize("varied", [False, True])
+@pytest.mark.parametrize(
+    "varied", [False, pytest.param(True, marks=pytest.mark.exhaustive)]
+)
 def test_a_nan_in_a_vector_is_jaxs_own_error(count, varied):
     vector, structure = lw.ravel(
         jax.device_put([np.ones(1 + n * varied) for n in range(count)])

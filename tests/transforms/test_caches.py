@@ -199,7 +199,7 @@ DERIVED = {
 }
 
 
-@pytest.mark.parametrize("xp", [jnp, np])
+@pytest.mark.parametrize("xp", [np, pytest.param(jnp, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
 def test_a_function_derived_from_a_model_follows_its_changes(derive, xp):
     spring, x = Spring(xp.ones(1)), jnp.float32(3)
