@@ -353,9 +353,11 @@ def _as_body(_watch: Watch, result: Any, *arguments: Any) -> _Packed:
         raise _SeparatedError
     if not (is_same and all(map(_can_follow, carry.arrays, packed.arrays))):
         heading = "The carry must keep its structure, statics and types (in != out):"
-        listed = listing(heading, list(_TYPES.differences(before, result)))
-        repair = "Start with the final shapes, and declare a changing number with array()."
-        raise TypeError(f"{listed}\n{repair}")
+        raise TypeError(
+            f"{listing(heading, list(_TYPES.differences(before, result)))}\n"
+            "Start with the final shapes: under filter_vmap, write jnp.asarray(0) for 0. "
+            "Declare a changing number with array()."
+        )
     return _Packed(carry.graph, packed.arrays)
 
 

@@ -43,9 +43,9 @@ class Explainer:
 class _AsTraced(Comparison):
     """Compares Python numbers as statics, and tells a weak type from a strong one."""
 
-    def leaf_differences(self, a: Any, b: Any) -> Iterator[Any]:
+    def _of_leaves(self, a: Any, b: Any, tolerances: tuple[float, float]) -> Iterator[Any]:
         if type(a) is type(b) is jax.ShapeDtypeStruct:
-            found = list(super().leaf_differences(a, b))
+            found = list(super()._of_leaves(a, b, tolerances))
             yield from found or [("dtype", _WEAK)] * (a.weak_type != b.weak_type)
         elif not same_static(a, b):
             yield "static", f"{brief(a)} != {brief(b)}"

@@ -64,6 +64,7 @@ class Watch:
         """The plain objects that leave the call and did not enter it, with their keys."""
         self.assigned: dict[type, str] = {}
         """For each class whose fields were assigned on a copy, a clause that says where."""
+        # Such a clause from each transform inside the call, and the tracers that it gave.
         self._inner_results: list[tuple[str, list[Any]]] = []
         self._trace = get_opaque_trace_state()
 
