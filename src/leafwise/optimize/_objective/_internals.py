@@ -10,25 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise._core.support import forget_conversion
 
-def forget_conversion(constant: Any) -> weakref.ref[Any] | None:
-    """Make JAX convert the source of a trace's `constant` anew when it next meets it.
 
-    JAX remembers each conversion by the array's identity, whatever the x64 mode, for as long
-    as a cached trace holds the result. After a fit in double precision, a `jit` or `scan` that
-    closes over `y` would thus make `jnp.ones(3) - y` fail. No public function clears that
-    table but `jax.clear_caches`. It holds the result by a weak reference, so we report the
-    result as dead. If JAX drops the table, this does nothing.
+def forget_narrowing(constant: Any) -> list[weakref.ref[Any]]:
+    """Make JAX convert the source of a trace's `constant` anew, whatever the x64 mode was.
 
-    If the conversion may have narrowed the source, this gives a weak reference to it.
+    After a fit in double precision, a `jit` or `scan` that closes over `y` would otherwise make
+    `jnp.ones(3) - y` fail. If JAX may have narrowed an array, this gives a weak reference to it.
     """
-    if isinstance(constant, np.ndarray) and type(constant) is not np.ndarray:
-        for reference in weakref.getweakrefs(constant):
-            if reference.__callback__ is not None:
-                reference.__callback__(reference)
-        if constant.dtype in (np.float32, np.complex64, np.int32, np.uint32):
-            return weakref.ref(constant)
-    return None
+    forget_conversion(constant)
+    is_converted = isinstance(constant, np.ndarray) and type(constant) is not np.ndarray
+    is_narrow = is_converted and constant.dtype in ("f4", "c8", "i4", "u4")
+    return [weakref.ref(constant)] if is_narrow else []
 
 
 def forget_all_conversions() -> None:

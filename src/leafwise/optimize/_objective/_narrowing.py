@@ -9,8 +9,8 @@ from jax.extend import core
 from leafwise._core.leaves import is_array
 
 Range = tuple[float, float] | None
-_BINARY = {"add": np.add, "sub": np.subtract, "max": np.maximum, "min": np.minimum}
-_BINARY |= dict.fromkeys(("mul", "square", "dot_general"), np.multiply)
+_BINARY: dict[str, Any] = dict.fromkeys(("mul", "square", "dot_general"), np.multiply)
+_BINARY |= {"add": np.add, "sub": np.subtract, "max": np.maximum, "min": np.minimum}
 
 
 def loses_values(array: Any) -> bool:
@@ -19,7 +19,7 @@ def loses_values(array: Any) -> bool:
         return False
     if array.dtype.kind in "iu":
         return bool(np.any(array.astype(f"{array.dtype.kind}4") != array))
-    if array.dtype.kind != "f" or not (array := array[np.isfinite(array)]).size:
+    if array.dtype.kind != "f" or not (array := np.extract(np.isfinite(array), array)).size:
         return False
     low, high = array.min(), array.max()
     size = np.float32(max(-low, high))
@@ -56,7 +56,7 @@ def overflows(jaxpr: Any, ranges: Sequence[Range], found: list[Any]) -> list[Ran
     """
     # An input that arrives as a float has no range.
     pairs = zip(jaxpr.invars, ranges, strict=False)
-    known = {var: each for var, each in pairs if each and _is_integer(var.aval)}
+    known: dict[Any, Range] = {var: each for var, each in pairs if _is_integer(var.aval)}
 
     def read(atom: Any) -> Range:
         return range_of(atom.val) if type(atom) is core.Literal else known.get(atom)

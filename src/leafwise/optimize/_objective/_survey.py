@@ -16,7 +16,7 @@ from jax.sharding import Mesh, Sharding
 
 from leafwise._core.leaves import is_key
 from leafwise._core.statics import Identity
-from leafwise.optimize._objective._internals import forget_conversion
+from leafwise.optimize._objective._internals import forget_narrowing
 
 # The derivatives of these primitives are JAX's own, so the jaxpr determines them.
 _KNOWN = frozenset(
@@ -106,11 +106,11 @@ class Survey:
         return Identity(value)
 
     def _constant(self, value: Any) -> Hashable:
-        if (reference := forget_conversion(value)) and value.ndim:
-            self.conversions.append(reference)
+        narrowed = forget_narrowing(value)
         array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
         if isinstance(value, np.ndarray) and value.ndim:
             self.data.append(array)
+            self.conversions += narrowed
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
 
     def _note(self, eqn: Any, varies: bool) -> None:

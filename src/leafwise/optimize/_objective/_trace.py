@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from leafwise.optimize._objective._internals import forget_conversion
+from leafwise.optimize._objective._internals import forget_narrowing
 from leafwise.optimize._objective._survey import Survey
 
 # Beyond this many, numbers stay in the code, where equal layers can share a kernel.
@@ -59,19 +59,20 @@ def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> 
         """Make an argument of a float in the code, so that another value compiles nothing."""
         if type(atom) is not core.Literal:
             return atom
-        forget_conversion(atom.val)
-        if atom.aval.dtype.kind == "f" and len(lifted) < _MAX_LIFTED_NUMBERS:
-            lifted[var := new_var(atom.aval)] = float(atom.val)
+        forget_narrowing(atom.val)
+        aval: Any = atom.aval
+        if aval.dtype.kind == "f" and len(lifted) < _MAX_LIFTED_NUMBERS:
+            lifted[var := new_var(aval)] = float(atom.val)
             return var
         is_view = isinstance(atom.val, np.ndarray)
-        return core.Literal(atom.val.copy(), atom.aval) if is_view else atom
+        return core.Literal(atom.val.copy(), aval) if is_view else atom
 
     eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
     outputs = list(map(lift, jaxpr.outvars))
     variables = [*lifted, *jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr((), variables, outputs, eqns, jaxpr.effects, info)
-    narrow = [reference for c in closed.consts if (reference := forget_conversion(c))]
+    narrow = [reference for c in closed.consts for reference in forget_narrowing(c)]
     copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
     numbers = np.array(list(lifted.values()), jax.dtypes.canonicalize_dtype(float))
     flags = [False] * (len(variables) - varying) + [True] * varying
