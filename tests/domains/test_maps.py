@@ -211,6 +211,7 @@ def test_whole_members_can_be_held():
         raveled(CASES["simplex"], start, free={"value": start > 0})
 
 
+@pytest.mark.exhaustive  # The guide wraps one in every run.
 def test_a_numpyro_transform_as_a_domain():
     distributions = pytest.importorskip("numpyro.distributions")
     transform = distributions.biject_to(distributions.constraints.corr_cholesky)
