@@ -593,6 +593,6 @@ QUICK = [
     "the center of a circle",
     "a flat minimum on a constraint",
     "a kink that bends",
-    "a kink and a bound",
+    "a dead zone",
 ]
 """The default tests have these, and the exhaustive ones all."""

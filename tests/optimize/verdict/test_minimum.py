@@ -57,6 +57,10 @@ def test_a_hard_problem_in_single_precision(name):
     check(name, digits=3, x64=False)
 
 
+def test_a_runaway_with_few_digits_to_show_it():
+    check("classes that one feature separates", x64=False)
+
+
 @settings(max_examples=15)
 @given(
     seed=st.integers(0, 1000),

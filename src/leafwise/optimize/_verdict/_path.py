@@ -49,11 +49,23 @@ def follow(problem: Problem, descent: Descent) -> Path:
     unit = _distances(problem, point)
     path = _follow(problem, descent, problem.start, unit, problem.first_loss - point.loss)
     if not path.runaway.any() and (gap := path.end[0] - point.loss) > 64 * noise:
+        if (further := _still_falling(problem, path.end)).any():
+            return Path(path.end, False, further)
         # That was another basin, so begin in this one, with a pull too weak to leave it.
         path = _follow(problem, descent, point.x, unit, gap)
         if path.end[0] - point.loss > max(64 * noise, problem.eps * gap):
             return path._replace(converges=False)
     return path
+
+
+def _still_falling(problem: Problem, end: Trial) -> np.ndarray:
+    """Give the moves of the entries along which the loss keeps falling past a path's end.
+
+    A slope may be lost to rounding before the loss is, as that by Student's degrees is.
+    """
+    (loss, x), moves = end, np.diag(end[1] - problem.start)
+    beyond = [[problem.trial(x + k * move)[0] for move in moves] for k in (0.5, 1)]
+    return (np.max(beyond, axis=0) < loss - 4 * problem.noise) @ moves
 
 
 def _is_level(problem: Problem, point: Point, x: np.ndarray) -> bool:
@@ -118,11 +130,15 @@ def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float
             doubt = doubt / (energy * (factor - 1)) + np.sqrt(eps) * distance
             # The last comparison that rounding leaves beyond doubt decides.
             if not np.isnan(last) and max(growth, shrinkage * last / 2) > doubt:
-                shrinks = growth < shrinkage * last
+                shrinks = growth + doubt / 2 < shrinkage * last
                 runaway = move * (not shrinks)
-        has_arrived = shrinks and abs(loss - goal) <= noise
-        has_arrived &= descent.is_settled or abs(goal) <= noise
-        converges = reached.is_settled and (has_arrived or energy <= error)
+        has_arrived = abs(loss - goal) <= noise and (
+            descent.is_settled or abs(goal) <= noise
+        )
+        # A runaway pays for any pull. Only a minimum that is attained ignores a strong one.
+        if has_arrived and energy > noise / np.sqrt(eps):
+            shrinks, runaway = True, 0 * x
+        converges = reached.is_settled and ((has_arrived and shrinks) or energy <= error)
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         is_zero = descent.is_stuck or abs(goal) <= 100 * descent.model.gain()
         is_zero = abs(goal) <= 1e4 * noise or (is_zero and drop > 10 * abs(loss))
