@@ -97,7 +97,7 @@ def _positions(index: Any, batch: Batch) -> tuple[Any, int | None]:
         run = range(size)[index]
         if run.step == 1:
             return np.int32(run.start), len(run)
-        return np.arange(run.start, run.stop, run.step, np.int32), None
+        return np.arange(run.start, run.stop, run.step, dtype=np.int32), None
     if isinstance(index, (list, range)):
         traced = any(map(is_traced, flatten(index)[0]))
         index = (jnp if traced else np).asarray(index, None if index else int)

@@ -64,7 +64,8 @@ def _hash(part: Part, level: int) -> int:
             return _hash(Part(None, value.value, True), level)
         parts = _parts(value, part.role) if level < _HASHED_LEVELS else None
         return hash_parts(parts or [], level + 1)
-    if type(value).__eq__ is object.__eq__ and not callable(value) and not is_shaped(value):
+    cls: Any = type(value)
+    if cls.__eq__ is object.__eq__ and not callable(value) and not is_shaped(value):
         return id(value)  # Its key changes with its contents, and a hash must not.
     if part.role is False or not (is_numeric(value) or is_shaped(value)):
         try:

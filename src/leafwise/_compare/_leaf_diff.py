@@ -96,7 +96,8 @@ def static_differences(a: Any, b: Any) -> Found:
 
 def static_detail(a: Any, b: Any) -> str:
     """Word the difference between two static values."""
-    ours, theirs, cls = brief(a), brief(b), type(a)
+    ours, theirs = brief(a), brief(b)
+    cls: Any = type(a)
     # A plain object prints only its address, so name the attribute that differs.
     if cls is type(b) and (ours == theirs or cls.__repr__ is object.__repr__):
         others = attributes(b)
