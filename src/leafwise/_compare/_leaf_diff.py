@@ -99,7 +99,7 @@ def static_detail(a: Any, b: Any) -> str:
     ours, theirs = brief(a), brief(b)
     cls: Any = type(a)
     # A plain object prints only its address, so name the attribute that differs.
-    if cls is type(b) and (ours == theirs or cls.__repr__ is object.__repr__):
+    if type(a) is type(b) and (ours == theirs or cls.__repr__ is object.__repr__):
         others = attributes(b)
         for name, value in attributes(a).items():
             if not same_static(value, other := others.get(name, value)):
