@@ -28,17 +28,19 @@ def from_residuals(solution: Solution, counts: Any, is_absolute: bool) -> tuple[
     """
     objective, residuals = solution.objective, solution.fields.fun
     eps, is_batch = objective.function.slope_eps, residuals.ndim > 1
-    is_free, parts, is_sparse = objective.low < objective.high, [], False
+    is_free, parts, is_sparse = objective.low < objective.high, list[Any](), False
     for _, given in solution.linearizations():
         jacobian = given if is_free.all() else given * is_free
         if is_sparse := scipy.sparse.issparse(jacobian):
             is_sparse = max(jacobian.shape) * is_free.size**2 > _MAX_DENSE_WORK
             jacobian = scipy.sparse.csr_array(jacobian) if is_sparse else jacobian.toarray()
-        moves = abs(given) @ np.ones(is_free.size) > 0
-        parts.append((moves,) if is_sparse else (moves, *from_jacobian(jacobian, eps)))
-    moves, *dense = map(np.concatenate, zip(*parts, strict=True)) if is_batch else parts[0]
-    # A residual with a weight of zero is zero whatever the parameters, and is no datum.
-    counts = moves | (residuals != 0) if counts is None else counts & np.ones_like(moves)
+        parts.append(() if is_sparse else from_jacobian(jacobian, eps))
+    dense = list(map(np.concatenate, zip(*parts, strict=True))) if is_batch else parts[0]
+    if counts is None and not (counts := residuals != 0).all():
+        # A residual with a weight of zero is zero whatever the parameters, and is no datum.
+        moves = [abs(each) @ np.ones(is_free.size) for _, each in solution.linearizations()]
+        counts |= np.concatenate(moves) > 0
+    counts = np.broadcast_to(counts, residuals.shape)
     rank = sparse_rank(jacobian, eps) if is_sparse else np.isfinite(dense[1]).sum(axis=-1)
     ndata = counts.sum(axis=-1)
     variance, slope = _variance(objective.robust, residuals, counts, rank, is_absolute)
@@ -66,7 +68,7 @@ def _variance(robust: Any, residuals: Any, counts: Any, rank: Any, is_given: boo
     ndata = counts.sum(axis=-1)
 
     def mean(values: Any) -> Any:
-        return np.sum(values * counts, axis=-1) / ndata
+        return np.vecdot(values, counts) / ndata if np.ndim(values) else values
 
     _, psi, slopes = robust.terms(residuals)
     slope = mean(slopes)

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from leafwise.optimize._objective import Programs, Robust
 
 # No entry moves by more than this share of its size. Longer steps leap to other minima.
 _MAX_STEP = 0.7
 # Up to this many parameters, calling LAPACK for each lane costs more than the arithmetic.
-_MAX_UNROLLED = 6
+_MAX_ELIMINATED = 6
 
 
 class _Local(NamedTuple):
@@ -114,11 +113,14 @@ def _damped_step(hessian: Any, gradient: Any, damping: Any, held: Any) -> jax.Ar
     # Marquardt's scaling gives the matrix a diagonal of ones.
     units = jnp.where(still, 0, jax.lax.rsqrt(hessian.diagonal()))
     matrix = hessian * units * units[:, None] + jnp.diag(damping + still)
-    if len(matrix) > _MAX_UNROLLED:
+    if len(matrix) > _MAX_ELIMINATED:
         return -units * jax.scipy.linalg.solve(matrix, gradient * units, assume_a="pos")
+
+    def eliminate(n: Any, rows: jax.Array) -> jax.Array:
+        pivot = rows[n] / rows[n, n]
+        is_pivot = jnp.arange(len(rows))[:, None] == n
+        return jnp.where(is_pivot, pivot, rows - rows[:, n, None] * pivot)
+
     # Gauss-Jordan elimination, for which a positive definite matrix needs no pivoting.
     rows = jnp.column_stack([matrix, gradient * units])
-    for is_pivot in np.eye(len(matrix), dtype=bool)[..., None]:
-        pivot = rows[is_pivot.argmax(), 1:] / rows[is_pivot.argmax(), 0]
-        rows = jnp.where(is_pivot, pivot, rows[:, 1:] - rows[:, :1] * pivot)
-    return -units * rows[:, 0]
+    return -units * jax.lax.fori_loop(0, len(rows), eliminate, rows)[:, -1]

@@ -109,7 +109,8 @@ class SquaresSearch(Search):
             self.watch.moved(point)
             matrix = (matrix if z.size == x.size else matrix[:, free]) * (unit / size)
             entries = matrix.data if objective.is_sparse else matrix
-            entries[~np.isfinite(entries)] = 0
+            if not np.isfinite(entries.sum()):
+                entries[~np.isfinite(entries)] = 0
             if rotates:
                 return _rotated(objective.residuals(point) / size, matrix)
             return scipy.sparse.csr_matrix(matrix) if objective.is_sparse else matrix
@@ -149,8 +150,9 @@ def _rotated(residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
     A rotation changes no step, and leaves only one more row than there are parameters.
     Cholesky's factor of the normal matrix gives it ten times as quickly as QR would.
     """
-    both = np.concatenate([residuals[:, None], jacobian], axis=1)
-    normal = both.T @ both
+    normal = np.zeros((jacobian.shape[1] + 1,) * 2)  # LAPACK reads the upper triangle.
+    normal[0, 0], normal[0, 1:] = residuals @ residuals, residuals @ jacobian
+    normal[1:, 1:] = jacobian.T @ jacobian
     # A shift as large as the rounding keeps a singular matrix positive definite.
     diagonal = normal.ravel()[:: len(normal) + 1]
     diagonal += 8 * len(normal) * _EPS * diagonal + _TINY
@@ -162,7 +164,10 @@ def _minpack(residuals: Any, z: Any, jacobian: Any, **options: Any) -> OptimizeR
     given = {key: options[key] or 0 for key in ("ftol", "xtol")} | {"gtol": 2 * _EPS}
     # As in trf, the first step is no longer than the start. Longer ones leap away.
     given |= {"factor": 1.0, "diag": np.ones(z.size), "maxfev": options["max_nfev"] or 0}
-    z, _, counts, _, info = leastsq(residuals, z, Dfun=jacobian, full_output=True, **given)
+    # SciPy asks for the first Jacobian three times.
+    start, first = z.tobytes(), jacobian(z)
+    given["Dfun"] = lambda at: first if at.tobytes() == start else jacobian(at)
+    z, _, counts, _, info = leastsq(residuals, z, full_output=True, **given)
     status = {1: 2, 2: 3, 3: 4, 4: 1, 5: 0}.get(info, 2)
     counts = {key: counts[key] for key in ("nfev", "njev")}
     return OptimizeResult(counts, x=z, success=status > 0, status=status)
