@@ -290,5 +290,5 @@ def test_errors(loss, start, options, message):
     ],
 )
 def test_a_fit_inside_a_transform_is_refused(transform, fit):
-    with pytest.raises(TypeError, match="inside jit.*Optimistix"):
+    with pytest.raises(TypeError, match=r"inside jit.*Optimistix"):
         transform(lambda c: fit(c).params)(1.0)

@@ -95,10 +95,9 @@ def least_squares(
     coordinates.check_pairs(bounds)
     call = Call(residuals, coordinates, tuple(args), False, has_aux, names, floats, mapped)
     search = SquaresSearch.of(_objective.function_of(call, jac), method, options)
-    if count:
-        solution = solve_batch(search, count, progress)
-    else:
-        solution = solve(search, callback, progress)
+    solution = (
+        solve_batch(search, count, progress) if count else solve(search, callback, progress)
+    )
     return result_of(solution, absolute_sigma=absolute_sigma, jac=jac, curve=curve)
 
 
