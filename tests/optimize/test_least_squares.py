@@ -162,7 +162,7 @@ def test_a_function_without_forward_mode():
             r"residual at \['b'\] is not finite",
         ),
         (lambda m: jnp.sqrt(m.rate - 1), {}, r"derivative by \.\w+ is not finite"),
-        (lambda m: (m.rate, "note"), {}, r"residual at \[1\].*has_aux"),
+        (lambda m: (m.rate, "note"), {}, r"at \[1\].*has_aux"),
         (lambda m: None, {}, "no residuals"),
         (lambda m: m.rate, {"method": "lm"}, r"\.rate has bounds"),
         (lambda m: m.rate, {"jac": "cs"}, "2-point"),
