@@ -91,7 +91,7 @@ def _check_after_init(cls: type, statics: list[str]) -> None:
     }
     label = f"{cls.__module__}.{cls.__qualname__}.{name}"
     exec(compile_source("\n".join([*lines, ""]), label), namespace)  # noqa: S102
-    checking = functools.update_wrapper(namespace[name], init)
+    checking: Any = functools.update_wrapper(namespace[name], init)
     checking.__annotations__ = init.__annotations__
     checking.__defaults__, checking.__kwdefaults__ = init.__defaults__, init.__kwdefaults__
     setattr(cls, name, checking)

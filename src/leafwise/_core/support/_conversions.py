@@ -28,7 +28,7 @@ def forget_source(array: Any) -> None:
     # The table refers to the source weakly too, so the slow step runs once after a trace.
     if weakref.getweakrefcount(array):
         with contextlib.suppress(TypeError):  # JAX takes no strings, say.
-            traced = jax.make_jaxpr(lambda: array)()
+            traced: Any = jax.make_jaxpr(lambda: array)()
             # The result is a constant of the trace, or a literal if it is a scalar.
             (result,) = traced.consts or [traced.jaxpr.outvars[0].val]
             forget_conversion(result)
