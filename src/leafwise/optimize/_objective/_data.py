@@ -124,6 +124,7 @@ def first_not_finite(array: Any) -> str | None:
     """Say what and where the first NaN or infinity of `array` is, if it has one."""
     if not is_inexact(array) or np.isfinite(array := np.asarray(array)).all():
         return None
-    kind, test = ("NaN", np.isnan) if np.isnan(array).any() else ("an infinity", np.isinf)
-    index = ",".join(map(str, np.argwhere(test(array))[0]))
+    kind = "NaN" if np.isnan(array).any() else "an infinity"
+    bad = np.isnan(array) if kind == "NaN" else np.isinf(array)
+    index = ",".join(map(str, np.argwhere(bad)[0]))
     return f"{kind} at [{index}]" if index else kind

@@ -21,7 +21,7 @@ from leafwise.optimize._objective._traced import UNSUPPORTED, Traced
 
 # A chunk's Jacobians should stay in the cache, and every lane waits for the slowest.
 _ENTRIES_PER_CHUNK = 1 << 17
-_MAX_LANES = 128
+_MAX_LANES = 256
 
 
 def axes_of(tree: Any, in_axes: Any, name: str) -> dict[int, int]:

@@ -19,7 +19,8 @@ def loses_values(array: Any) -> bool:
         return False
     if array.dtype.kind in "iu":
         return bool(np.any(array.astype(f"{array.dtype.kind}4") != array))
-    if array.dtype.kind != "f" or not (array := np.extract(np.isfinite(array), array)).size:
+    array = np.ravel(array)
+    if array.dtype.kind != "f" or not (array := array[np.isfinite(array)]).size:
         return False
     low, high = array.min(), array.max()
     size = np.float32(max(-low, high))
