@@ -210,6 +210,23 @@ def test_a_step_may_assign_that_result_or_use_it_or_work_on_a_copy(inner):
     assert (h.x.x.tolist(), h.v.tolist()) == ([1, 1], [6, 6])
 
 
+def test_the_same_holds_for_a_constant_that_a_members_branch_assigns():
+    def finish(w):
+        w.phase = P.C
+        return w
+
+    def step(h, keep):
+        h.v += 1
+        finished = P.A.switch({P.A: finish}, h.x, default=finish)
+        h.x = finished if keep else h.x
+
+    h = Body(world(), jnp.zeros(()))
+    with pytest.raises(TypeError, match=r"mutate=True: finish changes w\.phase"):
+        mutating(step)(h, keep=False)
+    mutating(step)(h, keep=True)
+    assert (h.x.phase, h.v) == (P.C, 1)
+
+
 def test_under_jaxs_transforms():
     def run(w, dt):
         w.step(dt)

@@ -64,8 +64,8 @@ class Watch:
         """The plain objects that leave the call and did not enter it, with their keys."""
         self.assigned: dict[type, str] = {}
         """For each class whose fields were assigned on a copy, a clause that says where."""
-        # Such a clause from each transform inside the call, and the tracers that it gave.
-        self._inner_results: list[tuple[str, list[Any]]] = []
+        # Such a class from each transform inside the call, and the tracers that it gave.
+        self._inner_results: list[tuple[type, list[Any]]] = []
         self._trace = get_opaque_trace_state()
 
         token = _enclosing.set(self)
@@ -235,13 +235,15 @@ class Watch:
 
         The inner transform changed its own copies, and has only returned them.
         """
-        written = origins(leaves_of([change.new for change in self.changes]))
-        for clause, arrays in self._inner_results if self._once else ():
-            # A constant leaves no record, so then any change may be the one.
-            if not (any(id(x) in written for x in arrays) if arrays else self.changes):
+        leaves, objects, _ = split([change.new for change in self.changes])
+        written = origins(leaves)
+        classes = {type(x) for x in (*objects, *(c.spot.value for c in self.changes))}
+        for cls, arrays in self._inner_results if self._once else ():
+            # A constant leaves no record, so then any change to its class may be the one.
+            if not (any(id(x) in written for x in arrays) if arrays else cls in classes):
                 raise self._refusal(
-                    f"would lose a change in spite of mutate=True: {clause}, but below "
-                    "another transform, which works on copies. Assign that transform's "
+                    f"would lose a change in spite of mutate=True: {self.assigned[cls]}, but "
+                    "below another transform, which works on copies. Assign that transform's "
                     "result to a field, as in world.rows = filter_vmap(step)(world.rows), or "
                     "leave out mutate=True and use the result. For a mere trial, change a copy."
                 )
@@ -281,7 +283,7 @@ def hand_back(given: Any, result: Any, assigned: Mapping[type, str]) -> Any:
         new = [x for x in leaves_of(result) if is_traced(x) and id(x) not in old]
         for cls in filter(classes.__contains__, assigned):
             watch.assigned[cls] = assigned[cls]
-            watch._inner_results.append((assigned[cls], new))
+            watch._inner_results.append((cls, new))
     return result
 
 
