@@ -33,7 +33,9 @@ def check(name, seed=0, digits=7, **options):
 @pytest.mark.parametrize("name", problems.QUICK)
 def test_a_hard_problem(name):
     assert re.search(HARD[name].says, check(name).message)
-    check(name, seed=1)
+    # These two take seconds to judge. The exhaustive tests have their other units.
+    if name not in ("log(x)", "a bent valley of eighth order"):
+        check(name, seed=1)
 
 
 @pytest.mark.exhaustive
@@ -215,6 +217,7 @@ class TestLargeProblems:
         labels = np.sign(self.TABLE.sum(axis=1))
         assert not minimize(self.logistic, np.zeros(250), (self.TABLE, labels)).success
 
+    @pytest.mark.exhaustive
     def test_one_feature_that_separates_some_rows(self):
         table = self.TABLE.copy()
         table[:, 7] = self.LABELS * (np.arange(1000) < 10)
@@ -242,6 +245,7 @@ class TestLargeProblems:
         table = self.TABLE * (np.arange(250) > 20)
         assert minimize(self.logistic, np.ones(250) / 10, (table, self.LABELS)).success
 
+    @pytest.mark.exhaustive
     def test_a_saddle_is_left(self):
         fit = least_squares(lambda p: p[0] * p[1] - self.TARGET, np.zeros((2, 300)))
         assert fit.success
