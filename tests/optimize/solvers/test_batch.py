@@ -130,7 +130,9 @@ def test_one_bad_lane_spoils_no_other():
     assert "y has NaN at [4]" in fits.message[1]
     assert ".width starts at 5, outside" in fits.message[3]
     assert np.isnan(fits.x[[1, 3]]).all()
-    assert fits.x[2, 0] == pytest.approx(0, abs=1e-7)
+    assert (
+        fits.chi2[2] < 1e-14
+    )  # A peak without height fits, and so does one without width.
     assert_as_single_fits(
         fits, lambda n: curve_fit(Peak.__call__, START, X, Y[n]), [0, 4, 11]
     )
