@@ -70,6 +70,21 @@ def test_the_weights_of_a_torch_model(dtype, file):
     assert from_file[0].bias.tolist() == model[0].bias.tolist()
 
 
+def test_the_missing_name_of_tied_weights_gets_a_repair_that_works(file):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_model
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    save_model(model, file)
+    like = [Linear(jnp.zeros((2, 2)), x(0))] * 2
+    with pytest.raises(ValueError, match=r"(?s)1\.weight: saved nothing.*tied.*from_dict"):
+        checkpoint.load(file, like)
+    arrays = checkpoint.load(file)
+    loaded = checkpoint.from_dict(like, arrays | {"1.weight": arrays["0.weight"]})
+    assert loaded[1].weight.tolist() == model[1].weight.tolist()
+
+
 def test_a_foreign_counter_is_narrowed_only_if_it_fits():
     like = {"count": jnp.zeros((), int), "p": 0.5}
     only = lw.tree.find(jax.Array)

@@ -50,6 +50,15 @@ def test_a_file_brings_only_allowed_functions(value, file):
         assert checkpoint.load(file, allow=[value], **options).s is value
 
 
+def test_a_transformed_function_is_not_taken_for_the_one_that_it_wraps(file):
+    slope = jax.grad(jnp.tanh)
+    checkpoint.save(file, S(x(1), slope))
+    for options in ({}, {"like": S(x(1), jnp.sin), "statics": "saved"}):
+        with pytest.raises(ValueError, match=r"tanh \(wrapped\).*allow="):
+            checkpoint.load(file, **options)
+        assert checkpoint.load(file, allow=[slope], **options).s is slope
+
+
 def test_a_plain_object_is_compared_and_is_rebuilt_only_if_allowed(file):
     checkpoint.save(file, S(x(1), Plain(0.5)))
     assert checkpoint.load(file, S(x(0), Plain(0.5))).x[0] == 1
@@ -225,6 +234,17 @@ def test_a_manager_saves_in_the_background_and_keeps_the_last(tmp_path):
             manager.restore(2, args=checkpoint.Restore(S([table, P.A], "km")))
         assert manager.restore(1, args=checkpoint.Restore()).x[1] is P.B
     assert checkpoint.load(tmp_path / "1").x[1] is P.B
+
+
+def test_save_and_restore_swapped_name_the_right_one(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        with pytest.raises(TypeError, match=r"args=checkpoint\.Save\(tree\)"):
+            manager.save(0, args=checkpoint.Restore(x(1)))
+        manager.save(1, args=checkpoint.Save(x(1)))
+        manager.wait_until_finished()
+        with pytest.raises(TypeError, match=r"args=checkpoint\.Restore\(like\)"):
+            manager.restore(1, args=checkpoint.Save(x(0)))
+        assert manager.all_steps() == [1]
 
 
 def test_a_checkpoint_of_plain_orbax_is_checked_as_far_as_it_allows(tmp_path):

@@ -32,6 +32,7 @@ def test_one_error_lists_every_difference_with_both_values(path):
         "kind": A(x(1), x(1)),
         "key": jax.random.key(0),
         "role": A(x(1), 1.0),
+        "table": {1: x(1)},
     }
     like = {
         "dt": S(x(1), 1000.0),
@@ -43,6 +44,7 @@ def test_one_error_lists_every_difference_with_both_values(path):
         "kind": [x(1), x(1)],
         "key": jax.random.key(0, impl="rbg"),
         "role": A(x(1), jnp.float32(1)),
+        "table": {"1": x(1)},
     }
     checkpoint.save(path, saved)
     lines = refusal(path, like).splitlines()
@@ -57,6 +59,7 @@ def test_one_error_lists_every_difference_with_both_values(path):
         "  kind: saved a A, like has a list",
         "  key: saved key<threefry2x32>[], like has key<rbg>[]",
         "  role.s: saved 1.0, like has float32[]",
+        "  table: saved the key 1, like has '1'",
     } <= set(lines)
 
 
@@ -64,7 +67,7 @@ PARTS = st.sampled_from(
     [
         *(x(1), jnp.ones(3), jnp.ones(2, int), None, "a", "b", [], (), [x(1)], P.A),
         *(S(x(1), 1), S(x(1), 1.0), S(x(1), True), S(x(1), jnp.sin), S(x(1), jnp.cos)),
-        *(A(x(1), 1), A(x(1), x(1)), {"x": x(1), "s": x(1)}),
+        *(A(x(1), 1), A(x(1), x(1)), {"x": x(1), "s": x(1)}, {1: x(1)}, {"1": x(1)}),
     ]
 )
 

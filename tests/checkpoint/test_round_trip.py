@@ -75,6 +75,18 @@ def test_a_root_that_is_no_container(tree, path):
     assert_same(checkpoint.load(path), tree)
 
 
+def test_every_kind_of_dict_keeps_its_order(file):
+    def dicts(keys):
+        items = {key: x(1) if key == "w" else "relu" for key in keys}
+        return A(collections.defaultdict(list, dict.fromkeys(keys, x(1))), items)
+
+    checkpoint.save(file, dicts("wa"))
+    for like in (None, dicts("wa"), dicts("aw")):
+        loaded = checkpoint.load(file, like)
+        assert_same(loaded, dicts("wa"))
+        assert list(loaded.x) == list(loaded.s) == ["w", "a"]
+
+
 def test_a_resumed_step_does_not_compile_again(path):
     step, traces = counted(lambda state: jax.tree.map(lambda leaf: leaf * 2, state))
     state = step(step({"t": 0.5, "n": 1, "x": x(1), "grid": jnp.full(3, 1.0)}))

@@ -1,5 +1,6 @@
 """Match the names in a file with the places of `like`, and list what differs."""
 
+import json
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -95,6 +96,8 @@ def differences(
             agrees = side == "saved" or old.text == new.text
         elif kinds == {"node"}:
             agrees = old.cls == new.cls
+            if agrees and old.text != new.text:
+                found += _retyped_keys(name or "the root", old, new)
         else:
             same_class = old.cls == new.cls or (statics == "like" and old.cls and new.cls)
             agrees = bool(same_class) and kinds <= {*LEAVES} and _fits(old, new, like[name])
@@ -103,6 +106,16 @@ def differences(
                 f"{name or 'the root'}: saved {old or 'nothing'}, like has {new or 'nothing'}"
             )
     return found
+
+
+def _retyped_keys(name: str, old: Entry, new: Entry) -> list[str]:
+    """List the keys that differ and yet give one name, such as `1` and `"1"`."""
+    saved, wanted = ({str(k): k for k in json.loads(e.text)[1][1:]} for e in (old, new))
+    return [
+        f"{name}: saved the key {key!r}, like has {wanted[step]!r}"
+        for step, key in saved.items()
+        if wanted.get(step, key) != key
+    ]
 
 
 def _fits(old: Entry, new: Entry, leaf: Any) -> bool:

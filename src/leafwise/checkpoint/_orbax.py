@@ -37,11 +37,11 @@ class Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
 
     async def async_save(self, directory: Any, args: "Save") -> Any:
         """Copy the arrays to the host, and start to write them."""
-        return await self._arrays.async_save(directory, args=_plain(args.tree))
+        return await self._arrays.async_save(directory, args=_plain(args))
 
     def save(self, directory: Any, args: "Save") -> None:
         """Write the arrays."""
-        self._arrays.save(directory, args=_plain(args.tree))
+        self._arrays.save(directory, args=_plain(args))
 
     def finalize(self, directory: Any) -> None:
         """Merge what the processes wrote."""
@@ -53,6 +53,10 @@ class Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
 
     def restore(self, directory: Any, args: Request | None = None) -> Any:
         """Load a checkpoint of this handler, or of Orbax's standard one."""
+        if isinstance(args, Save):
+            raise TypeError(
+                "Save is for saving. To load, pass args=checkpoint.Restore(like)."
+            )
         with reading(str(directory)):
             metadata = self._arrays.metadata(directory)
             description = (metadata.custom_metadata or {}).get("leafwise")
@@ -79,8 +83,10 @@ class Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
         return restore(source, args or Request())
 
 
-def _plain(tree: Any) -> Any:
-    description, arrays = contents(tree)
+def _plain(args: "Save") -> Any:
+    if not isinstance(args, Save):
+        raise TypeError("Restore is for loading. To save, pass args=checkpoint.Save(tree).")
+    description, arrays = contents(args.tree)
     is_shared = jax.process_count() > 1
     item = {}
     for name, array in arrays.items():

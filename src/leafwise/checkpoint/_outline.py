@@ -126,6 +126,9 @@ def _parts(node: Any, role: Role) -> list[tuple[Hashable, Any, Role]] | None:
     if found is None:
         return None
     parts = [(step_of(key), value, own) for key, value, own in found]
+    if cls in (dict, collections.defaultdict):  # JAX has sorted the keys.
+        roles = {step: own for step, _, own in parts}
+        parts = [(step, item, roles[step]) for step, item in node.items()]
     if cls is collections.defaultdict:
         return [*parts, (AUX, node.default_factory, False)]
     if cls is Packed:  # Buffers load by position, so their contents must be in one order.

@@ -35,6 +35,14 @@ from leafwise.tree import Enum, Packed, Partial, PyTreeProxy
 
 Statics: TypeAlias = Literal["check", "saved", "like"]
 _NARROWED = "int64", "int32"
+_ADVICE = (
+    "\nChange `like`, load some of its parts with only=, or give rename= new names for "
+    "saved parts, or None to drop them."
+)
+_TIED = (
+    " Of tied weights, torch's safetensors files keep one name. Add the other to the dict "
+    "that load(path) gives, and pass that to from_dict."
+)
 
 
 class Source(NamedTuple):
@@ -113,13 +121,18 @@ def _into_like(source: Source, request: Request) -> Any:
             if entry.cls and joined(name, "value") in origin:
                 origin[name] = origin.pop(joined(name, "value"))
         saved = {n: _as_wanted(source.entries[o], wanted.get(n)) for n, o in origin.items()}
-    if found := differences(saved, wanted, like.values, request.statics):
+    with reading(source.title):
+        found = differences(saved, wanted, like.values, request.statics)
+    if found:
+        advice = _ADVICE
+        if source.is_described:
+            advice += (
+                " For static values and classes, statics='saved' or 'like' picks a side."
+            )
+        elif wanted.keys() - saved.keys():
+            advice += _TIED
         raise ValueError(
-            "\n  ".join([f"{source.title} differs from `like`:", *found])
-            + "\nChange `like`, load some of its parts with only=, or give rename= new names "
-            "for saved parts, or None to drop them."
-            + " For static values and classes, statics='saved' or 'like' picks a side."
-            * source.is_described
+            "\n  ".join([f"{source.title} differs from `like`:", *found]) + advice
         )
     saved = {name: entry for name, entry in saved.items() if name in wanted}
     with reading(source.title):

@@ -34,8 +34,12 @@ def short_name(value: Any) -> str:
 
 def full_name(value: Any) -> str:
     """Give the name by which a class or function is looked up."""
+    if name := name_of(value):
+        return name
     path = getattr(value, "__qualname__", None) or value.__name__
-    return name_of(value) or f"{getattr(value, '__module__', None)}:{path}"
+    name = f"{getattr(value, '__module__', None)}:{path}"
+    # `jax.grad(jnp.tanh)` bears the name of `jnp.tanh`, and must not come back as that.
+    return name if isinstance(value, type) or find(name) is None else f"{name} (wrapped)"
 
 
 def _record_fields(cls: type) -> list[str] | None:
