@@ -102,7 +102,7 @@ def _normal_equations(jacobian: Any, shift: float) -> tuple[Any, np.ndarray]:
 def from_jacobian(jacobian: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, Any]:
     """Invert `J.T @ J` by a singular value decomposition, and give the fields of a `Dense`."""
     rows, columns = jacobian.shape[-2:]
-    units, gram = 1.0, jacobian.mT @ jacobian
+    units, gram = np.ones(columns), jacobian.mT @ jacobian
     if not np.all(np.abs(np.log10(gram.diagonal(0, -2, -1))) < 200):
         # Dividing by the largest entry keeps the squares from overflowing or underflowing.
         units = inverse(np.abs(jacobian).max(axis=-2, keepdims=True))
