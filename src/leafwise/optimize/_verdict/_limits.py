@@ -13,7 +13,7 @@ def inverse(sizes: Any) -> np.ndarray:
     return 1 / np.where(sizes == 0, np.inf, sizes)
 
 
-def finite(values: np.ndarray) -> np.ndarray:
+def finite(values: Any) -> np.ndarray:
     """Put 0 in place of what is not finite."""
     return np.where(np.isfinite(values), values, 0)
 

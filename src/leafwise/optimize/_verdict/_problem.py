@@ -180,7 +180,8 @@ class Problem:
         """Find the limits within `width` that the loss pushes against."""
         free, scale, gradient = self.low < self.high, self.scale(x), self.gradient(x)
         inward = 1.0 * (x - self.low <= width * scale) - (self.high - x <= width * scale)
-        push, slope, rest = inward * gradient * scale, gradient, ()
+        push, slope = inward * gradient * scale, gradient
+        rest: tuple[Any, ...] = ()
         if (limits := self.constraints) and np.isfinite(gradient).all():
             normals = limits.normals(x)
             sizes = limits.sizes(normals, np.abs(x) + self.eps**0.3 * scale)
