@@ -62,7 +62,8 @@ def least_squares(
         callback: Its `intermediate_result` also has `cost`.
         free: Which parts to optimize.
         has_aux: Whether the function returns `(residuals, aux)`.
-        x64: The precision.
+        x64: `True` insists on doubles, and `False` follows JAX's mode. The default is
+            double precision wherever that suits the function.
         progress: Show a bar.
         tie: Computes some leaves from the others.
         absolute_sigma: Whether the residuals are already divided by their true errors. By

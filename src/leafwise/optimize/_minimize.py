@@ -58,7 +58,7 @@ def minimize(
         method: Any method of SciPy's. The default is SLSQP with constraints, L-BFGS-B with
             bounds or more than 200 parameters, and otherwise BFGS.
         bounds: A prefix tree of `(low, high)` pairs, which replace the fields' own bounds.
-            A dict may stand for a class, and may leave parts out.
+            For an instance, a dict with some of its fields' names will do.
         constraints: SciPy's dicts or `NonlinearConstraint`s, with functions of the tree, or
             `LinearConstraint`s on the vector.
         tol: A tolerance. A loose one spares the last steps, but never makes a far point a success.

@@ -39,6 +39,7 @@ class Profile:
             self._mapping = fit.mapping and fit.mapping.lane(*lane)
         self._objective, self._x, self._scale = objective, x, fit.scale[lane]
         self._space, self._values = fit.coordinates, fit.values[lane]
+        self._is_chi2 = isinstance(objective, Squares) and not spread.is_robust
         noise = spread.errordef, spread.dof, fit.fields.get("cost", fit.fields.fun)
         self._errordef, dof, self._best = (np.asarray(each)[lane] for each in noise)
         # Student's t makes this the F-test where the noise is an estimate.
@@ -84,8 +85,10 @@ class Profile:
                 pulled.weight = _STIFFNESS * self._errordef
                 loss, x = _least(pulled, start, self._scale)
             if self._best - loss > self._rounding:
+                name, k = ("chi2", 2) if self._is_chi2 else ("the loss", 1)
                 raise NotLeastError(
-                    f"{value:.6g}, the loss is {loss:.6g} for {self._best:.6g}. Fit from there."
+                    f"{value:.6g}, {name} is {k * loss:.6g} instead of {k * self._best:.6g}. "
+                    "Fit from there."
                 )
             if loss == np.inf:  # The other entries may keep up with a shorter step.
                 distance = last.distance + (distance - last.distance) / 4
