@@ -247,6 +247,7 @@ def test_malformed_text_is_refused(text):
         (["enum", "tests.support:P", "Z"], "no member Z"),
         (["record", "tests.test_encoding:Box", {"old": 1}], r"\['content'\] here"),
         (["record", "collections:Counter", {}], "no frozen record"),
+        (["record", "tests.test_encoding:Point", {"x": 1, "y": 2}], "no frozen record"),
         (["flag", "builtins:print", 1], "no subclass of Flag"),
         (["namedtuple", "builtins:list", {}], "no subclass of tuple"),
         (["name", "math:pi"], "no class or function"),

@@ -163,7 +163,7 @@ def _register(cls: type, name: str) -> None:
     elif issubclass(cls, Enum) and jtu.is_tree_node(cls):
         # The program holds the members' values as constants.
         _add_fixed(cls, name, "members", {member.name: member.value for member in cls})
-    elif (fields := _encoding.tuple_fields(cls)) is not None:
+    elif issubclass(cls, tuple) and (fields := _encoding.field_names(cls)) is not None:
         _add_fixed(cls, name, "fields", fields, lambda _, items: tuple.__new__(cls, items))
     elif jtu.is_tree_node(cls):
         raise TypeError(

@@ -17,6 +17,7 @@ import safetensors.numpy
 
 import leafwise as lw
 from leafwise import checkpoint
+from tests.checkpoint import training
 from tests.checkpoint.trees import Settings, assert_same, everything, x
 from tests.support import ROOT, A, P, S, run_python
 
@@ -185,9 +186,10 @@ def test_a_newer_format_says_to_upgrade(file):
         checkpoint.load(file)
 
 
-def test_fuzzed_metadata_loads_or_is_refused_with_the_files_name(file):
+@pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_fuzzed_metadata_loads_or_is_refused_with_the_files_name(rounds, file):
     keys = "auto", "mixed", "enums", "numbers", "statics", "packed", "containers"
-    tree = {key: everything(1)[key] for key in keys}
+    tree = {key: part for key, part in everything(1).items() if key in keys}
     checkpoint.save(file, tree)
     original, rng, refused = description(file), random.Random(0), 0
     odd = [None, -1, 10**9, 1.5, "", "O", "node", "key", [], [[]], {}, ["a"], [10**9], True]
@@ -204,7 +206,7 @@ def test_fuzzed_metadata_loads_or_is_refused_with_the_files_name(file):
             node[key] = mutated(node[key])
         return node
 
-    for _ in range(200):
+    for _ in range(rounds):
         document = json.loads(original)
         part = rng.choice(["entries", "entries", "entries", "places"])
         describe(file, json.dumps(document | {part: mutated(document[part])}))
@@ -216,7 +218,7 @@ def test_fuzzed_metadata_loads_or_is_refused_with_the_files_name(file):
                 refused += 1
             else:
                 assert type(loaded) is dict
-    assert 200 < refused < 400
+    assert rounds < refused < 2 * rounds
 
 
 def test_a_manager_saves_in_the_background_and_keeps_the_last(tmp_path):
@@ -260,60 +262,25 @@ def test_a_checkpoint_of_plain_orbax_is_checked_as_far_as_it_allows(tmp_path):
         checkpoint.load(tmp_path / "old", state(0) | {"step": None, "clock": x(0)[0]})
 
 
-TRAINING = """
-    import os, pathlib, signal, sys
-    import jax, jax.numpy as jnp, optax
-    import leafwise as lw
-    from leafwise import checkpoint
-
-    Phase = lw.Enum("Phase", sys.argv[2])
-    optimizer = optax.adam(0.1)
-
-    @lw.frozen
-    class State:
-        w: jax.Array
-        moments: object
-        key: jax.Array
-        phase: Phase = Phase.WARMUP
-        step: int = 0
-
-    @jax.jit
-    def train(s):
-        key, noise = jax.random.split(s.key)
-        size = s.phase.lookup({Phase.WARMUP: 0.1}, default=1.0)
-        gradient = size * (s.w - jax.random.normal(noise, s.w.shape))
-        update, moments = optimizer.update(gradient, s.moments)
-        phase = Phase.where(s.step == 3, Phase.TRAIN, s.phase)
-        return State(s.w + update, moments, key, phase, s.step + 1)
-
-    def run(state, folder=None):
-        while state.step < 12:
-            state = train(state)
-            if folder and state.step == 7:
-                checkpoint.save(folder / "state", state)
-                checkpoint.save(folder / "state.safetensors", state)
-            if folder and state.step == 9:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return jax.tree.leaves(lw.replace(state, key=jax.random.key_data(state.key)))
-
-    start = State(jnp.ones(5), optimizer.init(jnp.ones(5)), jax.random.key(0))
-    folder = pathlib.Path(sys.argv[1])
-    if not (folder / "state").exists():
-        run(start, folder)
-    like = jax.eval_shape(lambda: start)
-    for state in start, checkpoint.load(folder / "state", like), checkpoint.load(
-        folder / "state.safetensors"
-    ):
-        print(int(state.step), *(leaf.tobytes().hex() for leaf in run(state)))
-"""
-
-
-def test_a_killed_run_resumes_bit_for_bit(tmp_path):
-    command = [sys.executable, "-c", f"if True:{TRAINING}", tmp_path, "WARMUP TRAIN"]
-    assert subprocess.run(command).returncode == -9
+def test_a_resumed_run_ends_bit_for_bit(tmp_path):
+    training.run(training.start(lw.Enum("Phase", "WARMUP TRAIN")), 9, tmp_path)
     # The enum has gained a member at its front since.
-    lines = run_python(TRAINING, tmp_path, "SETUP WARMUP TRAIN").splitlines()
-    starts, ends = zip(*(line.split(" ", 1) for line in lines), strict=True)
+    start = training.start(lw.Enum("Phase", "SETUP WARMUP TRAIN"))
+    _, unbroken = training.ending(start)
+    for name in training.NAMES:
+        resumed = checkpoint.load(tmp_path / name, jax.eval_shape(lambda: start))
+        assert training.ending(resumed) == (7, unbroken)
+
+
+@pytest.mark.exhaustive
+def test_a_killed_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    def run(members):
+        command = [sys.executable, "-m", training.__name__, tmp_path, members]
+        return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+
+    assert run("WARMUP TRAIN").returncode == -9
+    lines = run("SETUP WARMUP TRAIN").stdout.splitlines()
+    starts, ends = zip(*map(str.split, lines), strict=True)
     assert starts == ("0", "7", "7")
     assert len(set(ends)) == 1
 

@@ -7,25 +7,16 @@ and calls no function or constructor that the text names.
 import json
 from typing import Any
 
-from leafwise._encoding._names import declare, declared_class, declared_name, find, name_of
-from leafwise._encoding._read import Reader, UnknownNameError
-from leafwise._encoding._records import record_fields, tuple_fields
-from leafwise._encoding._write import Writer
-
-__all__ = [
-    "Reader",
-    "UnknownNameError",
-    "Writer",
-    "declare",
-    "declared_class",
-    "declared_name",
-    "dumps",
-    "find",
-    "loads",
-    "name_of",
-    "record_fields",
-    "tuple_fields",
-]
+from leafwise._encoding._names import declare as declare
+from leafwise._encoding._names import declared_class as declared_class
+from leafwise._encoding._names import declared_name as declared_name
+from leafwise._encoding._names import find as find
+from leafwise._encoding._names import name_of as name_of
+from leafwise._encoding._read import Reader as Reader
+from leafwise._encoding._read import UnknownNameError as UnknownNameError
+from leafwise._encoding._records import field_names as field_names
+from leafwise._encoding._records import record_fields as record_fields
+from leafwise._encoding._write import Writer as Writer
 
 VERSION = 1
 

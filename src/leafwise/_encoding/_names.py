@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_UFUNC_HOMES = ("numpy", "numpy.strings", "scipy.special")
+_UFUNC_HOMES = ["numpy", "numpy.strings", "scipy.special"]
 
 # A declared name outlives a move of the class, and serves one that no module holds.
 _declared: dict[str, type] = {}
@@ -34,16 +34,13 @@ def name_of(value: Any) -> str | None:
     if isinstance(value, type) and value in _declared_names:
         return _declared_names[value]
     module = getattr(value, "__module__", None)
-    if not isinstance(module, str):
-        # SciPy's ufuncs name no module, and NumPy's do only since version 2.2.
-        homes = _UFUNC_HOMES if isinstance(value, np.ufunc) else ()
-        names = (f"{home}:{value.__name__}" for home in homes)
-        return next((name for name in names if find(name) is value), None)
+    # SciPy's ufuncs name no module, and NumPy's do only since version 2.2.
+    homes = _UFUNC_HOMES if isinstance(value, np.ufunc) else []
+    if isinstance(module, str):
+        homes = [*_public_relatives(module), module]
     # The qualified name of a built-in such as `torch.relu` is not where it is found.
     paths = [getattr(value, name, None) for name in ("__qualname__", "__name__")]
-    names = (
-        f"{home}:{path}" for path in paths for home in [*_public_relatives(module), module]
-    )
+    names = (f"{home}:{path}" for path in paths for home in homes)
     return next((name for name in names if find(name) is value), None)
 
 
@@ -69,11 +66,8 @@ def _public_relatives(module: str) -> list[str]:
     if module == "__main__" or not _is_private(module):
         return []
     parts = [part.lstrip("_") for part in module.split(".")]
-    found = [
-        name
-        for name in sys.modules.copy()
-        if name.partition(".")[0] == parts[0] and not _is_private(name)
-    ]
+    family = [name for name in sys.modules.copy() if name.partition(".")[0] == parts[0]]
+    found = [name for name in family if not _is_private(name)]
     return sorted(found, key=lambda n: (len({*n.split(".")} - {*parts}), n.count("."), n))
 
 

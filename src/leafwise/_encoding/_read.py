@@ -4,14 +4,13 @@ import base64
 import collections
 import enum
 import re
-import struct
 from typing import Any
 
 import numpy as np
 
 from leafwise._core.fields import build
 from leafwise._encoding._names import find
-from leafwise._encoding._records import record_fields, tuple_fields
+from leafwise._encoding._records import record_fields
 
 _COLLECTIONS = {cls.__name__: cls for cls in (tuple, list, set, frozenset)}
 _DTYPE = re.compile(r"[<>|][biufcSUVmM]\d+(\[\w+\])?|(b?float|u?int|b?complex)\d\w*")
@@ -45,10 +44,9 @@ class Reader:
                 return bytearray(_bytes(data))
             case ["ellipsis"]:
                 return ...
-            case ["slice", start, stop, step]:
-                return slice(self.read(start), self.read(stop), self.read(step))
-            case ["range", start, stop, step]:
-                return range(self.read(start), self.read(stop), self.read(step))
+            case ["slice" | "range" as tag, start, stop, step]:
+                cls: Any = slice if tag == "slice" else range
+                return cls(self.read(start), self.read(stop), self.read(step))
             case ["dict", *pairs]:
                 return dict(map(self._pair, pairs))
             case ["ordereddict", *pairs]:
@@ -64,17 +62,14 @@ class Reader:
             case ["name", str(name)]:
                 return self.function(name)
             case ["enum", str(name), str(member)]:
-                return self._member(name, member)
+                members = self.subclass(name, enum.Enum).__members__
+                if member not in members:
+                    raise _changed(f"{name} has no member {member} here")
+                return members[member]
             case ["flag", str(name), value]:
                 return self.subclass(name, enum.Flag)(self.read(value))
-            case ["namedtuple", str(name), dict(fields)]:
-                cls = self.subclass(name, tuple)
-                return tuple.__new__(
-                    cls, self._fields(name, tuple_fields(cls), fields).values()
-                )
-            case ["record", str(name), dict(fields)]:
-                cls = self.subclass(name, object)
-                return build(cls, self._fields(name, record_fields(cls), fields))
+            case ["namedtuple" | "record" as tag, str(name), dict(fields)]:
+                return self._record(name, fields, is_tuple=tag == "namedtuple")
         raise ValueError(f"{node!r:.60} is no encoded value")
 
     def function(self, name: str) -> Any:
@@ -83,11 +78,9 @@ class Reader:
         if callable(found):
             return found
         module, colon, _ = name.partition(":")
-        repair = (
-            f"Loading imports nothing: import {module} first, and check that it defines this."
-            if colon
-            else f"First call leafwise.export.register(cls, name={name!r})."
-        )
+        repair = f"Loading imports nothing: import {module} first, and check its names."
+        if not colon:
+            repair = f"First call leafwise.export.register(cls, name={name!r})."
         raise UnknownNameError(
             f"A stored static value needs {name}, which is no class or function here. {repair}"
         )
@@ -100,31 +93,24 @@ class Reader:
         return cls
 
     def _pair(self, node: Any) -> tuple[Any, Any]:
-        match node:
-            case [key, item]:
-                return self.read(key), self.read(item)
-        raise ValueError(f"{node!r:.60} is no pair of a key and a value")
+        if type(node) is not list or len(node) != 2:
+            raise ValueError(f"{node!r:.60} is no pair of a key and a value")
+        return self.read(node[0]), self.read(node[1])
 
-    def _member(self, name: str, member: str) -> Any:
-        members = self.subclass(name, enum.Enum).__members__
-        if member not in members:
-            raise _changed(f"{name} has no member {member} here")
-        return members[member]
-
-    def _fields(
-        self, name: str, names: list[str] | None, stored: dict[str, Any]
-    ) -> dict[str, Any]:
-        if names is None:
-            raise _changed(f"{name} is no frozen record or named tuple here")
+    def _record(self, name: str, stored: dict[str, Any], is_tuple: bool) -> Any:
+        cls = self.subclass(name, tuple if is_tuple else object)
+        names = record_fields(cls)
+        if names is None or issubclass(cls, tuple) != is_tuple:
+            kind = "named tuple" if is_tuple else "frozen record"
+            raise _changed(f"{name} is no {kind} here")
         if set(names) != stored.keys():
             raise _changed(f"{name} has the fields {names} here, not {list(stored)}")
-        return {field: self.read(stored[field]) for field in names}
+        fields = {field: self.read(stored[field]) for field in names}
+        return tuple.__new__(cls, fields.values()) if is_tuple else build(cls, fields)
 
 
 def _float(bits: str) -> float:
-    if len(data := bytes.fromhex(bits)) != 8:
-        raise ValueError(f"{bits!r} is not 64 bits")
-    return struct.unpack(">d", data)[0]
+    return np.frombuffer(bytes.fromhex(bits), ">f8").item()
 
 
 def _bytes(data: str) -> bytes:

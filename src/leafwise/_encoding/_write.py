@@ -15,38 +15,38 @@ import numpy as np
 from leafwise._core.fields import attributes
 from leafwise._core.leaves import describe, is_jax_array
 from leafwise._encoding._names import name_of
-from leafwise._encoding._records import record_fields, tuple_fields
+from leafwise._encoding._records import record_fields
 
 _MAX_DEPTH = 100  # Leaves room on the stack for `json`, and for the reader.
 _EXACT_IN_JSON = 2**53
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PLAIN_ADVICE = (
-    "Use numbers, strings, containers, NumPy arrays, enum members, frozen records "
-    "or module-level functions."
-)
+_PLAIN = "numbers, strings, containers, NumPy arrays, enum members, frozen records"
 
 
 class Writer:
     """Encodes values. A subclass may name things its own way, and take more objects."""
 
-    def write(self, value: Any, where: str, depth: int = 0) -> Any:
-        """Give the JSON data for `value`. `where` names it in errors."""
+    _depth = 0
+
+    def write(self, value: Any, where: str) -> Any:
+        """Give the JSON data for `value`. `where` names it in errors, which end a writer's use."""
+        if self._depth > _MAX_DEPTH:
+            root, cause = where.partition("[")[0], f"a cycle, or over {_MAX_DEPTH} levels"
+            raise _refusal(root, cause, "Refer to a parent by name or index.")
+        self._depth += 1
+        node = self._node(value, where)
+        self._depth -= 1
+        return node
+
+    def _node(self, value: Any, where: str) -> Any:
         cls = type(value)
-        if depth > _MAX_DEPTH:
-            cause = f"a cycle, or more than {_MAX_DEPTH} levels"
-            raise _refusal(
-                re.split(r"(?=\[)", where)[0], cause, "Refer to a parent by name or index."
-            )
-        if value is None or cls is bool:
+        # JSON would join two lone surrogates into one character.
+        if cls is str and _SURROGATE.search(value):
+            return ["str", _base64(value.encode("utf-8", "surrogatepass"))]
+        if cls is int and abs(value) >= _EXACT_IN_JSON:
+            return ["int", hex(value)]
+        if value is None or cls in (bool, int, str):
             return value
-        if cls is str:
-            # JSON would join two lone surrogates into one character.
-            lone = _SURROGATE.search(value)
-            return (
-                ["str", _base64(value.encode("utf-8", "surrogatepass"))] if lone else value
-            )
-        if cls is int:
-            return value if abs(value) < _EXACT_IN_JSON else ["int", hex(value)]
         if cls is float:
             return ["float", _bits(value)]
         if cls is complex:
@@ -56,39 +56,31 @@ class Writer:
         if value is ...:
             return ["ellipsis"]
         if cls is tuple or cls is list:
-            return [cls.__name__, *self._items(value, where, depth)]
+            return [cls.__name__, *self._items(value, where)]
         if cls is set or cls is frozenset:
-            return [cls.__name__, *sorted(self._items(value, where, depth), key=json.dumps)]
+            return [cls.__name__, *sorted(self._items(value, where), key=json.dumps)]
         if cls is slice or cls is range:
-            return [
-                cls.__name__,
-                *self._items((value.start, value.stop, value.step), where, depth),
-            ]
+            ends = value.start, value.stop, value.step
+            return [cls.__name__, *self._items(ends, where)]
         if cls is dict or cls is collections.OrderedDict:
-            return [cls.__name__.lower(), *self._pairs(value, where, depth)]
+            return [cls.__name__.lower(), *self._pairs(value, where)]
         if cls is collections.defaultdict:
-            factory = self.write(
-                value.default_factory, f"{where}.default_factory", depth + 1
-            )
-            return ["defaultdict", factory, *self._pairs(value, where, depth)]
+            factory = self.write(value.default_factory, f"{where}.default_factory")
+            return ["defaultdict", factory, *self._pairs(value, where)]
         if issubclass(cls, enum.Enum):
             return self._member(value, where)
         if issubclass(cls, (np.ndarray, np.generic, np.dtype)):
             return _numpy(value, where)
-        return self.write_object(value, where, depth)
+        return self.write_object(value, where)
 
-    def _items(self, values: Iterable[Any], where: str, depth: int) -> list[Any]:
-        return [
-            self.write(item, f"{where}[{n}]", depth + 1) for n, item in enumerate(values)
-        ]
+    def _items(self, values: Iterable[Any], where: str) -> list[Any]:
+        return [self.write(item, f"{where}[{n}]") for n, item in enumerate(values)]
 
-    def _pairs(self, mapping: dict[Any, Any], where: str, depth: int) -> list[Any]:
-        pairs = []
+    def _pairs(self, mapping: dict[Any, Any], where: str) -> Iterable[list[Any]]:
         for n, (key, item) in enumerate(mapping.items()):
-            stored_key = self.write(key, f"{where}.keys()[{n}]", depth + 1)
+            stored_key = self.write(key, f"{where}.keys()[{n}]")
             step = repr(key) if type(key) is str else json.dumps(stored_key)
-            pairs.append([stored_key, self.write(item, f"{where}[{step}]", depth + 1)])
-        return pairs
+            yield [stored_key, self.write(item, f"{where}[{step}]")]
 
     def _member(self, value: Any, where: str) -> list[Any]:
         cls = type(value)
@@ -98,43 +90,32 @@ class Writer:
             return ["flag", self.name(cls, where), self.write(value.value, where)]
         raise _refusal(where, f"{value!r}, which is no member", "Use its .tolist().")
 
-    def write_object(self, value: Any, where: str, depth: int) -> list[Any]:
+    def write_object(self, value: Any, where: str) -> list[Any]:
         """Encode a record, a function or a class."""
-        cls = type(value)
         if is_jax_array(value):
-            cause = f"a JAX array {describe(value)}"
-            raise _refusal(
-                where, cause, "Declare the field with array(), or use a NumPy array."
-            )
-        if (names := tuple_fields(cls)) is not None:
-            tag, found = "namedtuple", dict(zip(names, value, strict=True))
-            extras = set(getattr(value, "__dict__", ()))
-        elif (names := record_fields(cls)) is not None:
-            if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
-                cause = f"a {cls.__name__}, which compares by identity"
-                raise _refusal(
-                    where, cause, "A loaded one would never match: leave out eq=False."
-                )
-            if unset := [name for name in names if not hasattr(value, name)]:
-                raise _refusal(
-                    f"{where}.{unset[0]}", "no value", "Give the field a default."
-                )
-            tag, found = "record", {name: getattr(value, name) for name in names}
-            extras = attributes(value).keys() - names
-        elif isinstance(value, (type, types.FunctionType)) or (
-            callable(value) and name_of(value)
-        ):
+            repair = "Declare the field with array(), or use a NumPy array."
+            raise _refusal(where, f"a JAX array {describe(value)}", repair)
+        if (names := record_fields(type(value))) is not None:
+            return self._record(value, names, where)
+        is_defined = isinstance(value, (type, types.FunctionType))
+        if is_defined or (callable(value) and name_of(value)):
             return ["name", self.name(value, where)]
-        else:
-            raise _refusal(where, f"an object of type {cls.__name__}", _PLAIN_ADVICE)
-        if extras:
-            raise _refusal(
-                f"{where}.{min(extras)}", "a value but is no field", "Declare it as one."
-            )
-        fields = {
-            n: self.write(item, f"{where}.{n}", depth + 1) for n, item in found.items()
-        }
-        return [tag, self.name(cls, where), fields]
+        cause = f"an object of type {type(value).__name__}"
+        raise _refusal(where, cause, f"Use {_PLAIN} or module-level functions.")
+
+    def _record(self, value: Any, names: list[str], where: str) -> list[Any]:
+        cls, is_tuple = type(value), isinstance(value, tuple)
+        if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+            cause = f"a {cls.__name__}, which compares by identity"
+            raise _refusal(where, cause, "No loaded one would match: leave out eq=False.")
+        if unset := [name for name in names if not hasattr(value, name)]:
+            raise _refusal(f"{where}.{unset[0]}", "no value", "Give the field a default.")
+        if extra := min(attributes(value).keys() - names, default=None):
+            raise _refusal(f"{where}.{extra}", "a value but is no field", "Declare it.")
+        items = value if is_tuple else [getattr(value, name) for name in names]
+        pairs = zip(names, items, strict=True)
+        fields = {name: self.write(item, f"{where}.{name}") for name, item in pairs}
+        return ["namedtuple" if is_tuple else "record", self.name(cls, where), fields]
 
     def name(self, value: Any, where: str) -> str:
         """Give the name under which a class or function is stored."""

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from leafwise._core.leaves import is_enum, is_jax_array
-from leafwise.checkpoint._entries import leaf_entry
-from leafwise.checkpoint._leaves import stored
+from leafwise.checkpoint._entries import Source, leaf_entry, stored
 from leafwise.checkpoint._matching import Rename
 from leafwise.checkpoint._outline import NUMBERS, Outline
-from leafwise.checkpoint._restore import Request, Source, restore
+from leafwise.checkpoint._restore import Request, restore
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ def to_dict(tree: Any) -> dict[str, Any]:
     A Python number becomes a NumPy array, and an enum gives its values. Static values are
     left out. Two parts with one name, such as `{"a.b": x, "a": {"b": y}}`, are refused.
     """
-    return {name: _array(leaf) for name, leaf in Outline(tree).leaves().items()}
+    return {name: _array(leaf) for name, leaf in Outline(tree).leaves.items()}
 
 
 def _array(leaf: Any) -> Any:

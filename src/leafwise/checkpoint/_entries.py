@@ -4,14 +4,14 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import is_enum, is_jax_array
+from leafwise._core.leaves import is_enum, is_jax_array, is_key, why_unreadable
 from leafwise._encoding import UnknownNameError
 from leafwise._text import brief
 from leafwise.checkpoint._outline import NUMBERS, Outline, abstractly, batch_rank
@@ -23,6 +23,8 @@ HOSTED = ("numpy", "scalar")
 ARRAYS = ("jax", "weak", "key", *HOSTED)
 """The kinds of entries whose values are among the file's arrays."""
 LEAVES = (*ARRAYS, "python")
+NARROWED = "int64", "int32"
+"""torch counts in the first, which JAX lacks without x64, so it may load as the second."""
 
 
 class Entry(NamedTuple):
@@ -43,13 +45,13 @@ class Entry(NamedTuple):
     packed: int = -1
     """If the value was inside a `Packed`, the number of that one's batch axes."""
 
-    def reader(self, allow: Collection[Any] = ()) -> StaticReader:
-        """Give the reader for this entry's class and text."""
-        return StaticReader(dict(self.homes), allow)
-
     def value(self, allow: Collection[Any] = ()) -> Any:
         """Decode `text`."""
-        return self.reader(allow).read(json.loads(self.text))
+        return StaticReader(dict(self.homes), allow).read(json.loads(self.text))
+
+    def subclass(self, base: type, allow: Collection[Any]) -> Any:
+        """Look up `cls`."""
+        return StaticReader(dict(self.homes), allow).subclass(self.cls, base)
 
     def __str__(self) -> str:
         if self.kind not in LEAVES:
@@ -58,6 +60,17 @@ class Entry(NamedTuple):
         if self.kind == "python" and not self.cls:
             return f"the number {self.shown}"
         return f"{dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Source(NamedTuple):
+    """A checkpoint that is open, or a dict of arrays."""
+
+    title: str
+    entries: dict[str, Entry]
+    read: Callable[[dict[str, Any]], dict[str, Any]]
+    """Gives the named arrays. It may use the sharding that comes with each name."""
+    is_described: bool
+    """False if another program wrote it, so that only shapes and dtypes are known."""
 
 
 def fits_jax(entry: Entry) -> bool:
@@ -89,9 +102,8 @@ def leaf_entry(leaf: Any, name: str) -> Entry:
                 f"{name} has the dtype {dtype}, which no checkpoint holds. Use a list, or "
                 "one array for each column."
             )
-        return Entry(
-            "numpy" if isinstance(leaf, np.ndarray) else "scalar", str(dtype), leaf.shape
-        )
+        kind = "numpy" if isinstance(leaf, np.ndarray) else "scalar"
+        return Entry(kind, str(dtype), leaf.shape)
     return Entry("weak" if leaf.weak_type else "jax", str(leaf.dtype), leaf.shape)
 
 
@@ -102,7 +114,7 @@ def described(outline: Outline, names: Collection[str]) -> dict[str, Entry]:
     entries = {}
     for name in names:
         value = outline.values[name]
-        if is_jax_array(value) and name not in outline.statics:
+        if is_jax_array(value) and name in outline.leaves:
             # A large model has few distinct types, and a dtype is slow to spell.
             entry = by_type.get(value.aval)
             if entry is None:
@@ -117,14 +129,14 @@ def described(outline: Outline, names: Collection[str]) -> dict[str, Entry]:
 
 def _entry(outline: Outline, name: str, writer: StaticWriter) -> Entry:
     value, where = outline.values[name], name or "The tree"
-    if name in outline.statics:
-        text = json.dumps(writer.write(value, where))
-        entry = Entry("static", text=text, shown=_ADDRESS.sub("", brief(value, 200)))
-    elif name in outline.nodes:
+    if name in outline.nodes:
         roles = outline.nodes[name]
         others = {step: role for step, role in roles.items() if role is not True}
         text = json.dumps(writer.write((tuple(roles), others), f"The keys of {where}"))
         entry = Entry("node", "", (len(roles),), writer.name(type(value), where), text)
+    elif name not in outline.leaves:
+        text = json.dumps(writer.write(value, where))
+        entry = Entry("static", text=text, shown=_ADDRESS.sub("", brief(value, 200)))
     elif is_enum(value):
         members = tuple((member.name, member.value) for member in type(value))
         cls = writer.name(type(value), where)
@@ -134,16 +146,32 @@ def _entry(outline: Outline, name: str, writer: StaticWriter) -> Entry:
     return entry._replace(homes=tuple(writer.homes.items()))
 
 
-def dumps(entries: Mapping[str, Entry]) -> str:
-    """Give the description as text."""
+def contents(tree: Any) -> tuple[str, dict[str, Any]]:
+    """Give the description of a tree as text, and the arrays that go with it."""
+    outline = Outline(tree)
+    entries = described(outline, outline.values)
     distinct: dict[Entry, int] = {}
     places = {name: distinct.setdefault(e, len(distinct)) for name, e in entries.items()}
     document = {"version": VERSION, "entries": list(distinct), "places": places}
-    return json.dumps(document, separators=(",", ":"))
+    names = [name for name, entry in entries.items() if entry.kind in ARRAYS]
+    arrays = {name: stored(outline.values[name], name) for name in names}
+    return json.dumps(document, separators=(",", ":")), arrays
+
+
+def stored(leaf: Any, name: str) -> Any:
+    """Give the array that stands for a leaf: a key's data, or an enum's values."""
+    if is_enum(leaf):
+        leaf = leaf.value
+    if (reason := why_unreadable(leaf)) not in (None, "distributed"):
+        raise ValueError(
+            f"{name or 'The tree'} is {reason}, so it has no values to save. Save the result "
+            "of a jitted function, outside it, and before it is donated."
+        )
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def loads(text: str) -> dict[str, Entry]:
-    """Undo `dumps`."""
+    """Read the description that `contents` gave."""
     document = json.loads(text)
     if document["version"] != VERSION:
         raise UnknownNameError(

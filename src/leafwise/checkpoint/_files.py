@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from leafwise.checkpoint import _safetensors
 from leafwise.checkpoint._matching import Rename
 from leafwise.checkpoint._orbax import Handler, Restore, Save
-from leafwise.checkpoint._restore import Statics, restore
+from leafwise.checkpoint._restore import Statics
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -53,9 +53,7 @@ def save(path: PathLike, tree: Any) -> None:
     """
     is_file = str(path).endswith(".safetensors")
     if is_file and jax.process_count() > 1:
-        raise ValueError(
-            f"Several processes can't share {path}. Drop the suffix, for a folder."
-        )
+        raise ValueError(f"Processes can't share {path}. Drop the suffix, for a folder.")
     path = _local(path)
     _check_replaceable(path, is_file)
     staging = _staging(path)
@@ -84,9 +82,7 @@ def save(path: PathLike, tree: Any) -> None:
 
 def _local(path: PathLike) -> pathlib.Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"Expected a path, got a {type(path).__name__}. Give the path first."
-        )
+        raise TypeError(f"A {type(path).__name__} is no path. Give the path first.")
     if "://" in str(path):
         raise ValueError(
             f"{path} is no local path. For remote storage, use Orbax's CheckpointManager "
@@ -204,8 +200,7 @@ def load(
         hint = f"Its folder holds {beside!r:.200}." if beside else "Check the folder."
         raise FileNotFoundError(f"There is no checkpoint at {path}. {hint}")
     if found.is_file():
-        with _safetensors.opened(found) as source:
-            return restore(source, request)
+        return _safetensors.load(found, request)
     if (found / "default" / "_METADATA").exists():  # One step of a `CheckpointManager`.
         found /= "default"
     if not (found / "_METADATA").exists():

@@ -7,40 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import is_enum, is_jax_array, is_key, why_unreadable
+from leafwise._core.leaves import is_jax_array
 from leafwise._encoding import UnknownNameError
-from leafwise.checkpoint._entries import ARRAYS, Entry, described, dumps
-from leafwise.checkpoint._outline import Outline
+from leafwise.checkpoint._entries import ARRAYS, HOSTED, NARROWED, Entry, Source, fits_jax
+from leafwise.checkpoint._outline import sharding_of
 
 # What both safetensors and Orbax write and read as NumPy arrays.
-_PORTABLE = {
-    *map(
-        np.dtype,
-        ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8"],
-    ),
-    np.dtype(jnp.bfloat16),
-}
-
-
-def contents(tree: Any) -> tuple[str, dict[str, Any]]:
-    """Give the description of a tree, and the arrays that go with it."""
-    outline = Outline(tree)
-    entries = described(outline, outline.values)
-    names = [name for name, entry in entries.items() if entry.kind in ARRAYS]
-    return dumps(entries), {name: stored(outline.values[name], name) for name in names}
-
-
-def stored(leaf: Any, name: str) -> Any:
-    """Give the array that stands for a leaf: a key's data, or an enum's values."""
-    if is_enum(leaf):
-        leaf = leaf.value
-    reason = why_unreadable(leaf)
-    if reason not in (None, "distributed"):
-        raise ValueError(
-            f"{name or 'The tree'} is {reason}, so it has no values to save. Save the result "
-            "of a jitted function, outside it, and before it is donated."
-        )
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+_NUMERIC = "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8"
+_PORTABLE = {np.dtype(each) for each in (*_NUMERIC, jnp.bfloat16)}
 
 
 def portable(array: Any) -> np.ndarray:
@@ -54,15 +28,47 @@ def _unit(dtype: np.dtype) -> type:
     return np.float64 if dtype == np.complex128 else np.uint8
 
 
-def empty(entry: Entry) -> np.ndarray:
-    """Give the stored array of an entry that has no elements."""
+def read_leaves(
+    source: Source, saved: dict[str, Entry], origin: dict[str, str], like: dict[str, Any]
+) -> dict[str, Any]:
+    """Read the arrays and numbers among `saved`, and place them as `like` says."""
+    arrays = {name: entry for name, entry in saved.items() if entry.kind in ARRAYS}
+    is_jax = functools.cache(fits_jax)
+    shardings = {}
+    for name, entry in arrays.items():
+        sharding, is_host = sharding_of(like.get(name)), entry.kind in HOSTED
+        if is_jax(entry) and (sharding is not None or not is_host):
+            shardings[name] = sharding
+        elif not is_host:
+            raise UnknownNameError(
+                f"{name} is a JAX array of {entry.dtype}, which would be cut to 32 bits. "
+                "First call jax.config.update('jax_enable_x64', True)."
+            )
+    # Orbax refuses empty arrays, so it holds only their entries.
+    wanted = [name for name, entry in arrays.items() if 0 not in entry.shape]
+    read = source.read({origin[name]: shardings.get(name) for name in wanted})
+    values = {}
+    for name, entry in arrays.items():
+        array = _empty(entry) if 0 in entry.shape else read.pop(origin[name])
+        if not source.is_described and (array.dtype, entry.dtype) == NARROWED:
+            array = _narrowed(array, name)
+        array = _checked(array, entry, name)
+        values[name] = array if name in shardings else np.asarray(array)
+    # One call places thousands of small arrays twice as fast as a call for each.
+    placed = jax.device_put([values[name] for name in shardings], list(shardings.values()))
+    values.update(zip(shardings, placed, strict=True))
+    numbers = {name: e.value() for name, e in saved.items() if e.kind == "python"}
+    return numbers | {name: _finished(values[name], e) for name, e in arrays.items()}
+
+
+def _empty(entry: Entry) -> np.ndarray:
     if entry.kind != "key":
         return np.empty(entry.shape, entry.dtype)
     data = jax.random.key_data(jax.random.key(0, impl=entry.dtype))
     return np.empty((*entry.shape, *data.shape), data.dtype)
 
 
-def checked(array: Any, entry: Entry, name: str) -> Any:
+def _checked(array: Any, entry: Entry, name: str) -> Any:
     """Undo `portable`, and hold what a file gave to its description."""
     if entry.kind == "key":
         matches = array.shape[:-1] == entry.shape
@@ -76,17 +82,14 @@ def checked(array: Any, entry: Entry, name: str) -> Any:
     return array
 
 
-def narrowed(array: np.ndarray, name: str) -> np.ndarray:
-    """Give 64-bit integers as 32-bit ones, if they fit."""
+def _narrowed(array: np.ndarray, name: str) -> np.ndarray:
     if not np.array_equal(result := array.astype(np.int32), array):
-        raise UnknownNameError(
-            f"{name} holds an integer that int32 can't hold. Put a NumPy int64 array in "
-            "`like`, or enable x64."
-        )
+        repair = "Put a NumPy int64 array in `like`, or enable x64."
+        raise UnknownNameError(f"{name} holds an integer that int32 can't hold. {repair}")
     return result
 
 
-def finished(array: Any, entry: Entry) -> Any:
+def _finished(array: Any, entry: Entry) -> Any:
     """Give a loaded array the type that it was saved with."""
     if entry.kind == "key":
         return jax.random.wrap_key_data(array, impl=entry.dtype)

@@ -1,7 +1,8 @@
 """Match the names in a file with the places of `like`, and list what differs."""
 
+import functools
 import json
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise._core.leaves import is_enum
-from leafwise._core.traversal import suggestion
-from leafwise.checkpoint._entries import HOSTED, LEAVES, Entry
-from leafwise.checkpoint._outline import ORDER
+from leafwise._core.traversal import steps_of, suggestion
+from leafwise._select import select_groups
+from leafwise.checkpoint._entries import HOSTED, LEAVES, NARROWED, Entry, fits_jax
+from leafwise.checkpoint._outline import ORDER, joined
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -24,9 +26,13 @@ def prefixes(name: str) -> Iterator[str]:
     yield ""
 
 
-def is_below(name: str, roots: Container[str]) -> bool:
-    """Tell whether `name` is one of `roots`, or lies under one."""
-    return any(prefix in roots for prefix in prefixes(name))
+def within(like: Any, only: Any, *tables: dict[str, Any]) -> list[dict[str, Any]]:
+    """Keep the names in each table that lie at or under a part which `only` selects."""
+    paths = [place.path for group, _ in select_groups(like, only) for place in group]
+    if not paths:
+        raise ValueError("only= selects no part of `like`, so nothing would be loaded.")
+    roots = {functools.reduce(joined, steps_of(path), "") for path in paths}
+    return [{n: t[n] for n in t if not roots.isdisjoint(prefixes(n))} for t in tables]
 
 
 def ends(entries: Mapping[str, Entry]) -> set[str]:
@@ -53,16 +59,12 @@ def origins(saved: Mapping[str, Entry], rename: Rename) -> dict[str, str]:
     return found
 
 
-def _by_prefix(
-    rename: Mapping[str, str | None], saved: Mapping[str, Entry]
-) -> Callable[[str], str | None]:
+def _by_prefix(rename: Mapping[str, Any], saved: Iterable[str]) -> Callable[[str], Any]:
     table = {old.strip("."): new for old, new in rename.items()}
     known = {prefix for name in saved for prefix in prefixes(name)}
     for old in table.keys() - known:
-        raise ValueError(
-            f"rename= has the old name {old!r}, which was not saved. "
-            f"{suggestion(old, sorted(known))}"
-        )
+        hint = suggestion(old, sorted(known))
+        raise ValueError(f"rename= has the old name {old!r}, which was not saved. {hint}")
 
     def change(name: str) -> str | None:
         old = next((prefix for prefix in prefixes(name) if prefix in table), None)
@@ -74,18 +76,33 @@ def _by_prefix(
     return change
 
 
+def as_wanted(entry: Entry, wanted: Entry | None) -> Entry:
+    """Fill in from `like` what a bare array does not say of itself."""
+    if wanted is None:
+        return entry
+    if wanted.kind == "key" and entry.dtype == "uint32":
+        return wanted._replace(shape=entry.shape[:-1])
+    if "key" in (entry.kind, wanted.kind):
+        return entry
+    if np.dtype(entry.dtype).kind in "iu":  # Integers may be the values of an enum.
+        entry = entry._replace(cls=wanted.cls)
+    if (entry.dtype, wanted.dtype) == NARROWED and not fits_jax(entry):
+        entry = entry._replace(
+            dtype=wanted.dtype
+        )  # Reading makes sure that the values fit.
+    kind = "scalar" if wanted.kind == "python" else wanted.kind
+    return entry._replace(kind=kind if kind in HOSTED or fits_jax(entry) else "numpy")
+
+
 def differences(
-    saved: Mapping[str, Entry],
-    wanted: Mapping[str, Entry],
-    like: Mapping[str, Any],
-    statics: str,
+    saved: dict[str, Entry], wanted: dict[str, Entry], like: dict[str, Any], statics: str
 ) -> list[str]:
     """List the places where the file and `like` disagree, with both values."""
     found = []
     own_ends = ends(saved) | ends(wanted)
     for name in {**wanted, **saved}:
         old, new = saved.get(name), wanted.get(name)
-        kinds = {entry.kind for entry in (old, new) if entry}
+        where, kinds = name or "the root", {entry.kind for entry in (old, new) if entry}
         # Whoever wins, the order in a buffer must be the saved one.
         side = "check" if name.endswith(ORDER) else statics
         if side == "like" and kinds in ({"static"}, {"node"}):
@@ -97,14 +114,12 @@ def differences(
         elif kinds == {"node"}:
             agrees = old.cls == new.cls
             if agrees and old.text != new.text:
-                found += _retyped_keys(name or "the root", old, new)
+                found += _retyped_keys(where, old, new)
         else:
             same_class = old.cls == new.cls or (statics == "like" and old.cls and new.cls)
             agrees = bool(same_class) and kinds <= {*LEAVES} and _fits(old, new, like[name])
         if not agrees:
-            found.append(
-                f"{name or 'the root'}: saved {old or 'nothing'}, like has {new or 'nothing'}"
-            )
+            found.append(f"{where}: saved {old or 'nothing'}, like has {new or 'nothing'}")
     return found
 
 

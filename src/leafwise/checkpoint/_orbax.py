@@ -13,10 +13,10 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from leafwise._core.leaves import TreeDef, is_jax_array, step_of
-from leafwise.checkpoint._entries import bare_entry, loads, reading
-from leafwise.checkpoint._leaves import contents, portable
+from leafwise.checkpoint._entries import Source, bare_entry, contents, loads, reading
+from leafwise.checkpoint._leaves import portable
 from leafwise.checkpoint._outline import joined
-from leafwise.checkpoint._restore import Request, Source, restore
+from leafwise.checkpoint._restore import Request, restore
 
 
 def _key(name: str) -> str:
@@ -54,9 +54,7 @@ class Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
     def restore(self, directory: Any, args: Request | None = None) -> Any:
         """Load a checkpoint of this handler, or of Orbax's standard one."""
         if isinstance(args, Save):
-            raise TypeError(
-                "Save is for saving. To load, pass args=checkpoint.Restore(like)."
-            )
+            raise TypeError("Save can't load. Pass args=checkpoint.Restore(like).")
         with reading(str(directory)):
             metadata = self._arrays.metadata(directory)
             description = (metadata.custom_metadata or {}).get("leafwise")
@@ -70,9 +68,7 @@ class Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
                 entries = {key: bare_entry(x.dtype, x.shape) for key, (_, x) in pairs}
 
         def read(shardings: Mapping[str, Any]) -> dict[str, Any]:
-            names = {
-                name if description is None else _key(name): name for name in shardings
-            }
+            names = {n if description is None else _key(n): n for n in shardings}
             item = [0 if key in names else ocp.PLACEHOLDER for key in keys]
             how = [_restore_args(shardings.get(names.get(key))) for key in keys]  # type: ignore[arg-type]
             plain = ocp.args.PyTreeRestore(treedef.unflatten(item), treedef.unflatten(how))
@@ -85,7 +81,7 @@ class Handler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
 
 def _plain(args: "Save") -> Any:
     if not isinstance(args, Save):
-        raise TypeError("Restore is for loading. To save, pass args=checkpoint.Save(tree).")
+        raise TypeError("Restore can't save. Pass args=checkpoint.Save(tree).")
     description, arrays = contents(args.tree)
     is_shared = jax.process_count() > 1
     item = {}

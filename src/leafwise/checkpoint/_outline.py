@@ -1,10 +1,10 @@
 """A tree as a table of dotted names, and the way back to the tree."""
 
 import collections
-import dataclasses
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import jax
 import jax.tree_util as jtu
 import numpy as np
@@ -23,6 +23,7 @@ from leafwise._core.leaves import (
     step_of,
 )
 from leafwise._core.traversal import Wrapper, parts_of
+from leafwise._encoding import field_names
 from leafwise._transforms import filter_vmap
 from leafwise.tree import Packed, pack
 
@@ -54,7 +55,7 @@ class Outline:
         """A `Packed` counts as its tree, unless its buffers are named in `buffers`."""
         self.values: dict[str, Any] = {}
         self.nodes: dict[str, dict[Hashable, Role]] = {}
-        self.statics: set[str] = set()
+        self.leaves: dict[str, Any] = {}
         self.packs: dict[str, Packed[Any]] = {}
         self._buffers = buffers
         self._visit("", tree, True, 0)
@@ -76,26 +77,13 @@ class Outline:
                 self.packs[name], value = value, _unpacked(value)
         self.values[name] = value
         if role is not False and is_leaf(value):
-            return
-        parts = None if role is False else _parts(value, role)
-        if parts is None:
-            self.statics.add(name)
-            return
-        self.nodes[name] = {step: own for step, _, own in parts}
-        for step, part, own in parts:
-            self._visit(joined(name, step), part, own, depth + 1)
+            self.leaves[name] = value
+        elif role is not False and (parts := _parts(value, role)) is not None:
+            self.nodes[name] = {step: own for step, _, own in parts}
+            for step, part, own in parts:
+                self._visit(joined(name, step), part, own, depth + 1)
 
-    def leaves(self) -> dict[str, Any]:
-        """Give the arrays, numbers and enums."""
-        return {
-            name: value
-            for name, value in self.values.items()
-            if name not in self.nodes and name not in self.statics
-        }
-
-    def replaced(
-        self, new: Mapping[str, Any], order: Mapping[str, int], name: str = ""
-    ) -> Any:
+    def replaced(self, new: dict[str, Any], order: dict[str, int], name: str = "") -> Any:
         """Give the tree with `new` values. The keys of a dict take the given `order`."""
         old = self.values[name]
         value = new.get(name, old)
@@ -149,22 +137,21 @@ def _parts(node: Any, role: Role) -> list[tuple[Hashable, Any, Role]] | None:
 def _with_parts(node: Any, parts: dict[Any, Any], roles: Mapping[Any, Role]) -> Any:
     if issubclass(type(node), Wrapper):
         return node._self_with(parts)
-    if type(node) is Packed:
+    if type(node) is Packed:  # Its last part is `ORDER`.
         return jax.tree.unflatten(jax.tree.structure(node), list(parts.values())[:-1])
     return assembled(type(node), parts, roles)
 
 
-def field_names(cls: type) -> list[str] | None:
-    """List the fields of a class that is built from them, or give `None`."""
+def node_fields(cls: type) -> list[str] | None:
+    """List the fields of a node that may be built from them, or give `None`."""
     if layout := layout_of(cls):
         return [field.name for field in layout.fields]
-    if dataclasses.is_dataclass(cls):
-        return [field.name for field in dataclasses.fields(cls)]
-    return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
+    # An attrs class without a layout was registered by hand, with an unflatten of its own.
+    return None if attrs.has(cls) else field_names(cls)
 
 
-def _has_fields(cls: type, steps: list[Any]) -> bool:
-    names = field_names(cls)
+def _has_fields(cls: type, steps: Iterable[Any]) -> bool:
+    names = node_fields(cls)
     return names is not None and set(steps) == set(names)
 
 
@@ -176,13 +163,11 @@ def assembled(cls: type, parts: dict[Any, Any], roles: Mapping[Any, Role]) -> An
         return cls(parts)
     if cls is collections.defaultdict:
         return collections.defaultdict(parts.pop(AUX), parts)
-    if not _has_fields(cls, list(parts)):
+    if not _has_fields(cls, parts):
         data = cls, parts.pop(AUX, None)
         leaves = [jax.tree.structure(0)] * len(parts)
-        treedef = jtu.PyTreeDef.from_node_data_and_children(
-            jtu.default_registry, data, leaves
-        )
-        return treedef.unflatten(parts.values())
+        make = jtu.PyTreeDef.from_node_data_and_children
+        return make(jtu.default_registry, data, leaves).unflatten(parts.values())
     if issubclass(cls, tuple):
         return tuple.__new__(cls, [parts[name] for name in field_names(cls) or ()])
     node = build(cls, parts)

@@ -1,6 +1,5 @@
 """Static values in a checkpoint: how they are named, and what a file may bring back."""
 
-import dataclasses
 import enum
 import functools
 import pathlib
@@ -9,14 +8,13 @@ import types
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-import attrs
 import jax.numpy as jnp
 import jax.tree_util as jtu
 import numpy as np
 
 from leafwise._core.fields import attributes, build, has_layout, is_plain_class
 from leafwise._core.traversal import Wrapper
-from leafwise._encoding import Reader, UnknownNameError, Writer, find, name_of
+from leafwise._encoding import Reader, UnknownNameError, Writer, field_names, find, name_of
 
 _ARRAY_MODULES = (
     *("jax.lax", "jax.nn", "jax.nn.initializers", "jax.scipy.special"),
@@ -42,14 +40,6 @@ def full_name(value: Any) -> str:
     return name if isinstance(value, type) or find(name) is None else f"{name} (wrapped)"
 
 
-def _record_fields(cls: type) -> list[str] | None:
-    if attrs.has(cls):
-        return list(attrs.fields_dict(cls))
-    return (
-        [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
-    )
-
-
 class StaticWriter(Writer):
     """Writes short names, and notes the full ones in `homes`."""
 
@@ -63,25 +53,20 @@ class StaticWriter(Writer):
             name = self.homes[home] = home
         return name
 
-    def write_object(self, value: Any, where: str, depth: int) -> list[Any]:
+    def write_object(self, value: Any, where: str) -> list[Any]:
         cls = type(value)
         if cls is functools.partial:
-            bound = value.func, value.args, value.keywords
-            return ["partial", self.write(bound, where, depth + 1)]
+            return ["partial", self.write((value.func, value.args, value.keywords), where)]
         if isinstance(value, pathlib.Path):
             return ["path", str(value)]
-        # A record or a wrapper may show a function's name, and yet hold more than that.
-        is_named = (
-            callable(value) and isinstance(value, Hashable) and hasattr(value, "__name__")
-        )
-        if is_named and _record_fields(cls) is None and not issubclass(cls, Wrapper):
-            return ["name", self.name(value, where)]
+        if callable(value) and isinstance(value, Hashable) and hasattr(value, "__name__"):
+            # A record or a wrapper may show a function's name, and yet hold more than that.
+            if field_names(cls) is None and not issubclass(cls, Wrapper):
+                return ["name", self.name(value, where)]
         if not is_plain_class(cls):
-            return super().write_object(value, where, depth)
+            return super().write_object(value, where)
         held = sorted(attributes(value).items())
-        fields = {
-            name: self.write(item, f"{where}.{name}", depth + 1) for name, item in held
-        }
+        fields = {name: self.write(item, f"{where}.{name}") for name, item in held}
         return ["object", self.name(cls, where), fields]
 
 
@@ -100,7 +85,7 @@ class StaticReader(Reader):
                 return pathlib.Path(path)
             case ["object", str(name), dict(fields)]:
                 cls = self.subclass(name, object)
-                declared = _record_fields(cls)
+                declared = field_names(cls)
                 # Any other class may act on its attributes, if only in its `__del__`.
                 if declared is None and cls is not types.SimpleNamespace:
                     cls = self._allowed(name)
@@ -148,13 +133,11 @@ def _is_harmless(value: Any) -> bool:
         is_own = issubclass(value, enum.Enum) or has_layout(value)
         return is_dtype or is_own or value in _BUILT_IN_TYPES
     modules = [vars(sys.modules[name]) for name in _ARRAY_MODULES if name in sys.modules]
-    return (
-        callable(value)
-        and any(value is each for module in modules for each in module.values())
-        # `jax.numpy` also offers NumPy's own `save`, and reads files.
-        and str(getattr(value, "__module__", None)).startswith("jax.")
-        and value not in (jnp.load, jnp.fromfile)
-    )
+    if not any(value is each for module in modules for each in module.values()):
+        return False
+    # `jax.numpy` also offers NumPy's own `save`, and reads files.
+    is_jax = str(getattr(value, "__module__", None)).startswith("jax.")
+    return callable(value) and is_jax and value not in (jnp.load, jnp.fromfile)
 
 
 def _classes_named(home: str) -> list[type]:
