@@ -285,6 +285,15 @@ def test_a_killed_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
     assert len(set(ends)) == 1
 
 
+def test_an_array_that_was_saved_by_rows_loads_by_columns(tmp_path):
+    mesh, values = jax.make_mesh((2,), ("d",)), np.arange(16, dtype="float32").reshape(4, 4)
+    rows, columns = (jax.NamedSharding(mesh, s) for s in (jax.P("d"), jax.P(None, "d")))
+    checkpoint.save(tmp_path / "state", jax.device_put(values, rows))
+    loaded = checkpoint.load(tmp_path / "state", jax.device_put(0 * values, columns))
+    assert [s.data[1].tolist() for s in loaded.addressable_shards] == [[4, 5], [6, 7]]
+
+
+@pytest.mark.exhaustive
 def test_two_processes_with_sharded_arrays(tmp_path):
     code = """if True:
         import sys
