@@ -66,7 +66,7 @@ def from_dict(
 
     def read(names: Mapping[str, Any]) -> dict[str, Any]:
         # JAX may share the memory of a NumPy array, which its owner can still change.
-        return {name: stored(given[name], name).copy() for name in names}
+        return {name: stored(given[name], entries[name], name).copy() for name in names}
 
     source = Source("The dict", entries, read, is_described=False)
     return restore(source, Request(like, only=only, rename=rename))

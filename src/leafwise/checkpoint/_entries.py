@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise._core.leaves import is_enum, is_jax_array, is_key, why_unreadable
+from leafwise._core.leaves import is_enum, is_jax_array, why_unreadable
 from leafwise._encoding import UnknownNameError
 from leafwise._text import brief
 from leafwise.checkpoint._outline import NUMBERS, Outline, abstractly, batch_rank
@@ -153,21 +153,21 @@ def contents(tree: Any) -> tuple[str, dict[str, Any]]:
     distinct: dict[Entry, int] = {}
     places = {name: distinct.setdefault(e, len(distinct)) for name, e in entries.items()}
     document = {"version": VERSION, "entries": list(distinct), "places": places}
-    names = [name for name, entry in entries.items() if entry.kind in ARRAYS]
-    arrays = {name: stored(outline.values[name], name) for name in names}
+    leaves = outline.leaves
+    arrays = {n: stored(leaves[n], e, n) for n, e in entries.items() if e.kind in ARRAYS}
     return json.dumps(document, separators=(",", ":")), arrays
 
 
-def stored(leaf: Any, name: str) -> Any:
+def stored(leaf: Any, entry: Entry, name: str) -> Any:
     """Give the array that stands for a leaf: a key's data, or an enum's values."""
-    if is_enum(leaf):
+    if entry.cls:
         leaf = leaf.value
     if (reason := why_unreadable(leaf)) not in (None, "distributed"):
         raise ValueError(
             f"{name or 'The tree'} is {reason}, so it has no values to save. Save the result "
             "of a jitted function, outside it, and before it is donated."
         )
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if entry.kind == "key" else leaf
 
 
 def loads(text: str) -> dict[str, Entry]:

@@ -145,7 +145,7 @@ def _classes_named(home: str) -> list[type]:
     seen: set[type] = set()
     pending: list[type] = [object]
     while pending:
-        fresh = set(type.__subclasses__(pending.pop())) - seen
+        fresh: set[type] = set(type.__subclasses__(pending.pop())) - seen
         seen |= fresh
         pending += fresh
     found = [cls for cls in seen if f"{cls.__module__}:{cls.__qualname__}" == home]
