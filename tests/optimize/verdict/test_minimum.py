@@ -166,6 +166,23 @@ def test_a_parameter_without_a_derivative_stays():
     y = 2.0 * (problems.X > 4) + 0.01 * problems.noise(20)
     fit = curve_fit(lambda p, x: p[0] * (x > p[1]), [1.0, 4.0], problems.X, y)
     assert (fit.success, fit.x) == (True, pytest.approx([2, 4], rel=0.01))
+    assert "no derivative by [1]" in fit.message
+
+
+@pytest.mark.parametrize("threshold", [3.5, 4.6, 7.0])
+def test_a_threshold_with_a_lower_loss_beyond_is_no_minimum(threshold):
+    y = 2.0 * (problems.X > 4) + 0.01 * problems.noise(20)
+    fit = curve_fit(lambda p, x: p[0] * (x > p[1]), [1.0, threshold], problems.X, y)
+    assert not fit.success
+    assert "jumps along [1]" in fit.message
+
+
+def test_a_jump_that_stops_the_descent_is_named():
+    fit = minimize(
+        lambda p: (p[0] - 2) ** 2 + (p[1] - 3) ** 2 + 9 * (p.sum() > 4), np.ones(2)
+    )
+    assert not fit.success
+    assert "Smooth the switch" in fit.message
 
 
 class TestASimplex:

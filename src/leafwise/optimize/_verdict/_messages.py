@@ -9,6 +9,8 @@ from leafwise.optimize._verdict._problem import Problem
 CURVED = "This is a minimum: the loss rises in every direction, as its curvature predicts."
 FLAT = "This is a minimum, where the loss is flat in some direction or has a kink."
 LARGE = "This is a minimum: Newton's step and trials around it find nothing lower."
+HELD = """This is a minimum in the other parameters. The loss has no derivative by {names},
+    which stayed as given and was not fitted."""
 ROOT = "This is a root: the residuals are zero, as far as rounding allows."
 
 NOT_FINITE = "The loss is not finite here. Bound the parameters, or start elsewhere."
@@ -24,6 +26,9 @@ FALLING = """The loss still falls along {names}. It may have no minimum, or one 
     narrow valley. Start nearer, bound the parameters, or remove a redundant one."""
 STUCK = """The slope says that moving {names} would lower the loss, but no step does. The
     function may jump, be noisy, or have a wrong derivative. Start elsewhere{or_double}."""
+JUMP = """The loss jumps along {names}, as under a threshold, round, argmax or where. Slopes
+    should lead to a lower loss, but no step does. Smooth the switch, bound the parameters to
+    one side, or use minimize with Nelder-Mead, or Problem with a global solver."""
 EDGE = """The slope says that moving {names} would lower the loss, but the function is not
     finite just beyond. Bound the parameters to where it is."""
 NO_SLOPE = """The derivative by {names} is not finite here. Bound it away from there, or

@@ -38,6 +38,9 @@ def judge(problem: Problem, x: np.ndarray) -> Verdict:
     for number in range(_MAX_ROUNDS):
         descent = descend(problem, *found, careful=number > 0)
         if isinstance(outcome := _examine(problem, descent, number), Verdict):
+            if outcome.success and np.any(blind := problem.blind):
+                held = failure(problem, outcome.x, _messages.HELD, blind)
+                return outcome._replace(message=held.message)
             # A solver can't help where Newton's method has been stuck all along.
             has_gained = given[0] - descent.point.loss > 1e-3 * abs(descent.point.loss)
             may_help = has_gained or problem.is_large or not descent.is_stuck
@@ -61,6 +64,8 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
         return confirmed
     prober, unit = Prober(problem, descent), problem.unit
     anchors = prober.along_axes()
+    if prober.stairs.any():
+        return failure(problem, point.x, _messages.JUMP, prober.stairs)
     if np.all(problem.low == problem.high) and not point.gradient.any():
         return failure(problem, point.x, _messages.NO_EFFECT)
     if not number or (problem.unit < unit / 16).any():
@@ -80,7 +85,12 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
         return lowest
     if (steep := prober.pole()).any():
         return failure(problem, settled.point.x, _messages.POLE, steep)
-    return _by_path(problem, settled, anchors, noise)
+    outcome = _by_path(problem, settled, anchors, noise)
+    # A jump stops the path too, which then tells nothing about what runs away.
+    if isinstance(outcome, Verdict) and not outcome.success and prober.meets_jump():
+        jump = failure(problem, outcome.x, _messages.JUMP, point.slope * point.scale)
+        return outcome._replace(message=jump.message)
+    return outcome
 
 
 def _by_curvature(problem: Problem, descent: Descent, share: float) -> Verdict | None:

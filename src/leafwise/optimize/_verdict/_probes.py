@@ -25,6 +25,8 @@ class Prober:
     def __init__(self, problem: Problem, descent: Descent) -> None:
         self.problem, self.point, self.model = problem, descent.point, descent.model
         self.lowest: Trial = self.point[:2]
+        self.stairs = np.zeros(self.point.x.size, bool)
+        """The entries without a derivative along which the loss jumps to a lower level."""
         problem.measure_noise(self.point)
         eps = problem.eps
         self.noise = max(self.model.noise, problem.noise)
@@ -71,6 +73,19 @@ class Prober:
         uphill = eps**0.25 * np.abs(point.x) * np.sign(point.slope) * steep
         return steep & (self._trial(uphill)[0] - point.loss < rounding.max() * eps**-0.25)
 
+    def meets_jump(self) -> bool:
+        """Tell whether the loss jumps up within Newton's step. Bisection keeps such a rise."""
+        point, step = self.point, self.model.step(self.model.newton())
+        near, far, before, after = 0.0, 1.0, point.loss, self._trial(step)[0]
+        for _ in range(45):
+            loss = self._trial((middle := (near + far) / 2) * step)[0]
+            if loss - before > after - loss:
+                far, after = middle, loss
+            else:
+                near, before = middle, loss
+        least = max(self.noise * self.problem.eps**-0.25, 1e-6 * abs(point.loss))
+        return bool(least < after - before < np.inf)
+
     def along_model(self) -> None:
         """Walk along the directions that the model calls flat or curving down."""
         directions, curvatures = self.model[:2]
@@ -106,9 +121,18 @@ class Prober:
                 anchors[entry] = value + self._to_effect(axis, value, way[entry])
             step = np.copysign(reach, down - up) * way
             is_blind = point.gradient[entry] == 0 and reach < np.inf
-            if is_blind and not problem.constraints and self._jumps(entry, step):
+            if (
+                is_blind
+                and not problem.constraints
+                and (change := self._unseen(entry, step))
+            ):
+                # Under `stop_gradient` the loss changes smoothly, and the entry is to be held.
+                if change > self.noise * problem.eps**-0.25:
+                    self._unseen(entry, -step * min(max(up, down) / reach, 1e3))
+                    self.stairs[entry] = self.lowest[0] < before[0]
                 anchors[entry], self.lowest = np.nan, before
                 problem.hold(axis, point.x)
+                problem.blind = problem.blind | axis
         # That an entry has little effect here says nothing about a lower point.
         if self.lowest[0] < point.loss:
             unit = np.minimum(unit, problem.unit)
@@ -140,12 +164,13 @@ class Prober:
                 found, highest = change, rise
         return found
 
-    def _jumps(self, entry: int, step: np.ndarray) -> bool:
-        """Tell whether the loss changes within `step` with no derivative, as under `round`."""
+    def _unseen(self, entry: int, step: np.ndarray) -> float:
+        """Give the first change within `step` if it has no derivative, as under `round`, or 0."""
         near, far = 0.0, 1.0
         # Bisect to where the change begins, since a sigmoid is level again beyond it.
         for _ in range(40):
             middle = (near + far) / 2
             near, far = (near, middle) if self._rise(middle * step) else (middle, far)
         loss, x = self._trial(far * step)
-        return bool(np.isfinite(loss) and self.problem.gradient(x)[entry] == 0)
+        is_unseen = np.isfinite(loss) and self.problem.gradient(x)[entry] == 0
+        return abs(loss - self.point.loss) if is_unseen else 0.0

@@ -88,6 +88,8 @@ class Problem:
     """The measured rounding error of the loss."""
     fineness: Any = 1.0
     """How much shorter than usual each entry's difference step has to be."""
+    blind: Any = False
+    """The entries that are held because the loss changes with them, but has no derivative."""
     pull: Any = None
     """The loss gains `pull * (x - start)**2 / 2`."""
 
