@@ -162,7 +162,7 @@ ON_EXTREME = scipy.stats.genextreme.nnlf(scipy.stats.genextreme.fit(PEAKS), PEAK
 ON_MIXTURE = -np.log(
     0.1 * scipy.stats.norm.pdf(0, 0, 0.1) * 0.9**30
 ) + scipy.stats.norm.nnlf(scipy.stats.norm.fit(SAMPLE[:30]), SAMPLE[:30])
-AWAY, POLE, STUCK = "run.* away", "pole|no step does|still falls|not finite", "no step does"
+AWAY, POLE = "run.* away", "pole|no step does|still falls|not finite"
 
 NO_MINIMUM = {
     "an exponential on a line": Hard(exponential, (-10, 5, 10), says=r"\[1\].* run.* away"),
@@ -248,7 +248,7 @@ NO_MINIMUM = {
     "a peak that misses the data": Hard(
         lambda p: p[0] + jnp.exp(-((T - p[1]) ** 2)) - 1, (0.5, 1e6), says=r"\[1\].*plateau"
     ),
-    "a penalty wall": Hard(waiting(1e10), (1, 1), says=rf"\[0\].*{STUCK}"),
+    "a penalty wall": Hard(waiting(1e10), (1, 1), says=r"jumps along \[0\]"),
     "an infinite wall": Hard(waiting(INF), (1, 1), says=r"\[0\].*not finite"),
     "an edge": Hard(
         lambda p: p[0] + jnp.where(p[0] < 1, np.nan, 0), (2,), says="not finite"

@@ -27,7 +27,7 @@ FALLING = """The loss still falls along {names}. It may have no minimum, or one 
 STUCK = """The slope says that moving {names} would lower the loss, but no step does. The
     function may jump, be noisy, or have a wrong derivative. Start elsewhere{or_double}."""
 JUMP = """The loss jumps along {names}, as under a threshold, round, argmax or where. Slopes
-    should lead to a lower loss, but no step does. Smooth the switch, bound the parameters to
+    can't show a minimum there. Smooth the switch, bound the parameters to
     one side, or use minimize with Nelder-Mead, or Problem with a global solver."""
 EDGE = """The slope says that moving {names} would lower the loss, but the function is not
     finite just beyond. Bound the parameters to where it is."""

@@ -88,7 +88,7 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
     outcome = _by_path(problem, settled, anchors, noise)
     # A jump stops the path too, which then tells nothing about what runs away.
     if isinstance(outcome, Verdict) and not outcome.success and prober.meets_jump():
-        jump = failure(problem, outcome.x, _messages.JUMP, point.slope * point.scale)
+        jump = failure(problem, outcome.x, _messages.JUMP, point.movable)
         return outcome._replace(message=jump.message)
     return outcome
 

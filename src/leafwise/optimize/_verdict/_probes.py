@@ -74,17 +74,31 @@ class Prober:
         return steep & (self._trial(uphill)[0] - point.loss < rounding.max() * eps**-0.25)
 
     def meets_jump(self) -> bool:
-        """Tell whether the loss jumps up within Newton's step. Bisection keeps such a rise."""
-        point, step = self.point, self.model.step(self.model.newton())
-        near, far, before, after = 0.0, 1.0, point.loss, self._trial(step)[0]
+        """Tell whether the loss jumps within Newton's step, or where its curvature is probed."""
+        model = self.model
+        level = max(model.level(self.problem.eps), 64 * self.noise)
+        lengths = 3 * np.sqrt(2 * level / model.curvatures)
+        # Far along a flat direction, a formula may be all rounding.
+        probes = np.diag(lengths)[lengths < 0.5][:16]
+        least = max(16 * self.noise, 1e-6 * abs(self.point.loss))
+        steps = model.newton(), *probes, *-probes
+        return any(least < self._jump(z) < np.inf for z in steps)
+
+    def _jump(self, z: np.ndarray) -> float:
+        """Bisect for a jump of what the model does not explain. A smooth change shrinks to 0."""
+
+        def excess(share: float) -> float:
+            loss = self._trial(self.model.step(share * z))[0]
+            return loss + self.model.gains(share * z).sum()
+
+        near, far, before, after = 0.0, 1.0, excess(0), excess(1)
         for _ in range(45):
-            loss = self._trial((middle := (near + far) / 2) * step)[0]
-            if loss - before > after - loss:
-                far, after = middle, loss
+            value = excess(middle := (near + far) / 2)
+            if abs(value - before) > abs(after - value):
+                far, after = middle, value
             else:
-                near, before = middle, loss
-        least = max(self.noise * self.problem.eps**-0.25, 1e-6 * abs(point.loss))
-        return bool(least < after - before < np.inf)
+                near, before = middle, value
+        return abs(after - before)
 
     def along_model(self) -> None:
         """Walk along the directions that the model calls flat or curving down."""
