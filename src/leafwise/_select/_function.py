@@ -125,7 +125,8 @@ class _Call:
             raise TypeError(
                 f"The selector gave {brief(item)}, which is no part of the tree. Return whole "
                 "parts, and compute in tree.apply. To set one entry of `w`, write "
-                "tree.apply(model, lambda m: m.w, lambda w: w.at[0].set(value))."
+                "tree.apply(model, lambda m: m.w, lambda w: w.at[0].set(value)). To free "
+                "or select one entry, give a tree in which a boolean array marks it."
             )
         raise TypeError(
             f"The selector gave {brief(item)}, as at {self._holders[id(mark)][0]}, but it is "

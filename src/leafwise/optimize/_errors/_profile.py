@@ -6,14 +6,15 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
-from leafwise.optimize._objective import Objective, Squares
+from leafwise.optimize._objective import Objective, Squares, Values
 from leafwise.optimize._solvers import LossSearch, SquaresSearch
 
 _MAX_POINTS = 120
 _PRECISION = 1e-5
-# A penalty of this many times `errordef`, for a miss as large as the step, holds a value to
-# within the precision.
-_STIFFNESS = 1e6
+# Penalties in units of `errordef`, for a miss as large as the step. The least penalized loss is
+# on the profile whatever the miss, so a mild one serves, and is far quicker to minimize. Only
+# a bound must be met to within the precision.
+_MILD, _STIFF = 100, 1e6
 
 
 class NotLeastError(Exception):
@@ -37,8 +38,11 @@ class Profile:
             objective = objective.lane(*lane)
             objective.function.trouble = []
             self._mapping = fit.mapping and fit.mapping.lane(*lane)
+        elif fit.mapping and not fit.coordinates.tie and objective.function.is_double:
+            self._mapping = Values(objective.function, is_repeated=True).function
         self._objective, self._x, self._scale = objective, x, fit.scale[lane]
         self._space, self._values = fit.coordinates, fit.values[lane]
+        self._errors = spread.covariance().errors(None)[lane] if fit.mapping else None
         self._is_chi2 = isinstance(objective, Squares) and not spread.is_robust
         noise = spread.errordef, spread.dof, fit.fields.get("cost", fit.fields.fun)
         self._errordef, dof, self._best = (np.asarray(each)[lane] for each in noise)
@@ -62,6 +66,8 @@ class Profile:
         """Give the low (0) or high (1) end of a value, and a remark if it is no ordinary one."""
         center, goal, sign = self._values[entry], self._goal, 2 * side - 1
         bound = self._space.varying_bounds[side][entry]
+        if (source := self._space.sources[entry]) < 0 and np.isfinite(error):
+            error = max(error, self._reach(entry))
         if not error or (self._is_exact and np.isfinite(error)):
             return center + sign * min(goal * error, abs(bound - center)), ""
         if not np.isfinite(self._errordef):
@@ -74,7 +80,7 @@ class Profile:
                 return bound, "is its bound: the data would allow more"
             value = center + sign * distance if distance < room else bound
             distance = min(distance, room)
-            if (source := self._space.sources[entry]) >= 0:
+            if source >= 0:
                 loss, x = self._held(source, value, distance, path)
             else:
                 pulled = _Pulled(self._objective, self._mapping, entry, value, distance)
@@ -82,8 +88,10 @@ class Profile:
                 if sign * (value - reached) > _PRECISION * distance and value != bound:
                     bound = reached  # It can't get any further, as at the edge of a domain.
                     continue
-                pulled.weight = _STIFFNESS * self._errordef
+                stiffness = _STIFF if value == bound else _MILD * goal**2
+                pulled.weight = stiffness * self._errordef
                 loss, x = _least(pulled, start, self._scale)
+                loss = self._objective.value(x) if loss < np.inf else loss
             if self._best - loss > self._rounding:
                 name, k = ("chi2", 2) if self._is_chi2 else ("the loss", 1)
                 raise NotLeastError(
@@ -105,6 +113,17 @@ class Profile:
             if distance > 1e9 * (scale + size):
                 break
         return bound, "was not found: the loss does not rise that far"
+
+    def _reach(self, entry: int) -> float:
+        """Give the most that one standard error of one coordinate moves a computed value.
+
+        Its own error is of first order, and so is zero at an extreme, as at a sphere's pole.
+        """
+        errors = np.diag(np.where(np.isfinite(self._errors), self._errors, 0))
+        points = np.clip(self._x + errors, self._objective.low, self._objective.high)
+        center = self._mapping.value(self._x)[entry]
+        reach = max(abs(self._mapping.value(x)[entry] - center) for x in points)
+        return reach if reach > 100 * self._objective.eps * abs(center) else 0.0
 
     def _held(self, source: int, value: float, distance: float, path: list[_Point]) -> Any:
         """Fit with an entry of `x` held, from the last point or the profile's secant."""
@@ -145,8 +164,8 @@ class _Pulled(Objective):
         def square(u: np.ndarray) -> tuple[float, np.ndarray]:
             return self._miss(u * scale) ** 2, self._pull(u * scale) * scale
 
-        # On an edge of the box, a value may have no slope, so this starts a little inside.
-        start = np.clip(x / scale, box[:, 0] + 1e-3, box[:, 1] - 1e-3)
+        # A value may have no slope at its extreme or on an edge, so this starts a little aside.
+        start = np.clip(x / scale + 1e-3, box[:, 0] + 1e-3, box[:, 1] - 1e-3)
         found = scipy.optimize.minimize(square, start, jac=True, bounds=box, tol=1e-15)
         x = np.clip(found.x * scale, self.low, self.high)
         return x, self._mapping.value(x)[self._entry]

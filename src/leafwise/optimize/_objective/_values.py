@@ -24,7 +24,7 @@ class Values:
         function: That map, or `None` if the values are `x` itself.
     """
 
-    def __init__(self, main: Function) -> None:
+    def __init__(self, main: Function, *, is_repeated: bool = False) -> None:
         self.coordinates = coordinates = main.coordinates
         self.function: Function | None = None
         if not (coordinates.tied or coordinates.charts):
@@ -38,8 +38,8 @@ class Values:
 
         mapped = {index: leaf for index, leaf in main.call.mapped.items() if index < count}
         call = Call(leaves_of, coordinates, mapped=mapped)
-        # Charts alone run in NumPy, which spares a compilation.
-        if isinstance(main, Traced) and (coordinates.tie or main.call.mapped):
+        # Charts alone run in NumPy, which spares a compilation, unless a search repeats them.
+        if isinstance(main, Traced) and (coordinates.tie or main.call.mapped or is_repeated):
             with jax.enable_x64(main.x64):
                 self.function = Traced(call, main.is_double, {}).keep_data()
         else:
