@@ -77,6 +77,7 @@ def test_unlike_statics_compile_twice(first, second):
     [
         lambda: float("nan"),
         lambda: np.arange(3),
+        lambda: (slice(1, 2), slice(None, None, -1)),
         lambda: {"a": [np.array([np.nan]), {1, 2}]},
         lambda: Config((float("nan"), [1])),
         lambda: types.SimpleNamespace(a=1),

@@ -150,6 +150,19 @@ def test_a_weight_on_the_edge_of_a_simplex(counts):
     np.testing.assert_allclose(np.transpose(ends), expected, rtol=1e-4, atol=1e-12)
 
 
+@pytest.mark.parametrize("start", [[0.0, 1.0, 0.0], [0.6, 0.0, 0.8]])
+def test_a_value_at_its_extreme_has_an_interval(start):
+    @lw.frozen
+    class Axis:
+        direction: np.ndarray = lw.array(domain=lw.domains.unit_vector)
+
+    fit = minimize(lambda p: -20 * p.direction[0], Axis(np.array(start)), errordef=0.5)
+    with pytest.warns(lw.LeafwiseWarning, match="high end .* is its bound"):
+        low, high = fit.interval({"direction": np.arange(3) == 0}, level=0.95)
+    rise = scipy.stats.chi2.ppf(0.95, 1) / 2
+    assert (low[0], high[0]) == pytest.approx((1 - rise / 20, 1), rel=1e-5)
+
+
 def test_single_entries_are_held_or_selected():
     marks = np.array([True, False, True])
     options = {"absolute_sigma": True, "free": {"c": marks}}

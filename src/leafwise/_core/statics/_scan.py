@@ -123,7 +123,8 @@ class Scan:
             # A reduction may make new objects each time, so their identity means nothing.
             # It is all that there is to go by if their own state can't be read whole.
             is_read = type(node.contents) is tuple and (node.contents or node.attributes)
-            is_new = is_reduced and is_read
+            # Before Python 3.12 a slice has no hash, and would go by identity.
+            is_new = (is_reduced or node.traits.base is slice) and is_read
             self._row(node, 0, None if is_new else own_key(node.value))
         self.key = self.root, *self._rows
         self.is_constant &= self._size <= SMALL and self.kinds <= {"constant"}
