@@ -6,7 +6,6 @@ A slot holds no value of the user's, so it may be cached. A static leaf has the 
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.dtypes import canonicalize_dtype
 
 from leafwise._core.leaves import is_array, is_enum, is_inexact, is_jax_array, is_traced
@@ -49,7 +48,7 @@ def array_slot(leaf: Any, doubles: bool = False) -> ArraySlot | None:
         return ArraySlot(leaf.shape, dtype if is_kept else canonicalize_dtype(dtype))
     if is_inexact(leaf):
         kind = complex if isinstance(leaf, complex) else float
-        return ArraySlot((), jnp.result_type(kind))
+        return ArraySlot((), canonicalize_dtype(kind))
     return None
 
 

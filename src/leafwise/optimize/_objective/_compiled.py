@@ -29,7 +29,8 @@ def compiled(
         return _shared(trace, kind, program, arguments)
     # Custom rules show only once they have been applied, so trace the program too.
     leaves, treedef = jax.tree.flatten(arguments)
-    whole = Trace.of(lambda *each: program(*jax.tree.unflatten(treedef, each)), leaves, 0)
+    types = list(map(jax.typeof, leaves))
+    whole = Trace.of(lambda *each: program(*jax.tree.unflatten(treedef, each)), types, 0)
     constants = jax.device_put(whole.constants)
     run = _shared(whole, None, whole, (constants, leaves))
     return lambda *each: run(constants, jax.tree.leaves(each))

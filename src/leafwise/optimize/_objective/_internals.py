@@ -4,13 +4,27 @@ import contextlib
 import gc
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core, linear_util
+from jax.interpreters import partial_eval
 
 from leafwise._core.support import forget_conversion
+
+
+def jaxpr_of(function: Callable[..., Any], types: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """Trace a function of flat arguments afresh, and give the jaxpr and its constants."""
+    # `make_jaxpr` builds a whole `jit`, which takes as long as tracing a small model.
+    if trace := vars(partial_eval).get("trace_to_jaxpr_dynamic"):
+        info = core.DebugInfo("a fit", "of the fit", None, None)
+        jaxpr, _, constants = trace(linear_util.wrap_init(function, debug_info=info), types)
+        return jaxpr, constants
+    # The lambda is new, so JAX has no trace of it to reuse.
+    closed = jax.make_jaxpr(lambda *inputs: function(*inputs))(*types)
+    return closed.jaxpr, closed.consts
 
 
 def forget_narrowing(constant: Any) -> list[weakref.ref[Any]]:

@@ -108,19 +108,22 @@ class Vectorized:
         errors = *UNSUPPORTED, jax.errors.JaxRuntimeError
         if programs and self.modes:
             with contextlib.suppress(*errors), unlogged_callbacks():
-                return [np.array(a, float) for a in self._run(programs, *arguments)]
+                return [np.asarray(a, float) for a in self._run(programs, *arguments)]
         return []
 
-    def values(self, lanes: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
-        """Give the values in the `lanes`, which are at the rows of `x`, as a list of one."""
-        alone = (self._alone(lane).value(row) for lane, row in zip(lanes, x, strict=True))
-        return self.first([Programs.value], lanes, x) or [np.array(list(alone))]
+    def values(self, lanes: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """Give the values at several points in each lane. The lanes are the second axis."""
+        if found := self.first([Programs.values], lanes, x.swapaxes(0, 1)):
+            return found[0].swapaxes(0, 1)
+        alone = list(map(self._alone, lanes))
+        return np.array([list(map(Function.value, alone, points)) for points in x])
 
     def derivatives(self, lanes: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
         """Give the values and the derivatives in the `lanes`."""
         shape = len(lanes), self._function.size, x.shape[1]
-        found = self.first(self.modes, lanes, x)
-        values, slopes = found or (np.full(shape[:2], np.nan), np.full(shape, np.nan))
+        values, slopes = np.full(shape[:2], np.nan), np.full(shape, np.nan)
+        if found := self.first(self.modes, lanes, x):
+            values[:], slopes.mT[:] = found
         # A single lane can take differences, as where the chain rule met 0 times infinity.
         for n in np.flatnonzero(np.isnan(slopes.sum((1, 2))) & np.isfinite(x).all(1)):
             alone = self._alone(lanes[n])
@@ -133,7 +136,7 @@ class Vectorized:
         return function
 
     def joined(self, method: Callable[..., list[Any]], x: np.ndarray) -> list[Any]:
-        """Give the arrays of a method, such as `values`, for all lanes."""
+        """Give the arrays of a method, such as `derivatives`, for all lanes."""
         chunks = [method(lanes, x[lanes]) for lanes in self.chunks]
         return [_module(parts[0]).concatenate(parts) for parts in zip(*chunks, strict=True)]
 

@@ -1,7 +1,8 @@
 """What is compiled for a fit: a function of the real vector, and its derivatives.
 
 Each program gives a tuple of arrays. Reverse mode runs on the pieces of the vector, whose
-gradients are then joined, since that compiles quickest.
+gradients are then joined, since that compiles quickest. A Jacobian comes transposed, as forward
+mode computes it: XLA takes longer to transpose one than to compute it.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,6 +38,10 @@ class Programs(NamedTuple):
         """Give the output."""
         return self.function(self.buffer.split(x))[:1]
 
+    def values(self, points: jax.Array) -> Arrays:
+        """Give the output at each row of `points`."""
+        return jax.vmap(self.value)(points)
+
     def aux(self, x: jax.Array) -> Arrays:
         """Give the arrays of the auxiliary result."""
         return self.function(self.buffer.split(x))[1]
@@ -53,12 +58,12 @@ class Programs(NamedTuple):
             return concatenate(pull(weights)[0], self.buffer.dtype)
 
         if value.ndim:
-            return value, jax.vmap(row)(jnp.eye(value.size, dtype=value.dtype))
+            return value, jax.vmap(row, out_axes=1)(jnp.eye(value.size, dtype=value.dtype))
         return value, row(jnp.ones_like(value))
 
     def along(self, x: jax.Array, directions: jax.Array) -> Arrays:
-        """Give the output, and its slope along each row of `directions` on a last axis."""
-        push = jax.vmap(lambda p: jax.jvp(self.value, (x,), (p,)), out_axes=(None, -1))
+        """Give the output, and its slope along each row of `directions`."""
+        push = jax.vmap(lambda p: jax.jvp(self.value, (x,), (p,)), out_axes=(None, 0))
         return jax.tree.leaves(push(directions))
 
     def mixed_hessp(self, x: jax.Array, p: jax.Array, weights: jax.Array) -> Arrays:

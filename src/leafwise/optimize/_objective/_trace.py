@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from leafwise.optimize._objective._internals import forget_narrowing
+from leafwise.optimize._objective._internals import forget_narrowing, jaxpr_of
 from leafwise.optimize._objective._survey import Survey
 
 # Beyond this many, numbers stay in the code, where equal layers can share a kernel.
@@ -27,7 +27,7 @@ class Trace(NamedTuple):
 
     @staticmethod
     def of(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> "Trace":
-        """Trace `function(*inputs)` afresh. The last `varying` inputs are parameters."""
+        """Trace `function` afresh, on `inputs` that are types. The last `varying` are parameters."""
         trace = _once(function, inputs, varying)
         if any(reference() is not None for reference in trace.survey.conversions):
             # An older trace holds these arrays, so they may be rounded or outdated. JAX has
@@ -50,9 +50,7 @@ class Trace(NamedTuple):
 
 
 def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> Trace:
-    # The lambda is new, so JAX has no trace of it to reuse.
-    closed = jax.make_jaxpr(lambda inputs: function(*inputs))(list(inputs))
-    jaxpr, new_var = closed.jaxpr, core.gensym()
+    (jaxpr, constants), new_var = jaxpr_of(function, inputs), core.gensym()
     lifted: dict[Any, float] = {}
 
     def lift(atom: Any) -> Any:
@@ -72,8 +70,8 @@ def _once(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> 
     variables = [*lifted, *jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr((), variables, outputs, eqns, jaxpr.effects, info)
-    narrow = [reference for c in closed.consts for reference in forget_narrowing(c)]
-    copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+    narrow = [reference for c in constants for reference in forget_narrowing(c)]
+    copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in constants]
     numbers = np.array(list(lifted.values()), jax.dtypes.canonicalize_dtype(float))
     flags = [False] * (len(variables) - varying) + [True] * varying
     return Trace(opened, [numbers, *copies], Survey(opened, flags, narrow))

@@ -164,7 +164,7 @@ class Traced(Function):
             return error if isinstance(found, Exception) else found
 
     def _numbers(self, programs: tuple[Any, ...], *vectors: Any) -> list[np.ndarray]:
-        return [np.asarray(each, float) for each in self.run(programs, *vectors)]
+        return [np.asarray(each, float).T for each in self.run(programs, *vectors)]
 
     def _compute(self, x: np.ndarray, derivative: bool) -> tuple[np.ndarray, Any]:
         programs = self.modes if derivative or self._gives_both else (Programs.value,)

@@ -59,11 +59,12 @@ def _together(search: Search, batch: Vectorized, lanes: Any, starts: Any) -> dic
     limits = [robust.scale, min(search.options.get("max_nfev") or np.inf, _MAX_EVALUATIONS)]
     success = np.all((low <= starts) & (starts <= high), axis=1)
     if arrays := batch.first(loops, lanes, starts, bounds, limits):
-        x, fun, jac, unit, counts = arrays
+        x, fun, columns, unit, counts = map(np.array, arrays)
+        jac = columns.mT
         for bound in bounds if objective.eps > 1e-10 else ():  # The loop has rounded them.
             x = np.where(x == bound.astype(np.float32), bound, x)
         squares = for_verdict(objective)._replace(
-            residuals=lambda at: fun if at is x else batch.values(lanes, at)[0],
+            residuals=lambda at: fun if at is x else batch.values(lanes, at),
             jacobian=lambda _: jac,
         )
         success &= _verdict.confirm_batch(squares, x, low, high)

@@ -49,7 +49,7 @@ class Marquardt:
     is_bounded: bool
 
     def __call__(self, programs: Programs, start: Any, bounds: Any, limits: Any) -> Any:
-        """Give the end point, its residuals and Jacobian, the units and the evaluations.
+        """Give the end point, its residuals and transposed Jacobian, the units and the evaluations.
 
         `limits` holds `f_scale` and the most evaluations.
         """
@@ -57,8 +57,8 @@ class Marquardt:
         margin = 8e3 if eps < 1e-10 else 32
 
         def advance(state: _State) -> _State:
-            residuals, jacobian = self.mode(programs, state.trial)
-            terms = Robust(self.loss, limits[0]).reweighted(residuals, jacobian, jnp)
+            residuals, columns = self.mode(programs, state.trial)
+            terms = Robust(self.loss, limits[0]).reweighted(residuals, columns.T, jnp)
             new = _Local(state.trial, *(each.astype(start.dtype) for each in terms))
             best, is_first = state.best, state.evaluations == 0
             # A start of zero has no size. Take the step that would change the cost by itself.

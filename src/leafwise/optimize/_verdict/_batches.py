@@ -12,7 +12,7 @@ from leafwise.optimize._verdict._problem import Squares
 def confirm_batch(squares: Squares, x: np.ndarray, low: Any, high: Any) -> np.ndarray:
     """Tell for each row of `x` whether it is a minimum whose curvature the loss confirms.
 
-    The functions of `squares` take and give a leading axis. A row that is not confirmed
+    The functions of `squares` take and give leading axes. A row that is not confirmed
     may still be a minimum: that is for `judge` to say.
     """
     loss, pulls, _ = squares.terms(squares.residuals(x))
@@ -29,6 +29,6 @@ def confirm_batch(squares: Squares, x: np.ndarray, low: Any, high: Any) -> np.nd
     matrix = basis @ hessian @ basis + axes * (2 * len(axes) * held)[..., None]
     model = _model.diagonalize(basis, matrix, slope, scale, noise)
     return (model.gain() <= noise * squares.eps**-0.25) & model.is_confirmed(
-        lambda step: squares.value(np.clip(x + step, low, high)) - loss,
+        lambda steps: squares.value(np.clip(x + steps, low, high)) - loss,
         model.level(squares.eps),
     )

@@ -112,7 +112,8 @@ def _by_curvature(problem: Problem, descent: Descent, share: float) -> Verdict |
 
     # A bent valley is quadratic only nearby, so try a lower level too.
     levels = model.level(problem.eps), 64 * (model.noise + model.gain())
-    if not (is_settled and any(model.is_confirmed(rise, level) for level in levels)):
+    tests = (model.is_confirmed(lambda steps: [*map(rise, steps)], each) for each in levels)
+    if not (is_settled and any(tests)):
         return None
     inverse = model.directions / model.curvatures @ model.directions.T
     return Verdict(polish(problem, point, model), True, _messages.CURVED, False, inverse)

@@ -56,15 +56,17 @@ class Model(NamedTuple):
         """Give a rise of the loss that dwarfs both rounding and what is left to gain."""
         return np.maximum(self.noise * eps**-0.25, 64 * self.gain())
 
-    def is_confirmed(self, rise: Callable[[np.ndarray], Any], level: Any) -> Any:
-        """Tell whether a step along each direction gives the `rise` that it should.
+    def is_confirmed(self, rises: Callable[[Any], Any], level: Any) -> Any:
+        """Tell whether a step along each direction gives the rise that it should.
 
         Each step sets out downhill, so a rise brackets a minimum, and a slope that levels
         off fails. Uphill steps of another length follow, which a quartic or a kink can't
         match too: along the flattest direction, and along a mix that shows any coupling.
+        `rises` gets all steps at once, on a first axis.
         """
         # The minimum of the model must lie within its trust region.
-        confirmed = (np.abs(self.slopes) < self.curvatures).all(-1)
+        if not (confirmed := (np.abs(self.slopes) < self.curvatures).all(-1)).any():
+            return confirmed
         lengths = np.sqrt(2 * np.asarray(level)[..., None] / self.curvatures)
         # In a batch, an entry that a bound holds has a direction of length zero.
         lengths = np.where(confirmed[..., None] & self.directions.any(-2), lengths, 0)
@@ -74,11 +76,9 @@ class Model(NamedTuple):
         uphill = [axes[0], mix / np.sqrt(count / 2)] if count > 1 else axes
         shares = np.concatenate([axes[:_MAX_PROBED], -3 * np.array(uphill)])
         z = shares[:, ranks] * np.copysign(lengths, -self.slopes)
-        for step, expected in zip(self.step(z), -self.gains(z).sum(-1), strict=True):
-            if confirmed.any():
-                error = np.abs(np.log(rise(step) / expected))
-                confirmed = confirmed & ((expected == 0) | (error < np.log(1.5)))
-        return confirmed
+        expected = -self.gains(z).sum(-1)
+        errors = np.abs(np.log(rises(self.step(z)) / expected))
+        return confirmed & ((expected == 0) | (errors < np.log(1.5))).all(0)
 
 
 def rounding(x: Any, scale: Any, loss: Any, slope: Any, diagonal: Any, eps: float) -> Any:
