@@ -12,6 +12,7 @@ import pytest
 import wrapt
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.interpreters import partial_eval
 
 import leafwise as lw
 from leafwise.optimize import Problem, curve_fit, least_squares, minimize
@@ -30,6 +31,13 @@ def test_a_second_fit_sees_what_has_changed(name):
         assert (fit.jac[0, 0] if name.endswith("rule") else fit.x[0]) == pytest.approx(
             target
         )
+
+
+def test_a_jax_without_the_quicker_way_to_trace(monkeypatch):
+    monkeypatch.delattr(partial_eval, "trace_to_jaxpr_dynamic", raising=False)
+    for slope in (2.0, 3.0):
+        fit = least_squares(lambda a, slope=slope: (a - slope) * X, 1.0)
+        assert fit.x[0] == pytest.approx(slope)
 
 
 STEPS = [

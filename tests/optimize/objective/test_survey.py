@@ -7,7 +7,7 @@ from leafwise.optimize._objective._trace import Trace
 
 
 def survey(function):
-    return Trace.of(lambda x: [function(x)], [np.ones(3, np.float32)], 1).survey
+    return Trace.of(lambda x: [function(x)], [jax.typeof(jnp.ones(3))], 1).survey
 
 
 def callback(x):

@@ -40,7 +40,7 @@ class Trace(NamedTuple):
     def __call__(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Run the computation, as part of another trace."""
         numbers, *arrays = constants
-        arrays = [*(jnp.unstack(numbers) if numbers.size else ()), *arrays, *inputs]
+        arrays = [*(jnp.unstack(numbers) if len(numbers) else ()), *arrays, *inputs]
         # Converting here spares a wider copy of the data, and a program that makes it.
         converted = [
             each if each.dtype == var.aval.dtype else each.astype(var.aval.dtype)

@@ -108,8 +108,8 @@ class Traced(Function):
             # If a callback raises on one of several devices, XLA aborts the process.
             constants = list(map(_gathered, constants))
             self.inputs = {index: _gathered(a) for index, a in self.inputs.items()}
-        # Compiled code runs where its committed arguments are. The first constant is always
-        # there, so it carries the device of the data, or else that of the parameters.
+        # Compiled code runs where its committed arguments are. The first constant then
+        # carries the device of the data, or else that of the parameters.
         arrays = *self.inputs.values(), *constants, *self.call.params.leaves
         places = [a.devices() for a in arrays if is_jax_array(a) and a.committed]
         for i, array in self.inputs.items():
@@ -119,6 +119,8 @@ class Traced(Function):
         with jax.enable_x64(self.x64):
             if places and max(map(len, places)) == 1:
                 constants = [jax.device_put(constants[0], *places[0]), *constants[1:]]
+            elif not constants[0].size:
+                constants = [(), *constants[1:]]
             # A batch moves its rows chunk by chunk.
             shared = {i: a for i, a in self.inputs.items() if i not in self.call.mapped}
             self._constants, shared = jax.device_put((constants, shared))

@@ -1,6 +1,7 @@
 """One least-squares fit by SciPy, from its options to SciPy's fields in the user's units."""
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -91,28 +92,30 @@ class SquaresSearch(Search):
         is_first = not self.used or self.method == "lm"
         rotates = is_tall and is_first and objective.robust.loss == "linear"
         needs_more = is_bounded or self.method or options.keys() - _OF_MINPACK
-        first = np.eye(1, free.size + 1)[0]
+        first, factors = np.eye(1, free.size + 1)[0], np.append(1, unit) / size
 
         def to_user(z: np.ndarray) -> np.ndarray:
-            point = x.copy()
-            point[free] = z * unit
+            if z.size == x.size:
+                point = z * unit
+            else:
+                (point := x.copy())[free] = z * unit
             return point.clip(low, high) if is_bounded else point
 
         def residuals(z: np.ndarray) -> np.ndarray:
             value = objective.residuals(to_user(z)) / size
             # A vast length makes MINPACK shorten a step into NaN, as the others do anyway.
-            return first * min(1e100, (value @ value) ** 0.5) if rotates else value
+            return first * min(1e100, math.sqrt(value @ value)) if rotates else value
 
         def jacobian(z: np.ndarray) -> Any:
             matrix = objective.jacobian(point := to_user(z))
             # Each method asks for the Jacobian once per iteration, and not all have a callback.
             self.watch.moved(point)
-            matrix = (matrix if z.size == x.size else matrix[:, free]) * (unit / size)
-            entries = matrix.data if objective.is_sparse else matrix
-            if not np.isfinite(entries.sum()):
-                entries[~np.isfinite(entries)] = 0
+            matrix = matrix if z.size == x.size else matrix[:, free]
             if rotates:
-                return _rotated(objective.residuals(point) / size, matrix)
+                return _rotated(objective.residuals(point), matrix, factors)
+            matrix = matrix * factors[1:]
+            entries = matrix.data if objective.is_sparse else matrix
+            entries[~np.isfinite(entries)] = 0
             return scipy.sparse.csr_matrix(matrix) if objective.is_sparse else matrix
 
         options = self._defaults() | options | {"f_scale": objective.robust.scale / size}
@@ -144,15 +147,18 @@ class SquaresSearch(Search):
         return super().judge(problem, x)
 
 
-def _rotated(residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+def _rotated(residuals: np.ndarray, jacobian: np.ndarray, factors: Any) -> np.ndarray:
     """Give the Jacobian in a basis of which the residuals are the first axis.
 
+    The `factors` scale the residuals, and then each column.
     A rotation changes no step, and leaves only one more row than there are parameters.
     Cholesky's factor of the normal matrix gives it ten times as quickly as QR would.
     """
-    normal = np.zeros((jacobian.shape[1] + 1,) * 2)  # LAPACK reads the upper triangle.
-    normal[0, 0], normal[0, 1:] = residuals @ residuals, residuals @ jacobian
-    normal[1:, 1:] = jacobian.T @ jacobian
+    rows = np.concatenate([residuals[None], jacobian.T])
+    rows *= factors[:, None]
+    if not math.isfinite((normal := rows @ rows.T).trace()):
+        rows[~np.isfinite(rows)] = 0
+        normal = rows @ rows.T
     # A shift as large as the rounding keeps a singular matrix positive definite.
     diagonal = normal.ravel()[:: len(normal) + 1]
     diagonal += 8 * len(normal) * _EPS * diagonal + _TINY
