@@ -15,7 +15,9 @@ from jax.interpreters import partial_eval
 from leafwise._core.support import forget_conversion
 
 
-def jaxpr_of(function: Callable[..., Any], types: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+def jaxpr_of(
+    function: Callable[..., Any], types: Sequence[Any]
+) -> tuple[Any, Sequence[Any]]:
     """Trace a function of flat arguments afresh, and give the jaxpr and its constants."""
     # `make_jaxpr` builds a whole `jit`, which takes as long as tracing a small model.
     if trace := vars(partial_eval).get("trace_to_jaxpr_dynamic"):

@@ -27,7 +27,7 @@ class Trace(NamedTuple):
 
     @staticmethod
     def of(function: Callable[..., Any], inputs: Sequence[Any], varying: int) -> "Trace":
-        """Trace `function` afresh, on `inputs` that are types. The last `varying` are parameters."""
+        """Trace `function` afresh on these types. The last `varying` inputs are parameters."""
         trace = _once(function, inputs, varying)
         if any(reference() is not None for reference in trace.survey.conversions):
             # An older trace holds these arrays, so they may be rounded or outdated. JAX has
