@@ -292,3 +292,18 @@ def test_errors(loss, start, options, message):
 def test_a_fit_inside_a_transform_is_refused(transform, fit):
     with pytest.raises(TypeError, match=r"inside jit.*Optimistix"):
         transform(lambda c: fit(c).params)(1.0)
+
+
+def test_the_repair_for_a_loss_in_numpy_works():
+    def loss(p):
+        return np.exp(p) - 2 * p
+
+    for solver, jac in itertools.product((minimize, lw.optimize.root), (None, "2-point")):
+        with pytest.raises(TypeError, match=r"least_squares.*Nelder-Mead.*pure_callback"):
+            solver(loss, 1.0, jac=jac)
+    fit = minimize(
+        lambda p: jax.pure_callback(loss, jax.ShapeDtypeStruct((), float), p),
+        1.0,
+        method="Nelder-Mead",
+    )
+    assert (fit.success, fit.params) == (True, pytest.approx(np.log(2)))

@@ -57,7 +57,8 @@ def least_squares(
             method where that applies, and else or after it `"trf"`.
         jac: Take finite differences. The function then gets NumPy doubles, and nothing is
             traced or compiled. A step at which it raises a `ValueError` or an
-            `ArithmeticError` is shortened. `diff_step` sets the relative step.
+            `ArithmeticError` is shortened. The steps adapt to narrow features and to noise,
+            unless `diff_step` sets them, relative to the parameters, or `jac_sparsity` is given.
         bounds: As for [`minimize`][leafwise.optimize.minimize], like the next six.
         callback: Its `intermediate_result` also has `cost`.
         free: Which parts to optimize.

@@ -19,6 +19,7 @@ def minimize(
     args: Any = (),
     method: str | Callable[..., Any] | None = None,
     *,
+    jac: None = None,
     bounds: Any = None,
     constraints: Any = (),
     tol: float | None = None,
@@ -57,6 +58,7 @@ def minimize(
             A Series arrives as an array if JAX can't trace the function with the Series itself.
         method: Any method of SciPy's. The default is SLSQP with constraints, L-BFGS-B with
             bounds or more than 200 parameters, and otherwise BFGS.
+        jac: Is refused, with what to write instead. The derivatives are JAX's.
         bounds: A prefix tree of `(low, high)` pairs, which replace the fields' own bounds.
             For an instance, a dict with some of its fields' names will do.
         constraints: SciPy's dicts or `NonlinearConstraint`s, with functions of the tree, or
@@ -90,6 +92,7 @@ def minimize(
             If Series in `args` have the same labels in different orders. If the fit must run in
             single precision, and that would wrap or merge 64-bit data.
     """
+    _objective.refuse_jac(jac)
     if errordef is not None and not 0 < errordef < float("inf"):
         raise ValueError(
             f"errordef is {errordef!r}. Give 0.5 for a negative log-likelihood, or 1 for χ²."

@@ -72,7 +72,8 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
             under a weight of zero, is none.
         dof: `ndata`, less the number of parameters that the data determine.
         aic: Akaike's criterion `D + 2 * k`, for `k` free parameters. For least squares, `D` is
-            `ndata * log(chi2 / ndata)`, as in lmfit. For `minimize`, it is `fun / errordef`.
+            `ndata * log(2 * cost / ndata)`, as in lmfit: `2 * cost` is `chi2`, or the robust
+            loss in its place. For `minimize`, it is `fun / errordef`.
         bic: The Bayesian criterion `D + log(ndata) * k`. `minimize` must be given `ndata`.
     """
 
@@ -253,7 +254,7 @@ def result_of(
         noise, fields = _errors.from_residuals(solution, points, absolute_sigma)
         ndata = fields["ndata"]
         # The floor is lmfit's, for data without noise.
-        deviance = ndata * np.log(np.maximum(np.divide(fields["chi2"], ndata), 1e-250))
+        deviance = ndata * np.log(np.maximum(np.divide(2 * result.cost, ndata), 1e-250))
         result.update(fields | _criteria(deviance, objective, ndata))
     elif errordef is not None:
         late = functools.partial(_errors.from_curvature, solution, errordef)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from leafwise.optimize._coordinates import Coordinates
 from leafwise.optimize._modes import solver_modes
-from leafwise.optimize._objective import Call, Squares, function_of
+from leafwise.optimize._objective import Call, Squares, function_of, refuse_jac
 from leafwise.optimize._result import FitResult, result_of
 from leafwise.optimize._solvers import RootSearch, solve
 
@@ -19,6 +19,7 @@ def root(
     args: Any = (),
     method: str = "hybr",
     *,
+    jac: None = None,
     bounds: Any = None,
     tol: float | None = None,
     callback: Callable[..., Any] | None = None,
@@ -44,6 +45,7 @@ def root(
     second parameter also gets the residuals as a vector. The result lacks MINPACK's factors,
     such as `fjac` and `cov_x`.
     """
+    refuse_jac(jac)
     coordinates = Coordinates(params, free, bounds, tie, x64)
     args = args if type(args) is tuple else (args,)
     call = Call(fun, coordinates, args, has_aux=has_aux)

@@ -247,3 +247,9 @@ def test_intervals_of_a_likelihood_cover_the_truth(level):
         for times in np.random.default_rng(6).exponential(2, (200, 8))
     ]
     assert_covers([low < 2 < high for low, high in ends], level)
+
+
+def test_a_redundant_factor_may_have_any_size_but_keeps_its_sign():
+    fit = curve_fit(lambda p, t: p[0] * np.exp(p[1] - t), [1.0, 0.5], T, Y, jac="2-point")
+    with pytest.warns(lw.LeafwiseWarning, match="low end of .* is 0"):
+        assert fit.interval(lambda p: p[0]) == (0, np.inf)

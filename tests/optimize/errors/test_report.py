@@ -30,3 +30,10 @@ class TestSummary:
         assert (
             "bound" not in least_squares(lambda c: c - y, 1e-9, bounds=(0, None)).summary()
         )
+
+    def test_a_failed_fit_shows_no_errors(self):
+        found = curve_fit(decay, START, T, Y, max_nfev=1)
+        lines = found.summary().splitlines()
+        assert [len(line.split()) for line in lines[2:5]] == [2, 2, 2]
+        assert "correlation" not in found.summary()
+        assert lines[-1].startswith("NOT converged")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 import statsmodels.api as sm
 
@@ -33,6 +34,14 @@ def test_the_goodness_of_fit_is_lmfits(jac):
 
 
 class TestRobust:
+    def test_the_criteria_come_from_the_loss_that_was_minimized(self):
+        [y] = with_outliers(1, 0.3)
+        fit = curve_fit(line, [1.0, 1.0], X, y, loss="huber", jac="2-point")
+        deviance = 60 * np.log(2 * scipy.special.huber(1, fit.fun).mean())
+        assert (fit.aic, fit.bic) == pytest.approx(
+            (deviance + 4, deviance + 2 * np.log(60))
+        )
+
     @pytest.mark.parametrize(
         "options", [{}, {"jac": "3-point"}, {"jac_sparsity": np.ones((60, 2))}]
     )

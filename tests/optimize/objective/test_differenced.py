@@ -133,3 +133,45 @@ def test_diff_step_steps_over_a_table():
         lambda a: np.round(a, 6) * T - Y, 1.0, jac="3-point", diff_step=1e-2
     )
     assert fit.x == pytest.approx(T @ Y / (T @ T), abs=1e-5)
+
+
+@pytest.mark.parametrize("jac", ["2-point", "3-point"])
+@pytest.mark.parametrize(
+    ("offset", "width"), [(3.8e14, 3e5), (3.8e14, 1e9), (2460000.0, 0.01), (1.7e9, 2.0)]
+)
+@pytest.mark.parametrize(("height", "drift"), [(1.0, 0.0), (0.0, 0.1)])
+def test_a_shifted_parameter_gives_the_same_fit(jac, offset, width, height, drift):
+    def model(p, t):
+        u = (t - p[0]) / p[1]
+        return p[2] * np.exp(-u * u) + drift * u
+
+    def results(shift):
+        start = [shift + 0.2 * width, 1.2 * width, height]
+        fit = curve_fit(model, start, shift + t, y, jac=jac)
+        assert fit.success, fit.message
+        band = fit.propagate(model, shift + t[12:15])[1]
+        return [fit.params[0] - shift, *fit.params[1:], *fit.stderr, *band]
+
+    t = (T - 2) * 2 * width
+    y = model([0.1 * width, width, 2], t) + 0.05 * np.sin(17 * T)
+    np.testing.assert_allclose(results(offset), results(0.0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("noise", [1e-10, 1e-6])
+def test_the_steps_outgrow_the_noise_of_a_model(noise):
+    def fitted(noise):
+        def model(p, t):
+            rng = np.random.default_rng(np.array(p).view(np.uint64))
+            return p[0] * np.exp(-p[1] * t) + noise * rng.normal(size=t.size)
+
+        fit = curve_fit(model, [1.0, 1.0], T, Y, jac="2-point")
+        assert fit.success, fit.message
+        return [*fit.params, *fit.stderr]
+
+    np.testing.assert_allclose(fitted(noise), fitted(0.0), rtol=3e-3)
+
+
+def test_a_failure_names_the_repairs_for_noise():
+    fit = least_squares(lambda a: np.round(a) * T - Y, 3.0, jac="2-point", diff_step=1e-8)
+    assert not fit.success
+    assert "rtol, or set diff_step" in fit.message

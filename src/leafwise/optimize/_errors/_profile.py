@@ -15,6 +15,9 @@ _PRECISION = 1e-5
 # on the profile whatever the miss, so a mild one serves, and is far quicker to minimize. Only
 # a bound must be met to within the precision.
 _MILD, _STIFF = 100, 1e6
+_JUMPS = (
+    "is where the loss jumps, or the other parameters can't follow: the data may allow more"
+)
 
 
 class NotLeastError(Exception):
@@ -107,9 +110,19 @@ class Profile:
             here = _Point(distance, np.sqrt(max(loss - self._best, 0) / self._errordef), x)
             path, beyond = (path, here) if here.sigmas > goal else ([*path, here], beyond)
             width = 1 - path[-1].distance / beyond.distance if beyond else np.inf
-            if min(width, abs(here.sigmas / goal - 1)) <= _PRECISION:
-                return value if source >= 0 else self._mapping.value(x)[entry], ""
-            distance = _next_distance(path, beyond, goal, count)
+            is_met, near = abs(here.sigmas / goal - 1) <= _PRECISION, path[-1].distance
+            is_level = np.isinf(error) and path[-1].sigmas < goal / 100 and not is_met
+            if is_level and beyond and near < -sign * center <= beyond.distance:
+                # Others can make up for a factor's size, but not for its sign. So approach
+                # zero by ratios.
+                if (left := abs(center) - near) < 1e-12 * abs(center):
+                    return 0.0, "is 0: the loss does not rise before the sign changes"
+                distance = abs(center) - left / 10
+            elif is_met or width <= _PRECISION:
+                value = value if source >= 0 else self._mapping.value(x)[entry]
+                return value, _JUMPS if is_level else ""
+            else:
+                distance = _next_distance(path, beyond, goal, count)
             if distance > 1e9 * (scale + size):
                 break
         return bound, "was not found: the loss does not rise that far"
@@ -190,5 +203,6 @@ def _next_distance(path: list[_Point], beyond: Any, goal: float, count: int) -> 
         growth = (goal / last.sigmas) ** (1 + count) if last.sigmas else np.inf
         # After a short step, as near the edge of the function, the next is not much longer.
         return min(last.distance * growth, 5 * last.distance - 4 * path[-2].distance)
-    share = 0.5 if count % 4 == 3 else (goal - last.sigmas) / (beyond.sigmas - last.sigmas)
+    bisects = count % 4 == 3 or (last.distance and last.sigmas < goal / 100)
+    share = 0.5 if bisects else (goal - last.sigmas) / (beyond.sigmas - last.sigmas)
     return last.distance + share * (beyond.distance - last.distance)

@@ -26,6 +26,8 @@ def report(fit: Any, spread: Spread | None) -> Table:
     if errors.ndim > 1:
         return _of_batch(fit, spread, errors)
     rows, notes = [["name", "value", "error", "note"]], _notes(fit, spread, errors)
+    if not fit.success:  # Errors and correlations hold at a minimum only.
+        errors = np.nan * errors
     columns = spread.names, spread.values, errors, notes
     for name, value, error, note in zip(*columns, strict=True):
         shown = "" if np.isnan(error) or note == "fixed" else f"{error:.2g}"
@@ -33,7 +35,11 @@ def report(fit: Any, spread: Spread | None) -> Table:
     outcome = "converged" if fit.success else "NOT converged"
     lines = [
         *_goodness(fit, spread),
-        *(_correlations(fit, spread, errors, notes) if "cov" in fit else ()),
+        *(
+            _correlations(fit, spread, errors, notes)
+            if "cov" in fit and fit.success
+            else ()
+        ),
         *(f"{path} is at the edge of its domain" for path in spread.edges),
         f"{outcome}: {' '.join(str(fit.message).split())}",
     ]

@@ -14,12 +14,16 @@ _MASKED = (
     "Use curve_fit, which leaves masked points out, or select the others yourself, as in "
     "`x[~y.mask], y.compressed()`."
 )
+_BY_NUMPY = (
+    'To call it with NumPy values, pass jac="2-point" to curve_fit or least_squares, which also '
+    'finds roots. For minimize, pass method="Nelder-Mead" and the loss '
+    "`lambda p: jax.pure_callback(loss, jax.ShapeDtypeStruct((), float), p)`."
+)
 _UNTRACED = (
     "The function needs the value of a parameter, or of an array from `args`, which JAX traces. "
     "Write jnp.exp for np.exp or math.exp, jax.scipy for SciPy, jnp.stack to make an array, and "
-    "jnp.where for `if` or a mask, and call .to_numpy() on a Series. To call it with NumPy values "
-    'instead, pass jac="2-point" to curve_fit or least_squares. Data are not traced either if the '
-    "function closes over them."
+    "jnp.where for `if` or a mask, and call .to_numpy() on a Series. Data are not traced if the "
+    f"function closes over them. {_BY_NUMPY}"
 )
 _NEEDS_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -103,6 +107,14 @@ def check_rows(leaves: list[Any], name: Callable[[int], str]) -> None:
                         "fit pairs rows by position. Write b.loc[a.index], or call .to_numpy()."
                     )
             seen[n] = leaf.index
+
+
+def refuse_jac(jac: Any) -> None:
+    """Refuse SciPy's `jac` where only JAX's derivatives are used."""
+    if jac is not None:
+        raise TypeError(
+            f"Leave out jac=, since JAX differentiates the function. {_BY_NUMPY}"
+        )
 
 
 @contextlib.contextmanager

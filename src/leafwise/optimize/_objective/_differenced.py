@@ -19,6 +19,9 @@ from leafwise.optimize._objective._survey import spacing
 class Differenced(Function):
     """Residuals with finite differences of this `order`. Some inputs arrive in other `dtypes`."""
 
+    # The size of each entry, and of its slopes, when the steps were last checked.
+    _checked: Any = np.inf
+
     def __init__(self, call: Call, order: int, dtypes: Mapping[int, Any]) -> None:
         super().__init__(call)
         self.order = order
@@ -85,6 +88,56 @@ class Differenced(Function):
             )
         return value, None
 
+    def _differences(
+        self, x: np.ndarray, value: Any, entries: np.ndarray
+    ) -> tuple[Any, Any]:
+        """Check the steps against shorter ones: at first, and whenever the model has changed much.
+
+        A share of an entry's size is too long for a narrow line at a large offset, and too short
+        for a noisy model.
+        """
+        slopes, steps = super()._differences(x, value, entries)
+        sizes = np.abs([x, np.abs(slopes).max(axis=0)])
+        is_due = ((sizes > 10 * self._checked) | (sizes < self._checked / 10)).any()
+        if self.step is not None or not is_due:
+            return slopes, steps
+        # This is one-sided, since a central difference may step over a line on both sides.
+        short = (x + 0.4 * self.eps ** (1 / 2 - 1 / (1 + self.order)) * steps) - x
+        gaps = _gaps(slopes, self._slopes(x, value, entries, short, self.order - 1))
+        if (is_doubtful := (gaps > self.eps**0.25) | (self.chosen != 0)).any():
+            if self.order == 1:  # No step gives it many digits by a forward difference.
+                self.order = 2
+                return self._differences(x, value, entries)
+            found = [self._best_step(x, value, n) if is_doubtful[n] else 0 for n in entries]
+            self.chosen = np.array(found)
+            slopes, steps = super()._differences(x, value, entries)
+        self._checked = np.abs([x, np.abs(slopes).max(axis=0)])
+        return slopes, steps
+
+    def _best_step(self, x: np.ndarray, value: Any, entry: int) -> float:
+        """Lengthen a step for as long as successive slopes agree better. Give 0 if none agree."""
+        best, least, last, before = 0.0, 0.03, 0.0, np.nan
+        for share in np.exp(np.arange(np.log(0.1), np.log(10 * self.eps), -2))[::-1]:
+            steps = self._inside(x, share * self._lengths(x))
+            slopes, step = (
+                self._slopes(x, value, np.array([entry]), steps, 1),
+                abs(steps[entry]),
+            )
+            [gap] = _gaps(slopes, before)
+            # A bound stops the steps, or truncation has taken over. Far longer steps may agree
+            # again, on the slope of a background.
+            if step < 2 * last or (best and gap > 100 * least):
+                break
+            if gap < least:
+                best, least = np.sqrt(step * last), gap
+            last, before = step, slopes
+        return best
+
     def aux(self, x: np.ndarray) -> Any:
         """Give the auxiliary result."""
         return self._at(x)[1]
+
+
+def _gaps(slopes: np.ndarray, others: Any) -> np.ndarray:
+    """Give the relative difference of each pair of columns, which is NaN if both are zero."""
+    return np.abs(slopes - others).max(axis=0) / (abs(slopes) + abs(others)).max(axis=0)

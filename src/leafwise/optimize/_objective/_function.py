@@ -38,6 +38,7 @@ class Function:
         order: That of the finite differences, 1 or 2, or 0 if derivatives are exact.
         step: The relative step of the differences, if the user chose one.
         sizes: A typical size of each entry, or 0, for the steps of the differences.
+        chosen: The step that trials have found for each entry, or 0.
         trouble: Once it is a list, an error in the function goes there and counts as NaN.
         watcher: Is called with each new value.
     """
@@ -48,6 +49,7 @@ class Function:
     is_double, order = True, 0
     step: Any = None
     sizes: Any = 0.0
+    chosen: Any = 0.0
     trouble: list[str] | None = None
     watcher: Callable[[np.ndarray], None] | None = None
 
@@ -98,7 +100,8 @@ class Function:
     @property
     def slope_eps(self) -> float:
         """The relative error of a derivative."""
-        return self.eps ** (self.order / (self.order + 1) if self.order else 1)
+        order = 1 if np.any(self.chosen) else self.order  # Such steps give fewer digits.
+        return self.eps ** (order / (order + 1) if order else 1)
 
     def _undefined(self, error: str) -> tuple[np.ndarray, None]:
         self.trouble = [error]
@@ -122,7 +125,7 @@ class Function:
         """Give the gradient or the Jacobian."""
         where, value, slopes = self._evaluate(x, not self.order)
         if slopes is None:
-            slopes = self._differences(x, value, np.arange(x.size))
+            slopes = self._differences(x, value, np.arange(x.size))[0]
         self._known[0] = where, value, slopes
         return slopes
 
@@ -137,6 +140,9 @@ class Function:
         share = self.eps ** (1 / (1 + (self.order or 2)))
         share = share if self.step is None else self.step
         steps = share * (self._lengths(x) if lengths is None else lengths)
+        return self._inside(x, np.where(self.chosen, self.chosen, steps))
+
+    def _inside(self, x: np.ndarray, steps: np.ndarray) -> np.ndarray:
         if self.coordinates.bounded_name:
             down, up = x - self._box[0], self._box[1] - x
             steps = np.minimum(steps, np.maximum(up, down) / 3) * np.where(up < down, -1, 1)
@@ -163,26 +169,32 @@ class Function:
             changes[rows] = self._changes(x, value, steps[rows], of, n + 1)
         return changes
 
-    def _differences(self, x: np.ndarray, value: Any, entries: np.ndarray) -> np.ndarray:
-        """Give the derivatives by some `entries`, on a last axis."""
+    def _slopes(self, x: Any, value: Any, entries: Any, steps: Any, n: int = 0) -> Any:
+        rows = steps * (np.arange(x.size) == entries[:, None])
+        return self._changes(x, value, rows, n=n).T / steps[entries]
+
+    def _differences(
+        self, x: np.ndarray, value: Any, entries: np.ndarray
+    ) -> tuple[Any, Any]:
+        """Give the derivatives by some `entries`, on a last axis, and the steps that they took."""
         slopes, lengths = np.zeros((*value.shape, x.size)), self._lengths(x)
+        steps = np.zeros(x.size)
         if not math.isfinite(largest := np.abs(value).max()):
-            return np.nan * slopes
+            return np.nan * slopes, steps
         while entries.size:
-            steps = self.steps(x, lengths)
-            rows = steps * (np.arange(x.size) == entries[:, None])
-            slopes[..., entries] = self._changes(x, value, rows).T / steps[entries]
+            steps[entries] = self.steps(x, lengths)[entries]
+            slopes[..., entries] = self._slopes(x, value, entries, steps)
             # An entry near zero is no measure of its own size. If its step was lost in the
             # rounding of the other terms, take a longer one.
             effects = np.abs(slopes).reshape(-1, x.size).max(axis=0)
-            terms = largest + effects @ np.abs(x)
+            terms = largest + effects @ np.where(self.chosen, 0, np.abs(x))
             if not (is_lost := effects * lengths <= 1e-3 * terms).any():
                 break
             # Beyond this, a step would say nothing of an entry that has no effect.
             longest = np.maximum(np.maximum(np.abs(self.coordinates.start), lengths), 1.0)
-            entries = entries[(is_lost & (lengths < longest))[entries]]
+            entries = entries[(is_lost & (lengths < longest) & (self.chosen == 0))[entries]]
             lengths = np.minimum(np.fmin(0.1 * terms / effects, 1e4 * lengths), longest)
-        return slopes
+        return slopes, steps
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Give the slope along each row of `directions`, which are shares of the `steps`."""

@@ -192,7 +192,7 @@ class Traced(Function):
         entries = np.flatnonzero(np.atleast_2d(np.isnan(slopes)).any(axis=0))
         if entries.size > _MAX_MENDED:
             return slopes
-        return np.where(np.isnan(slopes), self._differences(x, value, entries), slopes)
+        return np.where(np.isnan(slopes), self._differences(x, value, entries)[0], slopes)
 
     def along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Give the slope along each row of `directions`, on a last axis."""

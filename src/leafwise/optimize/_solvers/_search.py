@@ -19,6 +19,9 @@ _DIFFICULTIES = (
     "Singular Jacobian|delta_grad|Values in x were outside|Setting `gtol` below|Diagonal number"
     "|Equality and inequality|(An i|I)ll-conditioned|(overflow|invalid value|divide by zero) enc"
 )
+_NOISY = (
+    " If the model is noisy, tighten its tolerances, as solve_ivp's rtol, or set diff_step."
+)
 
 
 def failure(message: str) -> dict[str, Any]:
@@ -89,6 +92,8 @@ class Search:
         except StoppedError:
             found = OptimizeResult(failure("The callback stopped the fit."), **watch.counts)
             found.update(x=watch.last, status=99)
+        if found.get("status") == -1 and objective.function.order:
+            found.message += _NOISY
         if not found.success and (trouble := objective.function.trouble):
             found.message += f" At some steps the function raised: {trouble[0]}"
         found.update(self.state(found.x))
