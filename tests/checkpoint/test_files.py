@@ -149,7 +149,11 @@ def test_a_kill_at_any_step_leaves_a_whole_checkpoint(tmp_path):
         values = [int(checkpoint.load(copy / name)) for copy in copies]
         assert values == sorted(values)
         assert set(values) == {1, 2}
-        for copy in copies:
+        for copy, value in zip(copies, values, strict=True):
+            # A save that fails after the kill loses nothing either.
+            with pytest.raises(TypeError, match="can't be serialized"):
+                checkpoint.save(copy / name, iter([]))
+            assert checkpoint.load(copy / name) == value
             checkpoint.save(copy / name, 3)
             assert checkpoint.load(copy / name) == 3
             assert not (copy / f".{name}.saving").exists()

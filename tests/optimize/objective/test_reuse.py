@@ -109,6 +109,22 @@ def test_a_fresh_lambda_with_new_data_and_numbers_compiles_nothing(function):
     assert function(found.params) == pytest.approx(3.5)
 
 
+def test_a_setting_that_no_trace_shows_compiles_again():
+    def fit():
+        with compilations() as seen:
+            assert least_squares(lambda a: a * X - 2 * X, 1.0).x == pytest.approx(2)
+        return len(seen)
+
+    fit()
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", not before)
+    try:
+        assert fit() > 0
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+    assert fit() == 0
+
+
 def test_a_change_in_place_recompiles_nothing_else():
     other, data = jax.jit(lambda x: x + 1), X.copy()
     other(1.0)
