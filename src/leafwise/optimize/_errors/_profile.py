@@ -15,9 +15,7 @@ _PRECISION = 1e-5
 # on the profile whatever the miss, so a mild one serves, and is far quicker to minimize. Only
 # a bound must be met to within the precision.
 _MILD, _STIFF = 100, 1e6
-_JUMPS = (
-    "is where the loss jumps, or the other parameters can't follow: the data may allow more"
-)
+_JUMPS = "is where the loss jumps, or the refits fail: the data may allow more"
 
 
 class NotLeastError(Exception):

@@ -35,11 +35,7 @@ def report(fit: Any, spread: Spread | None) -> Table:
     outcome = "converged" if fit.success else "NOT converged"
     lines = [
         *_goodness(fit, spread),
-        *(
-            _correlations(fit, spread, errors, notes)
-            if "cov" in fit and fit.success
-            else ()
-        ),
+        *(_correlations(fit, spread, errors, notes) if "cov" in fit else ()),
         *(f"{path} is at the edge of its domain" for path in spread.edges),
         f"{outcome}: {' '.join(str(fit.message).split())}",
     ]

@@ -12,6 +12,7 @@ from leafwise.optimize._objective._data import first_not_finite as first_not_fin
 from leafwise.optimize._objective._data import mask_of as mask_of
 from leafwise.optimize._objective._data import refuse_jac as refuse_jac
 from leafwise.optimize._objective._data import without_tables as without_tables
+from leafwise.optimize._objective._differenced import Differenced as Differenced
 from leafwise.optimize._objective._function import Function as Function
 from leafwise.optimize._objective._lanes import Vectorized as Vectorized
 from leafwise.optimize._objective._lanes import axes_of as axes_of

@@ -112,9 +112,7 @@ def check_rows(leaves: list[Any], name: Callable[[int], str]) -> None:
 def refuse_jac(jac: Any) -> None:
     """Refuse SciPy's `jac` where only JAX's derivatives are used."""
     if jac is not None:
-        raise TypeError(
-            f"Leave out jac=, since JAX differentiates the function. {_BY_NUMPY}"
-        )
+        raise TypeError(f"Leave out jac=: JAX differentiates the function. {_BY_NUMPY}")
 
 
 @contextlib.contextmanager

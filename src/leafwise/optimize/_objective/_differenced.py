@@ -88,9 +88,7 @@ class Differenced(Function):
             )
         return value, None
 
-    def _differences(
-        self, x: np.ndarray, value: Any, entries: np.ndarray
-    ) -> tuple[Any, Any]:
+    def _differences(self, x: np.ndarray, value: Any, entries: Any) -> tuple[Any, Any]:
         """Check the steps against shorter ones: at first, and whenever the model has changed much.
 
         A share of an entry's size is too long for a narrow line at a large offset, and too short
@@ -119,11 +117,8 @@ class Differenced(Function):
         best, least, last, before = 0.0, 0.03, 0.0, np.nan
         for share in np.exp(np.arange(np.log(0.1), np.log(10 * self.eps), -2))[::-1]:
             steps = self._inside(x, share * self._lengths(x))
-            slopes, step = (
-                self._slopes(x, value, np.array([entry]), steps, 1),
-                abs(steps[entry]),
-            )
-            [gap] = _gaps(slopes, before)
+            slopes = self._slopes(x, value, np.array([entry]), steps, 1)
+            [gap], step = _gaps(slopes, before), abs(steps[entry])
             # A bound stops the steps, or truncation has taken over. Far longer steps may agree
             # again, on the slope of a background.
             if step < 2 * last or (best and gap > 100 * least):

@@ -173,9 +173,7 @@ class Function:
         rows = steps * (np.arange(x.size) == entries[:, None])
         return self._changes(x, value, rows, n=n).T / steps[entries]
 
-    def _differences(
-        self, x: np.ndarray, value: Any, entries: np.ndarray
-    ) -> tuple[Any, Any]:
+    def _differences(self, x: np.ndarray, value: Any, entries: Any) -> tuple[Any, Any]:
         """Give the derivatives by some `entries`, on a last axis, and the steps that they took."""
         slopes, lengths = np.zeros((*value.shape, x.size)), self._lengths(x)
         steps = np.zeros(x.size)

@@ -8,7 +8,7 @@ from scipy.optimize import OptimizeResult
 
 from leafwise.optimize import _verdict
 from leafwise.optimize._modes import ignoring
-from leafwise.optimize._objective import Objective, Squares
+from leafwise.optimize._objective import Differenced, Objective, Squares
 from leafwise.optimize._solvers._units import units_at
 from leafwise.optimize._solvers._watch import StoppedError, Watch
 
@@ -19,9 +19,7 @@ _DIFFICULTIES = (
     "Singular Jacobian|delta_grad|Values in x were outside|Setting `gtol` below|Diagonal number"
     "|Equality and inequality|(An i|I)ll-conditioned|(overflow|invalid value|divide by zero) enc"
 )
-_NOISY = (
-    " If the model is noisy, tighten its tolerances, as solve_ivp's rtol, or set diff_step."
-)
+_NOISY = " If the model is noisy, tighten its solver's rtol, or set diff_step."
 
 
 def failure(message: str) -> dict[str, Any]:
@@ -92,7 +90,7 @@ class Search:
         except StoppedError:
             found = OptimizeResult(failure("The callback stopped the fit."), **watch.counts)
             found.update(x=watch.last, status=99)
-        if found.get("status") == -1 and objective.function.order:
+        if found.get("status") == -1 and isinstance(objective.function, Differenced):
             found.message += _NOISY
         if not found.success and (trouble := objective.function.trouble):
             found.message += f" At some steps the function raised: {trouble[0]}"
