@@ -92,11 +92,12 @@ def curve_fit(
 
     def fit() -> FitResult[T]:
         weights, matrices = data.weights()
+        factors = None if np.all(weights == 1) else weights
         if in_axes is not None:
-            lanes: list[Any] = [0 if each.ndim > 1 else None for each in (data.y, weights)]
+            lanes: list[Any] = [0 if np.ndim(each) > 1 else None for each in (data.y, factors)]
             lanes.append([0 if np.ndim(each) > 2 else None for each in matrices])
             options["in_axes"] = axes[0], None, axes[1], *lanes
-        args = model, curve.x, data.y, weights, matrices
+        args = model, curve.x, data.y, factors, matrices
         return least_squares(curve, params, args, absolute_sigma=absolute_sigma, **options)
 
     _curves.omit_dependents(curve, params, versions, axes[:2])

@@ -130,7 +130,13 @@ def test_krylov_with_ten_thousand_unknowns_in_float32():
 
 
 @pytest.mark.parametrize(
-    ("start", "dtype"), [(0, float), (0, np.float32), (1e-3, float), (1e-3, np.float32)]
+    ("start", "dtype"),
+    [
+        (0, np.float32),
+        (1e-3, float),
+        pytest.param(0, float, marks=pytest.mark.exhaustive),
+        pytest.param(1e-3, np.float32, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_large_regression_on_columns_of_unlike_units(start, dtype):
     rng = np.random.default_rng(0)

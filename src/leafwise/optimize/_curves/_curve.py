@@ -49,7 +49,7 @@ class Curve:
 
     def weighted(self, differences: Any, factors: Any, matrices: list[Any]) -> list[Any]:
         """Apply the result of `Data.weights`, and give the residuals in pieces."""
-        residuals = differences * factors
+        residuals = differences if factors is None else differences * factors
         # The model may be NaN at a point that is left out.
         if self.data.has_gaps:
             residuals = self.xp.where(factors == 0, 0, residuals)

@@ -1,7 +1,7 @@
 """Compiled code, shared between fits whose whole program is the same."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -22,21 +22,24 @@ _UNOPTIMIZED: Any = {"xla_backend_optimization_level": 0}
 
 @standard_promotion()
 def compiled(
-    trace: Trace, kind: Hashable, program: Callable[..., Sequence[Any]], arguments: Any
+    trace: Trace, kind: Hashable, program: Any, arguments: Any, lanes: int
 ) -> Callable[..., Any]:
-    """Compile a `program` that is built on `trace` alone, in the way that `kind` names."""
+    """Compile a `program` that is built on `trace` alone, in the way that `kind` names.
+
+    `lanes` is the number of fits that it does at once, or 0 if it is no batch.
+    """
     if not trace.survey.hides_rules:
-        return _shared(trace, kind, program, arguments)
+        return _shared(trace, kind, program, arguments, lanes)
     # Custom rules show only once they have been applied, so trace the program too.
     leaves, treedef = jax.tree.flatten(arguments)
     types = list(map(jax.typeof, leaves))
     whole = Trace.of(lambda *each: program(*jax.tree.unflatten(treedef, each)), types, 0)
     constants = jax.device_put(whole.constants)
-    run = _shared(whole, None, whole, (constants, leaves))
+    run = _shared(whole, None, whole, (constants, leaves), 0)
     return lambda *each: run(constants, jax.tree.leaves(each))
 
 
-def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any) -> Any:
+def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any, lanes: int) -> Any:
     leaves, treedef = jax.tree.flatten(arguments)
     types = treedef, *[(a.shape, a.dtype, getattr(a, "sharding", None)) for a in leaves]
     # Any of JAX's settings may change how it differentiates or compiles.
@@ -45,8 +48,9 @@ def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any) -> Any:
         # The lambda is new, so JAX has no trace of it to reuse.
         # An argument that it does not use may still tell the device.
         traced = jax.jit(lambda *each: program(*each), keep_unused=True).trace(*arguments)
-        options = _UNOPTIMIZED if _work(traced.jaxpr) < _SMALL else None
-        found.append(traced.lower().compile(options))
+        # The loop of a batch is a short one, so only the function's own work counts.
+        work = lanes * _work(trace.jaxpr) or _work(traced.jaxpr)
+        found.append(traced.lower().compile(_UNOPTIMIZED if work < _SMALL else None))
     # Several devices call back from threads of their own, which are in JAX's global mode. The
     # callback would fail on one, and the others wait for it until XLA aborts the process.
     differs = trace.survey.calls_back and x64_is_on() > jax.enable_x64.get_global()

@@ -158,9 +158,9 @@ class Traced(Function):
 
             return first(Programs(function, self._buffer), *vectors)
 
-        program = jax.vmap(single, axes) if axes else single
+        program, lanes = (jax.vmap(single, axes), len(arguments[2])) if axes else (single, 0)
         try:
-            return compiled(self.trace, (first, axes, count, is_scalar), program, arguments)
+            return compiled(self.trace, (first, axes, count, is_scalar), program, arguments, lanes)
         except UNSUPPORTED as error:
             found = self._compile(others, axes, arguments) if others else error
             return error if isinstance(found, Exception) else found

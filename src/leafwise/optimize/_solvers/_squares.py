@@ -154,8 +154,9 @@ def _rotated(residuals: np.ndarray, jacobian: np.ndarray, factors: Any) -> np.nd
     A rotation changes no step, and leaves only one more row than there are parameters.
     Cholesky's factor of the normal matrix gives it ten times as quickly as QR would.
     """
-    rows = np.concatenate([residuals[None], jacobian.T])
-    rows *= factors[:, None]
+    rows = np.empty((factors.size, residuals.size))
+    rows[0] = residuals * factors[0]
+    np.multiply(jacobian.T, factors[1:, None], out=rows[1:])
     if not math.isfinite((normal := rows @ rows.T).trace()):
         rows[~np.isfinite(rows)] = 0
         normal = rows @ rows.T
