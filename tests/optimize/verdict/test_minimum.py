@@ -30,6 +30,18 @@ def check(name, seed=0, digits=7, **options):
     return fit
 
 
+@pytest.mark.parametrize("runs_away", [False, True])
+def test_many_parameters_whose_probes_take_one_call(runs_away):
+    def residuals(p):
+        return [p[1:] - 2, jnp.exp(-p[0]) + (1 if runs_away else -0.5), 0.3 + 0 * p[0]]
+
+    fit = least_squares(residuals, np.ones(20))
+    assert fit.success != runs_away, fit.message
+    if fit.success:
+        assert fit.message == least_squares(lambda p: p - 2, 1.0).message
+        np.testing.assert_allclose(fit.x, [np.log(2)] + [2] * 19)
+
+
 @pytest.mark.parametrize("name", problems.QUICK)
 def test_a_hard_problem(name):
     assert re.search(HARD[name].says, check(name).message)

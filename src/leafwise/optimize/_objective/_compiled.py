@@ -62,6 +62,11 @@ def _shared(trace: Trace, kind: Hashable, program: Any, arguments: Any, lanes: i
     return found[0]
 
 
+def is_quick(trace: Trace) -> bool:
+    """Tell whether calling a function takes longer than its work, and JAX knows all of that."""
+    return not trace.survey.hides_rules and _work(trace.jaxpr) < 4 * _SMALL
+
+
 def _work(jaxpr: Any) -> float:
     """Count the numbers that a jaxpr's operations read and write. A loop has no limit."""
     if any(eqn.primitive.name in ("while", "scan") for eqn in jaxpr.eqns):

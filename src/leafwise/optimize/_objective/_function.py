@@ -121,6 +121,10 @@ class Function:
         """Give the loss or the residuals."""
         return self._evaluate(x, False)[1]
 
+    def values(self, points: np.ndarray) -> np.ndarray:
+        """Give them at each row of `points`."""
+        return np.array([*map(self.value, points)])
+
     def derivative(self, x: np.ndarray) -> np.ndarray:
         """Give the gradient or the Jacobian."""
         where, value, slopes = self._evaluate(x, not self.order)

@@ -63,8 +63,8 @@ class Squares(Objective):
         return Squares(self.function.lane(lane), self.robust, self.sparsity)
 
     def residuals(self, x: np.ndarray) -> np.ndarray:
-        """Give the residuals."""
-        return self.function.value(x)
+        """Give the residuals, at one point or at each row."""
+        return self.function.value(x) if x.ndim == 1 else self.function.values(x)
 
     def jacobian(self, x: np.ndarray) -> Any:
         """Give their Jacobian, which is sparse if a pattern was given."""

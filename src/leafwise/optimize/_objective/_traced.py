@@ -15,7 +15,7 @@ from leafwise._vectors import Buffer, concatenate
 from leafwise.optimize._coordinates import Template
 from leafwise.optimize._modes import x64_is_on
 from leafwise.optimize._objective._call import Call
-from leafwise.optimize._objective._compiled import compiled
+from leafwise.optimize._objective._compiled import compiled, is_quick
 from leafwise.optimize._objective._function import Function
 from leafwise.optimize._objective._internals import callback_error, unlogged_callbacks
 from leafwise.optimize._objective._programs import Programs
@@ -183,6 +183,13 @@ class Traced(Function):
         if slopes and math.isfinite(slopes[0].sum()):
             return value, slopes[0]
         return value, self._mended(x, value, slopes[0]) if derivative else None
+
+    def values(self, points: np.ndarray) -> np.ndarray:
+        """Give the residuals at many points, in one call if that is worth a compilation."""
+        if points.shape[1] > _CHEAP_JACOBIAN and is_quick(self.trace) and not self.watcher:
+            with contextlib.suppress(*UNSUPPORTED):
+                return self._numbers((Programs.values,), points)[0].T
+        return super().values(points)
 
     def _mended(self, x: np.ndarray, value: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """Take differences where the chain rule met 0 times infinity.

@@ -5,6 +5,8 @@ curvature that the loss confirms or, for a flat minimum or a kink, a path that c
 Finding no fault is not evidence.
 """
 
+from typing import Any
+
 import numpy as np
 
 from leafwise.optimize._verdict import _messages
@@ -13,7 +15,7 @@ from leafwise.optimize._verdict._newton import Descent, descend, polish
 from leafwise.optimize._verdict._nonsmooth import settle
 from leafwise.optimize._verdict._path import anchored, follow
 from leafwise.optimize._verdict._probes import Prober, pole_on_bound
-from leafwise.optimize._verdict._problem import Loss, Problem, Trial, lower
+from leafwise.optimize._verdict._problem import Loss, Problem, Squares, Trial, lower
 from leafwise.optimize._verdict._subspace import flat_part
 
 _MAX_ROUNDS = 8
@@ -110,10 +112,14 @@ def _by_curvature(problem: Problem, descent: Descent, share: float) -> Verdict |
             return np.inf
         return problem.trial(point.x + step, point.binding)[0] - point.loss
 
+    def rises(steps: np.ndarray) -> Any:
+        if isinstance(problem.objective, Squares):  # These have no constraints.
+            return problem.objective.value(problem.clip(point.x + steps)) - point.loss
+        return [*map(rise, steps)]
+
     # A bent valley is quadratic only nearby, so try a lower level too.
     levels = model.level(problem.eps), 64 * (model.noise + model.gain())
-    tests = (model.is_confirmed(lambda steps: [*map(rise, steps)], each) for each in levels)
-    if not (is_settled and any(tests)):
+    if not (is_settled and any(model.is_confirmed(rises, level) for level in levels)):
         return None
     inverse = model.directions / model.curvatures @ model.directions.T
     return Verdict(polish(problem, point, model), True, _messages.CURVED, False, inverse)

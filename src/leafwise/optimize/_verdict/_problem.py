@@ -27,7 +27,10 @@ class Loss(NamedTuple):
 
 
 class Squares(NamedTuple):
-    """Half a sum of squares. `robust` gives another cost, and its two derivatives."""
+    """Half a sum of squares. `robust` gives another cost, and its two derivatives.
+
+    `residuals` also takes one point in each row.
+    """
 
     residuals: Callable[[np.ndarray], np.ndarray]
     jacobian: Any
