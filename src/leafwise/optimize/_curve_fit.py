@@ -94,7 +94,9 @@ def curve_fit(
         weights, matrices = data.weights()
         factors = None if np.all(weights == 1) else weights
         if in_axes is not None:
-            lanes: list[Any] = [0 if np.ndim(each) > 1 else None for each in (data.y, factors)]
+            lanes: list[Any] = [
+                0 if np.ndim(each) > 1 else None for each in (data.y, factors)
+            ]
             lanes.append([0 if np.ndim(each) > 2 else None for each in matrices])
             options["in_axes"] = axes[0], None, axes[1], *lanes
         args = model, curve.x, data.y, factors, matrices

@@ -158,9 +158,13 @@ class Traced(Function):
 
             return first(Programs(function, self._buffer), *vectors)
 
-        program, lanes = (jax.vmap(single, axes), len(arguments[2])) if axes else (single, 0)
+        program, lanes = (
+            (jax.vmap(single, axes), len(arguments[2])) if axes else (single, 0)
+        )
         try:
-            return compiled(self.trace, (first, axes, count, is_scalar), program, arguments, lanes)
+            return compiled(
+                self.trace, (first, axes, count, is_scalar), program, arguments, lanes
+            )
         except UNSUPPORTED as error:
             found = self._compile(others, axes, arguments) if others else error
             return error if isinstance(found, Exception) else found
