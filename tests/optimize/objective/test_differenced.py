@@ -157,11 +157,14 @@ def test_a_shifted_parameter_gives_the_same_fit(jac, offset, width, height, drif
     np.testing.assert_allclose(results(offset), results(0.0), rtol=1e-3)
 
 
-@pytest.mark.parametrize("noise", [1e-10, 1e-6])
-def test_the_steps_outgrow_the_noise_of_a_model(noise):
+@pytest.mark.parametrize("noise", [1e-10, 1e-7, 1e-5])
+@pytest.mark.parametrize("branches", [3, 10**6])
+def test_the_steps_outgrow_the_noise_of_a_model(noise, branches):
     def fitted(noise):
         def model(p, t):
-            rng = np.random.default_rng(np.array(p).view(np.uint64))
+            # An adaptive solver jumps between smooth branches.
+            branch = np.random.default_rng(np.array(p).view(np.uint64)).integers(branches)
+            rng = np.random.default_rng(branch)
             return p[0] * np.exp(-p[1] * t) + noise * rng.normal(size=t.size)
 
         fit = curve_fit(model, [1.0, 1.0], T, Y, jac="2-point")

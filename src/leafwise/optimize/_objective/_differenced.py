@@ -15,12 +15,17 @@ from leafwise.optimize._objective._function import Function
 from leafwise.optimize._objective._internals import forget_all_conversions
 from leafwise.optimize._objective._survey import spacing
 
+# Slopes that differ by a larger share are of no use.
+_AGREE = 0.1
+
 
 class Differenced(Function):
     """Residuals with finite differences of this `order`. Some inputs arrive in other `dtypes`."""
 
     # The size of each entry, and of its slopes, when the steps were last checked.
     _checked: Any = np.inf
+    noise: Any = 0.0
+    """The noise of a residual, as the search for a step has measured it."""
 
     def __init__(self, call: Call, order: int, dtypes: Mapping[int, Any]) -> None:
         super().__init__(call)
@@ -97,34 +102,47 @@ class Differenced(Function):
         slopes, steps = super()._differences(x, value, entries)
         sizes = np.abs([x, np.abs(slopes).max(axis=0)])
         is_due = ((sizes > 10 * self._checked) | (sizes < self._checked / 10)).any()
-        if self.step is not None or not is_due:
+        # Noise comes and goes, so once a step had to be chosen, all are checked each time.
+        if self.step is not None or not (is_due or np.any(self.chosen)):
             return slopes, steps
+        share = np.where(self.chosen, 1, self.eps ** (1 / 2 - 1 / (1 + self.order)))
         # This is one-sided, since a central difference may step over a line on both sides.
-        short = (x + 0.4 * self.eps ** (1 / 2 - 1 / (1 + self.order)) * steps) - x
-        gaps = _gaps(slopes, self._slopes(x, value, entries, short, self.order - 1))
-        if (is_doubtful := (gaps > self.eps**0.25) | (self.chosen != 0)).any():
+        others = self._slopes(
+            x, value, entries, (x + 0.4 * share * steps) - x, self.order - 1
+        )
+        limits = np.where(self.chosen, -1 if is_due else _AGREE, self.eps**0.25)
+        if (doubtful := entries[_gaps(slopes, others) > limits]).size:
             if self.order == 1:  # No step gives it many digits by a forward difference.
                 self.order = 2
                 return self._differences(x, value, entries)
-            found = [self._best_step(x, value, n) if is_doubtful[n] else 0 for n in entries]
-            self.chosen = np.array(found)
+            self.chosen = self.chosen + np.zeros(x.size)
+            self.chosen[doubtful], noises = zip(
+                *(self._best_step(x, value, n) for n in doubtful), strict=True
+            )
+            self.noise = max(*noises, 0 if is_due else self.noise)
             slopes, steps = super()._differences(x, value, entries)
-        self._checked = np.abs([x, np.abs(slopes).max(axis=0)])
+        if is_due:
+            self._checked = np.abs([x, np.abs(slopes).max(axis=0)])
         return slopes, steps
 
-    def _best_step(self, x: np.ndarray, value: Any, entry: int) -> float:
-        """Lengthen a step for as long as successive slopes agree better. Give 0 if none agree."""
-        best, least, last, before = 0.0, 0.03, 0.0, np.nan
+    def _best_step(self, x: np.ndarray, value: Any, entry: int) -> tuple[float, float]:
+        """Give the step at which successive slopes agree best, or 0, and the noise there."""
+        best, least, last, before = (0.0, 0.0), _AGREE, 0.0, np.nan
         for share in np.exp(np.arange(np.log(0.1), np.log(10 * self.eps), -2))[::-1]:
             steps = self._inside(x, share * self._lengths(x))
             slopes = self._slopes(x, value, np.array([entry]), steps, 1)
             [gap], step = _gaps(slopes, before), abs(steps[entry])
-            # A bound stops the steps, or truncation has taken over. Far longer steps may agree
-            # again, on the slope of a background.
-            if step < 2 * last or (best and gap > 100 * least):
+            # Stop at a bound, or where truncation takes over: far longer steps may agree again,
+            # on the slope of a background. A change far below the residuals may be only noise.
+            is_notable = np.abs(slopes).max() * step > 0.1 * np.abs(value).max()
+            if step < 2 * last or (
+                best[0] and is_notable and gap > min(100 * least, _AGREE)
+            ):
                 break
             if gap < least:
-                best, least = np.sqrt(step * last), gap
+                best = np.sqrt(step * last), np.std(slopes - before) * last
+            # Short steps may agree by chance, if none meets a jump of an adaptive solver.
+            least = _AGREE if gap > _AGREE else np.fmin(least, gap)
             last, before = step, slopes
         return best
 

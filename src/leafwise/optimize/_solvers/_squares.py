@@ -144,6 +144,9 @@ class SquaresSearch(Search):
         if (sparsity := self.objective.sparsity) and np.isfinite(x).all():
             for at in (self.start, x):
                 sparsity.check(self.objective.function, at, np.maximum(abs(at), self.unit))
+        if noise := getattr(self.objective.function, "noise", 0):
+            pulls = self.objective.robust.terms(self.objective.residuals(x))[1]
+            problem.noise = noise * np.linalg.norm(pulls)
         return super().judge(problem, x)
 
 
