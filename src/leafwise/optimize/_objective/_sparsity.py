@@ -58,7 +58,8 @@ class Sparsity:
             raise ValueError(
                 f"jac_sparsity lacks an entry in row {np.argmax(wrong)}: that residual depends "
                 "on a parameter that is not marked. Rows and columns are in the order of "
-                "`jax.tree.leaves`, which sorts the keys of a dict."
+                "`jax.tree.leaves`, which sorts the keys of a dict. With jac=, the cause may also "
+                "be a parameter with a large offset: subtract that, or pass a smaller diff_step."
             )
 
 
