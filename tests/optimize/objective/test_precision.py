@@ -44,7 +44,7 @@ PLACES = [
     jax.jit,
     jax.checkpoint,
     lambda f: lambda t: jax.lax.map(f, t),
-    lambda f: lambda t: jax.lax.cond(t[0] < 1, f, lambda t: t, t),
+    lambda f: lambda t: jax.lax.cond(t[0] < 1, f, lambda t: 0 * f(t), t),
 ]
 
 

@@ -147,11 +147,26 @@ class Prober:
                 anchors[entry], self.lowest = np.nan, before
                 problem.hold(axis, point.x)
                 problem.blind = problem.blind | axis
+        self._balance_zeros(unit, clear)
         # That an entry has little effect here says nothing about a lower point.
         if self.lowest[0] < point.loss:
             unit = np.minimum(unit, problem.unit)
         problem.unit, problem.fineness = unit, fineness
         return anchors
+
+    def _balance_zeros(self, unit: np.ndarray, clear: float) -> None:
+        """Shrink the units of stationary zeros, which are mere guesses, to equal effects.
+
+        The steepest entry would otherwise hide a valley that bends, as on Peano's surface.
+        """
+        point = self.point
+        zeros = point.movable & (point.x == 0) & (point.gradient == 0)
+        axes = np.eye(zeros.size, dtype=bool)[zeros & (zeros.sum() > 1)]
+        rises = [self._trial(unit * axis)[0] - point.loss for axis in axes]
+        least = min((rise for rise in rises if rise > clear), default=np.inf)
+        for axis in axes:
+            while self._trial(unit * axis / 16)[0] - point.loss > least and unit[axis] > 1e-60:
+                unit[axis] /= 16
 
     def _fineness(self, way: np.ndarray) -> float:
         """Shorten a difference step until the loss is quadratic within it (Gill et al., 1983)."""
