@@ -73,6 +73,13 @@ def test_a_hard_problem_in_single_precision(name):
 
 def test_a_runaway_with_few_digits_to_show_it():
     check("classes that one feature separates", x64=False)
+    for seed in (0, 3, 8):
+        check("a circle on a line", seed, x64=False)
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_a_stationary_start_in_unlike_units(seed):
+    check("Peano's surface", seed)
 
 
 @settings(max_examples=15)

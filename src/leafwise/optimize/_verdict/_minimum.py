@@ -132,7 +132,9 @@ def _by_path(
     point, fall = descent.point, problem.first_loss - descent.point.loss
     grown = np.abs(point.x) > 10 * problem.scale(problem.start)
     # A straight valley leads so far out that its slope is lost in the rounding of `x`.
-    if grown.any() and abs(problem.first_loss) < fall < noise * problem.eps**-0.25:
+    is_lost = abs(problem.first_loss) < fall < noise * problem.eps**-0.25
+    # Or that rounding leaves too few digits of the first loss for a path to prove anything.
+    if grown.any() and (is_lost or noise > 1e-4 * max(abs(problem.first_loss), fall)):
         return failure(problem, point.x, _messages.RUNAWAY, grown)
     if not (begun := anchored(problem.but(noise=noise), point, anchors)):
         if not descent.is_settled:
