@@ -92,7 +92,7 @@ def curve_fit(
 
     def fit() -> FitResult[T]:
         weights, matrices = data.weights()
-        factors = None if np.all(weights == 1) else weights
+        factors: Any = None if np.all(weights == 1) else weights
         if in_axes is not None:
             lanes: list[Any] = [
                 0 if np.ndim(each) > 1 else None for each in (data.y, factors)

@@ -88,8 +88,15 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
     if (steep := prober.pole()).any():
         return failure(problem, settled.point.x, _messages.POLE, steep)
     outcome = _by_path(problem, settled, anchors, noise)
-    # A jump stops the path too, which then tells nothing about what runs away.
-    if isinstance(outcome, Verdict) and not outcome.success and prober.meets_jump():
+    # A jump stops the path too, which then tells nothing about what runs away. But a runaway
+    # may make a jump of its own, as a sigmoid that grows ever steeper does.
+    is_near = np.all(np.abs(point.x) < 10 * problem.scale(problem.start))
+    if (
+        isinstance(outcome, Verdict)
+        and not outcome.success
+        and is_near
+        and prober.meets_jump()
+    ):
         jump = failure(problem, outcome.x, _messages.JUMP, point.movable)
         return outcome._replace(message=jump.message)
     return outcome

@@ -162,10 +162,13 @@ class Prober:
         point = self.point
         zeros = point.movable & (point.x == 0) & (point.gradient == 0)
         axes = np.eye(zeros.size, dtype=bool)[zeros & (zeros.sum() > 1)]
-        rises = [self._trial(unit * axis)[0] - point.loss for axis in axes]
-        least = min((rise for rise in rises if rise > clear), default=np.inf)
+
+        def rise(shares: np.ndarray) -> float:
+            return self._trial(unit * shares)[0] - point.loss
+
+        least = min((each for each in map(rise, axes) if each > clear), default=np.inf)
         for axis in axes:
-            while self._trial(unit * axis / 16)[0] - point.loss > least and unit[axis] > 1e-60:
+            while unit[axis] > 1e-60 and rise(axis / 16) > least:
                 unit[axis] /= 16
 
     def _fineness(self, way: np.ndarray) -> float:
