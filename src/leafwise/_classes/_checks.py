@@ -80,7 +80,8 @@ def check_unread_fields(cls: type) -> None:
                 f"read. Decorate {cls.__name__} with @leafwise.define, or give a "
                 "dataclass field metadata={'static': ...}."
             )
-    for name, value in ({} if has_own_fields(cls) else vars(cls)).items():
+    # A copy, since from Python 3.14 on, reading the annotations adds to the class.
+    for name, value in ({} if has_own_fields(cls) else vars(cls).copy()).items():
         is_default = name in defaults and not inspect.isdatadescriptor(value)
         if is_default or (is_inexact(value) and not _is_constant(cls, name)):
             raise TypeError(

@@ -1,6 +1,7 @@
 """The options of `filter_jit`, and how those for whole arguments reach each array."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from leafwise._core.leaves import is_array, is_jax_array
 from leafwise._core.statics import freeze
+from leafwise._core.support import signature_of
 from leafwise._transforms._graph import Graph, build, leaves_of, split
 from leafwise._transforms._naming import parameter_names
 
@@ -35,8 +37,12 @@ class Options:
         self.places = self._outputs is not None
         self.donated = set().union(*donation.values())
         if rest or self.donated:
+            # JAX's own reading of the signature fails on an annotation that is not defined.
+            stand_in: Any = functools.partial(fun)
+            with contextlib.suppress(TypeError, ValueError):  # A built-in may have none.
+                stand_in.__signature__ = signature_of(fun)
             # JAX refuses an unknown option or argument now, and not at the first call.
-            jax.jit(functools.partial(fun), **rest, **donation)
+            jax.jit(stand_in, **rest, **donation)
             # A call may give a donated argument by position or by name.
             pairs = [p for p in enumerate(parameter_names(fun)) if self.donated & set(p)]
             self.donated.update(*pairs)

@@ -97,7 +97,9 @@ def curve_fit(
             lanes: list[Any] = [
                 0 if np.ndim(each) > 1 else None for each in (data.y, factors)
             ]
-            lanes.append([0 if np.ndim(each) > 2 else None for each in matrices])
+            lanes.append(
+                [None if each is None or each.ndim < 3 else 0 for each in matrices]
+            )
             options["in_axes"] = axes[0], None, axes[1], *lanes
         args = model, curve.x, data.y, factors, matrices
         return least_squares(curve, params, args, absolute_sigma=absolute_sigma, **options)

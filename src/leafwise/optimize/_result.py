@@ -164,8 +164,12 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
         space, x = solution.coordinates, solution.fields.x
         entries = space.varying.indices, space.varying_names, space.sources, solution.values
         edges = tuple(space.at_edge(x)) if x.ndim == 1 else ()
-        notes = {"is_tied": space.is_tied, "is_held": space.is_held, "edges": edges}
-        return _errors.Spread(*entries, **notes, **self._noise)
+        notes: dict[str, Any] = {
+            "is_tied": space.is_tied,
+            "is_held": space.is_held,
+            "edges": edges,
+        }
+        return _errors.Spread(*entries, **(notes | self._noise))
 
     def _check_errors(self, *, needs_solution: bool) -> None:
         if not ("cov" in self or (self._spread and self._spread.covariance)):
@@ -208,7 +212,7 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state:
-            vars(self)["_spread"] = _errors.Spread.from_plain(state["spread"])
+            self.__dict__["_spread"] = _errors.Spread.from_plain(state["spread"])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The older protocols copy the fields before they ask for the state.
@@ -216,7 +220,7 @@ class FitResult(OptimizeResult, Generic[T]):  # type: ignore[misc]
 
     def __copy__(self) -> Self:
         other = type(self)(self)
-        vars(other).update(vars(self))
+        other.__dict__.update(self.__dict__)
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -246,7 +250,9 @@ def result_of(
 ) -> FitResult[Any]:
     """Add the tree, the goodness of fit and the errors to what the solver found."""
     space, objective = solution.coordinates, solution.objective
-    result = FitResult(solution.fields, params=space.tree(solution.values, solution.others))
+    result: FitResult[Any] = FitResult(
+        solution.fields, params=space.tree(solution.values, solution.others)
+    )
     result.update(bounds=(space.low, space.high), fixed=space.fixed(solution.others))
     noise: dict[str, Any] = {}
     if "cost" in result:

@@ -66,9 +66,12 @@ def test_the_type_of_a_static_reaches_the_result():
     ],
 )
 def test_unlike_statics_compile_twice(first, second):
+    def shown(value):  # Equal sets may print in different orders.
+        return sorted(map(repr, value)) if type(value) is set else repr(value)
+
     function, traces = counted(lambda s: s)
     for value in (first, second, first, second):
-        assert repr(function(S(None, value)).s) == repr(value)
+        assert shown(function(S(None, value)).s) == shown(value)
     assert len(traces) == 2
 
 

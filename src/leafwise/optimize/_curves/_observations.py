@@ -207,7 +207,7 @@ def _is_covariance(square: np.ndarray) -> bool:
     """Tell whether a square is symmetric and positive definite, as errors hardly ever are."""
     errors, matrix = _correlated(square)
     with contextlib.suppress(ValueError):
-        return np.isfinite(errors).sum() > 1 and _whitener(matrix, errors).any()
+        return bool(np.isfinite(errors).sum() > 1 and _whitener(matrix, errors).any())
     return False
 
 

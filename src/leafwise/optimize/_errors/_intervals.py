@@ -55,6 +55,7 @@ def _ends(fit: Any, spread: Any, entries: list[int], level: float) -> np.ndarray
     if spread.slopes is not None:
         scales = np.vecdot(np.abs(spread.slopes), scales[..., None, :])
     ends, remarks = np.full((2, *errors.shape), np.nan), []
+    lane: Any
     for lane in map(tuple, np.argwhere(fit.fields.success).tolist()):
         profile = Profile(fit, spread, lane, level)
         where = f" in lane {lane[0]}" if lane else ""

@@ -43,7 +43,7 @@ class Profile:
             self._mapping = Values(objective.function, is_repeated=True).function
         self._objective, self._x, self._scale = objective, x, fit.scale[lane]
         self._space, self._values = fit.coordinates, fit.values[lane]
-        self._errors = spread.covariance().errors(None)[lane] if fit.mapping else None
+        self._errors = spread.covariance().errors(None)[lane] if fit.mapping else ()
         self._is_chi2 = isinstance(objective, Squares) and not spread.is_robust
         noise = spread.errordef, spread.dof, fit.fields.get("cost", fit.fields.fun)
         self._errordef, dof, self._best = (np.asarray(each)[lane] for each in noise)
@@ -185,7 +185,7 @@ class _Pulled(Objective):
 def _least(objective: Objective, x: np.ndarray, scale: np.ndarray) -> tuple[float, Any]:
     """Give the least loss and where it is. It is infinite if the constraints can't be met."""
     if objective.value(x) < np.inf and (objective.low < objective.high).any():
-        kind = SquaresSearch if isinstance(objective, Squares) else LossSearch
+        kind: Any = SquaresSearch if isinstance(objective, Squares) else LossSearch
         x = kind(objective, None, {}).solve(x, scale).x
     for rule in objective.constraints:
         reached, slack = rule.value(x), objective.eps**0.4 * (abs(rule.jacobian(x)) @ scale)

@@ -78,7 +78,9 @@ class Function:
         for index, array in zip(self.inputs, inputs, strict=False):
             leaves[index] = array
             if index in call.mapped and is_enum(call.mapped[index]):
-                leaves[index] = jax.tree.structure(call.mapped[index]).unflatten([array])
+                leaves[index] = jax.tree.unflatten(
+                    jax.tree.structure(call.mapped[index]), [array]
+                )
         *args, function = call.rest.unflatten(leaves[len(call.params.leaves) :])
         params = self.coordinates.params(pieces, leaves[: len(call.params.leaves)])
         return split_aux(function(params, *args), call.has_aux)

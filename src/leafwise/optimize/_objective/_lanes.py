@@ -69,13 +69,13 @@ def split_lanes(
                 sizes = [f"{Template.name(*at)} has {n}" for n, at in counts.items()]
                 rule = "in_axes needs the same number of fits, at least 1, everywhere"
                 raise ValueError(f"{rule}: {', and '.join(sizes)}.")
-            mapped[offset + index] = treedef.unflatten([array])
-            rows[index] = treedef.unflatten([array[0, ...]])
+            mapped[offset + index] = jax.tree.unflatten(treedef, [array])
+            rows[index] = jax.tree.unflatten(treedef, [array[0, ...]])
         first.append(template.tree(rows, rows.values()) if rows else tree)
         offset += len(template.leaves)
     if not counts:
         raise ValueError("in_axes maps no array. Give an axis for one, or leave it out.")
-    return first, mapped, *counts
+    return first, mapped, next(iter(counts))
 
 
 class Vectorized:

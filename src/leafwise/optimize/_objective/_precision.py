@@ -99,7 +99,7 @@ def _without_overflow(cls: Any, call: Call, option: Any) -> Any:
 
     def attempt(indices: Iterable[int], dtype: Any) -> Any:
         with contextlib.suppress(Exception):  # An index can't be a float.
-            function = indices and cls(call, option, dict.fromkeys(indices, dtype))
+            function: Any = indices and cls(call, option, dict.fromkeys(indices, dtype))
             return None if _overflows(function) else function
 
     # The `x` of `curve_fit` is tried as floats at once. Other integers change only if they must.

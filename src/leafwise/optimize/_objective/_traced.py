@@ -229,7 +229,7 @@ class Traced(Function):
         """Give the auxiliary result with these arrays. Those that JAX would narrow are NumPy's."""
         template, treedef = self._aux
         arrays = [a if _canonical(a.dtype) == a.dtype else np.array(a)[()] for a in arrays]
-        leaves = treedef.unflatten(arrays)
+        leaves = jax.tree.unflatten(treedef, arrays)
         return template.tree(leaves, leaves.values())
 
     def check_start(self, x: np.ndarray, *, needs_slope: bool, fits: bool = True) -> None:

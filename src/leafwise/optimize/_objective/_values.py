@@ -39,7 +39,9 @@ class Values:
         mapped = {index: leaf for index, leaf in main.call.mapped.items() if index < count}
         call = Call(leaves_of, coordinates, mapped=mapped)
         # Charts alone run in NumPy, which spares a compilation, unless a search repeats them.
-        if isinstance(main, Traced) and (coordinates.tie or main.call.mapped or is_repeated):
+        if isinstance(main, Traced) and (
+            coordinates.tie or main.call.mapped or is_repeated
+        ):
             with jax.enable_x64(main.x64):
                 self.function = Traced(call, main.is_double, {}).keep_data()
         else:

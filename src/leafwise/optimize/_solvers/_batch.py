@@ -35,7 +35,7 @@ def solve_batch(search: SquaresSearch, count: int, progress: bool) -> Solution:
             found = _together(search, batch, lanes, starts[lanes])
             advance(int(found["success"].sum()))
             for n in np.flatnonzero(~found["success"]):
-                alone = _alone(search, lanes[n], starts[lanes[n]])
+                alone = _alone(search, int(lanes[n]), starts[lanes[n]])
                 for key, column in found.items():
                     column[n] = alone.get(key, np.nan)
                 advance(1)

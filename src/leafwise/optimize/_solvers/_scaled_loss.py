@@ -124,7 +124,7 @@ class ScaledLoss:
         parts = [rows[each.low == each.high] for each, rows in pairs]
         # SciPy splits a mixed constraint, and puts its inequalities last.
         for each, rows in sorted(pairs, key=lambda p: np.any(p[0].low == p[0].high)):
-            sides = np.isfinite([each.low, each.high]) & (each.low < each.high)
+            sides = np.isfinite(np.array([each.low, each.high])) & (each.low < each.high)
             parts += [rows[side] for side in sides]
         return np.concatenate(parts)
 

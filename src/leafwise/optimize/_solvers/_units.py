@@ -41,7 +41,7 @@ def _of_zeros(objective: Objective, x: np.ndarray, unit: np.ndarray) -> np.ndarr
     guess = np.where(unit, unit, np.where(width > 0, np.minimum(width, 1.0), 1.0))
     gradient, loss = objective.gradient(x), abs(objective.value(x))
 
-    def bend(entry: int, step: float) -> float:
+    def bend(entry: np.intp, step: float) -> float:
         """Give the second derivative, by a difference of gradients within the bounds."""
         other, low, high = x.copy(), objective.low[entry], objective.high[entry]
         other[entry] = step if high >= step else max(-step, low)

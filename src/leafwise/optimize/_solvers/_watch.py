@@ -61,7 +61,7 @@ class Watch:
     @contextlib.contextmanager
     def counting(self, function: Function, progress: bool) -> Iterator[None]:
         """Count evaluations, and show the lowest loss, since not every method reports steps."""
-        lowest = np.inf
+        lowest: Any = np.inf
 
         def on_value(value: np.ndarray) -> None:
             nonlocal lowest

@@ -204,7 +204,7 @@ def _in_subspace(problem: Problem, descent: Descent) -> Verdict | Trial:
     nudged = problem.clip(point.x + np.sqrt(problem.eps) * whole)
     bends = np.abs((problem.gradient(nudged) - point.gradient) * point.scale**2 / moved)
     singles = [moved * (np.arange(moved.size) == each) for each in bends.argsort()[:8]]
-    single = sum(way for way in singles if way.any() and np.isinf(prober.walk(way)))
+    single: Any = sum(way for way in singles if way.any() and np.isinf(prober.walk(way)))
     # So may a few together, unless they are redundant and the way back is level too.
     few = flat_part(problem, point, model, moved)
     for way in (whole, single, few * (few.any() and prober.walk(-few) < np.inf)):

@@ -22,7 +22,8 @@ class Descent(NamedTuple):
 
 def descend(problem: Problem, loss: float, x: np.ndarray, *, careful: bool) -> Descent:
     """Take Newton's steps from `x` until they gain nothing."""
-    model, face, gain, radius = None, None, np.inf, 1.0
+    model: Any = None
+    face, gain, radius = b"", np.inf, 1.0
     halvings = misses = 0
     for left in range(3 if problem.is_large else 30, -1, -1):
         point = problem.point(loss, x)
@@ -36,7 +37,7 @@ def descend(problem: Problem, loss: float, x: np.ndarray, *, careful: bool) -> D
         gain, step = model.gain(), np.abs(model.step(model.newton()))
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         vanishes = halvings >= 8 and problem.pull is None
-        vanishes = vanishes and np.all(step <= np.sqrt(problem.eps) * point.scale)
+        vanishes = vanishes and bool(np.all(step <= np.sqrt(problem.eps) * point.scale))
         if gain <= model.noise < np.inf or vanishes:
             return Descent(point, model, is_settled=True)
         if misses == 4 or not left or not np.abs(x / problem.unit).max() < 1e60:
@@ -58,7 +59,7 @@ def _serves(problem: Problem, point: Point, model: Model, last_gain: float) -> b
     # longer matters once the step changes only the last digits.
     is_current = gain > model.noise or model.noise < eps**0.75 * abs(point.loss)
     is_current = is_current or np.all(step <= eps**0.75 * np.abs(point.x))
-    return gain < last_gain / 1000 and is_current
+    return bool(gain < last_gain / 1000 and is_current)
 
 
 def _search(

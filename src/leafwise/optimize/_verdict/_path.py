@@ -138,7 +138,9 @@ def _follow(problem: Problem, descent: Descent, x: Any, unit: Any, height: float
         # A runaway pays for any pull. Only a minimum that is attained ignores a strong one.
         if has_arrived and energy > noise / np.sqrt(eps):
             shrinks, runaway = True, 0 * x
-        converges = reached.is_settled and ((has_arrived and shrinks) or energy <= error)
+        converges = reached.is_settled and bool(
+            (has_arrived and shrinks) or energy <= error
+        )
         # A loss that goes to zero, as x**4 does, never gets down to its rounding error.
         is_zero = descent.is_stuck or abs(goal) <= 100 * descent.model.gain()
         is_zero = abs(goal) <= 1e4 * noise or (is_zero and drop > 10 * abs(loss))

@@ -126,7 +126,9 @@ class Prober:
                 change = problem.loss(problem.clip(point.x * ~axis)) - point.loss
                 unit[entry] = abs(value) if abs(change) > clear else unit[entry]
             way = max(abs(value), unit[entry]) * axis
-            up, down = (self.walk(s * way, cancels=np.any(point.binding)) for s in (1, -1))
+            up, down = (
+                self.walk(s * way, cancels=bool(np.any(point.binding))) for s in (1, -1)
+            )
             if (reach := min(up, down)) < 1:
                 fineness[entry] = self._fineness(way)
             elif reach > 1 and max(up, down) < np.inf:
@@ -196,7 +198,7 @@ class Prober:
                 found, highest = change, rise
         return found
 
-    def _unseen(self, entry: int, step: np.ndarray) -> float:
+    def _unseen(self, entry: np.intp, step: np.ndarray) -> float:
         """Give the first change within `step` if it has no derivative, as under `round`, or 0."""
         near, far = 0.0, 1.0
         # Bisect to where the change begins, since a sigmoid is level again beyond it.

@@ -87,7 +87,7 @@ def _of_loss(problem: Problem, point: Point) -> Model:
     if np.any(point.binding):  # What is orthogonal to the normals stays on the face.
         rows = point.normals * units
         known = scipy.linalg.orth(rows.T * inverse(np.linalg.norm(rows, axis=1))).T
-    first, images = len(known), []
+    first, images = len(known), list[np.ndarray]()
     known = np.concatenate([known, np.zeros((sum(_KRYLOV_SIZES), x.size))])
     # A solver stays on a saddle only along the entries that it has not moved.
     stillness = 1 / (np.abs(x - problem.start) / point.scale + 1e-3)
