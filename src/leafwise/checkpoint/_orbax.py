@@ -102,7 +102,7 @@ def refuse_disagreement(description: str, arrays: Iterable[np.ndarray]) -> None:
     """Refuse values that differ between processes, since only the first one writes them."""
     checksum = zlib.crc32(description.encode())
     for array in arrays:
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     if len(set(multihost_utils.process_allgather(np.uint32(checksum)).tolist())) > 1:
         raise ValueError(
             "The processes hold different values outside the sharded arrays, and only one "

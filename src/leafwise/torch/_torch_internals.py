@@ -141,7 +141,7 @@ def after_code(callback: Callable[[], None]) -> None:
     weakref.finalize(token, callback).atexit = False
     output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
     # Dynamo holds these functions until it drops the code, or gives up compiling it.
-    output.cleanups.append(token)
+    output.cleanups.append(token)  # type: ignore[arg-type]
     # Strict export drops them early, and reads the guards afterwards.
     vars(output.guards).setdefault("leafwise_kept", []).append(token)
 

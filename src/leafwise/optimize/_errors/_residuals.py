@@ -39,7 +39,7 @@ def from_residuals(solution: Solution, counts: Any, is_absolute: bool) -> tuple[
     if counts is None and not (counts := residuals != 0).all():
         # A residual with a weight of zero is zero whatever the parameters, and is no datum.
         moves = [abs(each) @ np.ones(is_free.size) for _, each in solution.linearizations()]
-        counts |= np.concatenate(moves) > 0
+        counts = (residuals != 0) | (np.concatenate(moves) > 0)
     counts = np.broadcast_to(counts, residuals.shape)
     rank = sparse_rank(jacobian, eps) if is_sparse else np.isfinite(dense[1]).sum(axis=-1)
     ndata = counts.sum(axis=-1)

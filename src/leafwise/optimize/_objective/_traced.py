@@ -249,7 +249,7 @@ class Traced(Function):
             self._refuse_hidden(x, np.flatnonzero(is_flat))
 
     def _is_flat(self, x: np.ndarray) -> np.ndarray:
-        return ~np.atleast_2d(self.derivative(x)).any(axis=0)
+        return np.asarray(~np.atleast_2d(self.derivative(x)).any(axis=0))
 
     def _refuse_hidden(self, x: np.ndarray, entries: np.ndarray) -> None:
         """Refuse one of these `entries` that changes the value, although its slope stays zero."""
