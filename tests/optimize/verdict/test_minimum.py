@@ -71,6 +71,10 @@ def test_a_hard_problem_in_single_precision(name):
     check(name, digits=3, x64=False)
 
 
+def test_a_difference_that_rounding_swallows_holds_no_parameter():
+    check("a tiny start on a bound", jac="2-point")
+
+
 def test_a_runaway_with_few_digits_to_show_it():
     check("classes that one feature separates", x64=False)
     for seed in (0, 3, 8):

@@ -112,8 +112,14 @@ class Differenced(Function):
         )
         limits = np.where(self.chosen, -1 if is_due else _AGREE, self.eps**0.25)
         if (doubtful := entries[_gaps(slopes, others) > limits]).size:
-            if self.order == 1:  # No step gives it many digits by a forward difference.
-                self.order = 2
+            if self.order == 1:
+                # Noise and curvature show on both sides. A kink ahead needs no other step.
+                long, short = (
+                    self._slopes(x, value, doubtful, (x - k * steps) - x) for k in (1, 0.4)
+                )
+                if np.all(_gaps(long, short) <= self.eps**0.25):
+                    return slopes, steps
+                self.order = 2  # No step gives it many digits by a forward difference.
                 return self._differences(x, value, entries)
             self.chosen = self.chosen + np.zeros(x.size)
             self.chosen[doubtful], noises = zip(

@@ -97,7 +97,8 @@ class Constraints:
                 best, least = x, error
             elif best is not None or not np.isfinite(gaps).all():
                 break
-            if error <= 2 * eps:
+            # The scale may be a guess that is far too large, so it can't end the steps.
+            if np.all(wrong <= 2 * eps * self.sizes(normals, np.abs(x))):
                 break
             # An entry on a bound moves only if the others can't do without it, and not at
             # all after a step that led out of the bounds.

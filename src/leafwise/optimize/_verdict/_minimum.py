@@ -81,9 +81,10 @@ def _examine(problem: Problem, descent: Descent, number: int) -> Verdict | Trial
     lowest = lower(settled.point[:2], prober.lowest)
     if settled.is_settled and lowest[0] < settled.point.loss - 16 * noise:
         return lowest
-    # Where Newton's method is stuck, small gains could go on for ever.
+    # Where Newton's method is stuck, small gains could go on for ever, unless they settled.
     is_notable = lowest[0] < point.loss - max(1e-4 * abs(lowest[0]), 16 * noise)
-    if descent.is_stuck and is_notable and number < _MAX_ROUNDS - 3:
+    spare = 1 if settled.is_settled else 3
+    if descent.is_stuck and is_notable and number < _MAX_ROUNDS - spare:
         return lowest
     if (steep := prober.pole()).any():
         return failure(problem, settled.point.x, _messages.POLE, steep)

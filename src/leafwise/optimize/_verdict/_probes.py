@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from leafwise.optimize._verdict._limits import finite
 from leafwise.optimize._verdict._newton import Descent, extend
 from leafwise.optimize._verdict._problem import Point, Problem, Trial
 
@@ -164,6 +165,12 @@ class Prober:
         point = self.point
         zeros = point.movable & (point.x == 0) & (point.gradient == 0)
         axes = np.eye(zeros.size, dtype=bool)[zeros & (zeros.sum() > 1)]
+        if limits := self.problem.constraints:
+            # Nor is a unit longer than the way to a constraint.
+            gaps, normals = limits.gaps(point.x), limits.normals(point.x)
+            apart = gaps > self.problem.eps**0.6 * limits.sizes(normals, np.abs(point.x))
+            room = (gaps[:, None] / np.abs(normals))[apart].min(axis=0, initial=np.inf)
+            np.minimum(unit, room, out=unit, where=zeros)
 
         def rise(shares: np.ndarray) -> float:
             return self._trial(unit * shares)[0] - point.loss
@@ -207,4 +214,9 @@ class Prober:
             near, far = (near, middle) if self._rise(middle * step) else (middle, far)
         loss, x = self._trial(far * step)
         is_unseen = np.isfinite(loss) and self.problem.gradient(x)[entry] == 0
-        return abs(loss - self.point.loss) if is_unseen else 0.0
+        change = abs(loss - self.point.loss) if is_unseen else 0.0
+        if 0 < change <= self.noise * self.problem.eps**-0.25:
+            # A finite difference that is lost in rounding here shows the slope further out.
+            x = self._trial(far * step * self.problem.eps**-0.75)[1]
+            return 0.0 if finite(self.problem.gradient(x))[entry] else change
+        return change
