@@ -51,11 +51,9 @@ def main() -> None:
     print(text)
     if failures:
         sys.exit("\n".join(failures))
-    if not (options.only or options.smoke):
-        # The docs hold one run on the newest JAX, and one on the oldest.
-        (DOCS / "figures" / f"{'newest' if jarp else 'oldest'}.md").write_text(text)
-        if jarp:
-            report.plot(results).savefig(DOCS / "assets" / "benchmark.png", dpi=100)
+    if jarp and not (options.only or options.smoke):
+        (DOCS / "figures" / "newest.md").write_text(text)
+        report.plot(results).savefig(DOCS / "assets" / "benchmark.png", dpi=100)
         print(f"Wrote the figures for JAX {jax.__version__} into docs/.", file=sys.stderr)
 
 
