@@ -33,7 +33,8 @@ CORE_TESTS = [
     "tests/test_modes.py",
     "tests/examples/test_fit.py",
 ]
-PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4"]
+# Each worker takes a run of neighbouring tests, which share their compiled code.
+PYTEST = ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
 
 # Minor versions of Python 3: the newest that runs the whole suite in CI, and the one to fetch.
 FULLY_TESTED, FETCHED = 12, 14

@@ -1,5 +1,8 @@
 """Classes from `__main__`, which cloudpickle sends by value, as joblib and Dask do."""
 
+import importlib
+import pickle
+
 import jax
 import pytest
 
@@ -161,6 +164,17 @@ def test_classes_and_enums_work_in_a_fresh_process(tmp_path):
     (tmp_path / "sent").write_bytes(cloudpickle.dumps(script["sent"]))
     (tmp_path / "opaque").write_bytes(cloudpickle.dumps(Opaque))
     run_python(RECEIVE, tmp_path / "sent", tmp_path / "opaque")
+
+
+def test_shared_methods_pickle_by_name_whatever_is_imported():
+    importlib.import_module("leafwise.compat.jarp")
+
+    @lw.define
+    class Sent:
+        x: float
+
+    for method in (Sent.__repr__, Sent.__subclasses__.__func__):
+        assert pickle.loads(pickle.dumps(method)) is method
 
 
 def test_dill_sends_a_class_by_value():

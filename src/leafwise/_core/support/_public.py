@@ -15,7 +15,11 @@ def publish(module_name: str, *stored: Any) -> None:
     for value in (*(vars(module).get(name) for name in module.__all__), *stored):
         members = vars(value).values() if inspect.isclass(value) else ()
         for each in (*(getattr(m, "__func__", m) for m in members), value):
-            if inspect.isfunction(each) or each is value:
+            # A method that classes share, such as their `__repr__`, is found only in its module.
+            is_own = inspect.isfunction(each) and each.__qualname__.startswith(
+                f"{getattr(value, '__qualname__', '')}."
+            )
+            if is_own or each is value:
                 home = getattr(each, "__module__", "")
                 if home.startswith("leafwise.") and "._" in home:
                     each.__module__ = module_name
