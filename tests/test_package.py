@@ -50,6 +50,14 @@ def test_a_missing_extra_says_how_to_install_it():
         importlib.import_module("a_module_that_is_absent")
 
 
+def test_every_extra_that_an_error_names_exists():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    named = set(re.findall(r'needs_extra\("(\w+)"', source))
+    assert "checkpoint" in named
+    assert named <= extras["optional-dependencies"].keys()
+
+
 def test_a_package_is_imported_through_what_it_exports():
     for file in (ROOT / "src" / "leafwise").rglob("*.py"):
         own = file.relative_to(ROOT / "src").parts[1]
