@@ -42,7 +42,7 @@ FULLY_TESTED, FETCHED = 12, 14
 
 def install(session: nox.Session, *groups: str) -> None:
     """Install the project with every extra but torch, and the dependency groups."""
-    extras = ".[optimize,checkpoint,export,plot,warp]"
+    extras = ".[optimize,checkpoint,export,plot,typecheck,warp]"
     session.install("-e", extras, *nox.project.dependency_groups(PROJECT, *groups))
 
 
