@@ -76,3 +76,12 @@ def test_only_a_callable_gives_a_callable_proxy():
     assert lw.PyTreeProxy(len)("ab") == 2
     assert lw.PyTreeProxy(lambda: 1)() == 1
     assert not callable(lw.PyTreeProxy([1]))
+
+
+@pytest.mark.parametrize("wrap", [lambda bound: bound, lambda bound: [bound, "label"]])
+def test_a_node_inside_keeps_its_own_static_items(wrap):
+    proxy = lw.PyTreeProxy(wrap(lw.partial(max, [], 0, key=len)))
+    leaves, treedef = jax.tree.flatten(proxy)
+    rebuilt = treedef.unflatten(leaves)
+    assert jax.tree.leaves(rebuilt.__wrapped__) == jax.tree.leaves(proxy.__wrapped__)
+    assert lw.tree.diff(rebuilt, proxy) == []

@@ -141,6 +141,15 @@ ACTIONS = st.sampled_from(["read", "count", "reset", "remember", "note", "draw",
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @drawn(3, 30, actions=st.lists(ACTIONS, min_size=2, max_size=4))
 def test_any_calls_and_changes_do_what_they_do_eagerly(way, actions):
+    assert_eager(way, actions)
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_a_change_between_calls_is_seen(way):
+    assert_eager(way, ["read", 2.0])
+
+
+def assert_eager(way, actions):
     ours, eager = Simulation(), Simulation()
     step = way(ours)
     for action in actions * 2:

@@ -12,6 +12,7 @@ import wrapt
 from leafwise._classes._flax import register_with_flax
 from leafwise._core.fields import (
     CHILD,
+    Mixed,
     Rule,
     attributes,
     build,
@@ -127,7 +128,9 @@ def _arrays_only(value: Any) -> Role:
     leaves = flatten(value)[0]
     if not is_node(value):
         return is_array(value)
-    return all(map(is_array, leaves)) or tuple(map(_arrays_only, open_node(value)[1]))
+    # The node above needs its own `Mixed` back. Shown whole, `from_child` would unwrap that.
+    is_whole = type(value) is not Mixed and all(map(is_array, leaves))
+    return is_whole or tuple(map(_arrays_only, open_node(value)[1]))
 
 
 def _open(proxy: Any) -> tuple[list[Key], list[Any], _Form]:

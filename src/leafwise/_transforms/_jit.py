@@ -251,7 +251,9 @@ def _flatten(function: Jitted[..., Any]) -> tuple[Any, Any]:
     closed = Identity(function._fun) if function._owner is None else None
     held = None if closed else function._fun, *function._bound
     entries = tuple(CHILD if _is_child(each) else freeze(each) for each in held)
-    return list(filter(_is_child, held)), (function._code, closed, entries)
+    # Code that is compiled around this function must see a change to that owner too.
+    state = key_of(function._state)
+    return list(filter(_is_child, held)), (function._code, closed, entries, state)
 
 
 def _is_child(held: Any) -> bool:
@@ -259,7 +261,7 @@ def _is_child(held: Any) -> bool:
 
 
 def _unflatten(aux: Any, children: Any) -> Jitted[..., Any]:
-    code, closed, entries = aux
+    code, closed, entries, *_ = aux
     fun, *bound = merge(entries, children)
     return Jitted(code, closed.value if closed else fun, tuple(bound))
 
