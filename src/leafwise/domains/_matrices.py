@@ -59,6 +59,19 @@ def least_eigenvalue(value: np.ndarray) -> np.ndarray:
     return np.linalg.eigvalsh(_scaled(value))[..., 0]
 
 
+def _off_edge(matrix: Any) -> Any:
+    """Shrink a traced matrix's correlations by a few roundings. Results come from NumPy.
+
+    A singular matrix may round to an indefinite one, whose Gaussian loss is hugely negative.
+    A solver that stepped onto the edge would then stay there.
+    """
+    if namespace(matrix) is np:
+        return matrix
+    n = matrix.shape[-1]
+    share = 1 - 8 * n * float(jax.numpy.finfo(matrix.dtype).eps)
+    return jax.numpy.where(np.eye(n, dtype=bool), matrix, share * matrix)
+
+
 class _Factor(Box):
     """The Cholesky factor, with the square of its last entry.
 
@@ -71,7 +84,7 @@ class _Factor(Box):
 
     def constrain(self, x: Any) -> Any:
         corner = _triangle(padded(x[..., -1:], x.shape[-1] - 1, 0, 0))
-        return _gram(_triangle(padded(x[..., :-1], 0, 1, 0))) + corner
+        return _off_edge(_gram(_triangle(padded(x[..., :-1], 0, 1, 0))) + corner)
 
     def unconstrain(self, value: np.ndarray) -> np.ndarray:
         x = _entries(_cholesky(value))
@@ -141,7 +154,8 @@ class _PartialAngles(Box):
     def constrain(self, x: Any) -> Any:
         # The last cosine enters only the diagonal, which is set to one.
         xp = namespace(x)
-        return _correlations(xp.where(self._is_last(x.shape[-1]), x, xp.sin(x)), xp.cos(x))
+        sines = xp.where(self._is_last(x.shape[-1]), x, xp.sin(x))
+        return _off_edge(_correlations(sines, xp.cos(x)))
 
     def unconstrain(self, value: np.ndarray) -> np.ndarray:
         angles = np.arctan2(*_legs(value))

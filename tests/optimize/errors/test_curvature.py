@@ -176,12 +176,13 @@ class TestDomains:
         assert ".weights is at the edge of its domain" in fit.summary()
         assert fit.summary().count("at bound") == counts.count(0)
 
-    def test_errors_are_those_of_a_sample_covariance(self):
+    @pytest.mark.parametrize("seed", [0, 1, 5, 9])
+    def test_errors_are_those_of_a_sample_covariance(self, seed):
         @lw.frozen
         class Normal:
             cov: np.ndarray = lw.array(domain=lw.domains.positive_definite)
 
-        z = np.random.default_rng(0).normal(size=(50, 2)) @ np.array([[2, 1], [0, 0.5]])
+        z = np.random.default_rng(seed).normal(size=(50, 2)) @ np.array([[2, 1], [0, 0.5]])
         sample = z.T @ z / 50
 
         def nll(p):
